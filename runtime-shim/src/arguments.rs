@@ -1,4 +1,4 @@
-//! What `aee-shim` can be told.
+//! Defines the command line of `aee-shim`. Clap prints the doc comments on these types as its help text.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -247,7 +247,8 @@ pub enum Network {
     Direct,
 }
 
-/// Refuses `-`. The command shares standard output, so it could forge or garble whatever the shim wrote there.
+/// Parses an output path, and refuses `-`. The command shares standard output, so it could forge or garble
+/// whatever the shim wrote there.
 fn output_file() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" {
         true => Err("standard output is the command's, which could forge what is written there; name a file, or a pipe such as >(PROGRAM)"),

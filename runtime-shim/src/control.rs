@@ -1,4 +1,4 @@
-//! `ps`, and the commands that give a running sandbox an order.
+//! Implements `ps`, and the commands that give a running sandbox an order over its control socket.
 
 use std::io;
 use std::time::Duration;
@@ -20,6 +20,7 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_COMMAND_CHARS: usize = 60;
 
+/// Sends `request` to the named sandbox, prints the reply, and returns the exit status.
 pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
     let ask = || {
         let mut client = Client::connect(&Directory::open(&home())?, name)?;
@@ -47,7 +48,7 @@ pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
     }
 }
 
-/// `None` if no such sandbox runs.
+/// Asks a sandbox for its status. Returns `None` if it is not running.
 pub fn status(directory: &Directory, name: &str) -> Option<Status> {
     let socket = directory.socket(name).to_string_lossy().into_owned();
     match Client::connect(directory, name).ok()?.ask(&Request::Status, STATUS_TIMEOUT) {
@@ -100,6 +101,7 @@ pub fn ps(format: Format) -> u8 {
     )
 }
 
+/// Adds a sandbox's lines to the table of `ps`. `width` is that of the column of names.
 fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
     let Status { name, pid, seconds, .. } = status;
     let state = match status.state {
@@ -125,6 +127,7 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
     }
 }
 
+/// Formats an amount of `resource` in the largest unit that fits.
 fn amount(resource: &str, value: f64) -> String {
     let units: &[(&str, f64)] = match resource {
         "time" => &[("h", 3600.0), ("m", 60.0), ("s", 1.0)],

@@ -1,4 +1,4 @@
-//! `aee-shim doctor`: builds a real sandbox, starts nothing in it, and says what was found.
+//! Implements `aee-shim doctor`, which builds a real sandbox, starts nothing in it, and says what it found.
 
 use std::fmt;
 
@@ -13,6 +13,7 @@ const LANDLOCK_ONLY_LIMITS: [&str; 2] = [
     "without namespaces, the host's mounts and network interfaces show inside, and a program that sets out to can learn the names and sizes of its files",
 ];
 
+/// What a host offers, and how it would enforce each rule of a policy.
 pub struct Diagnosis {
     /// `run` would start a command.
     pub ready: bool,
@@ -102,7 +103,7 @@ fn kernel_features(host: &Host, has_seccomp: bool) -> Vec<Feature> {
     ]
 }
 
-/// Returns nothing where namespaces were not tried.
+/// Returns the features that come with namespaces, or none if namespaces were not tried.
 fn namespace_features(options: &Options, host: &Host, failure: Option<&Error>) -> Vec<Feature> {
     let namespaces = |found: Result<&str, &dyn fmt::Display>| vec![Feature::new("namespaces", found)];
     if let Some(reason) = &host.landlock_only {

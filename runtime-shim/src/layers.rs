@@ -1,4 +1,4 @@
-//! The commands on copy-on-write layers.
+//! Implements the commands on copy-on-write layers. Each prints its result and returns the exit status.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,6 @@
-//! The `aee-shim` command line: the only part of the shim that compiles source.
+//! Runs the `aee-shim` command line, and passes each subcommand to the module or crate that implements it.
+//!
+//! Policies are compiled here, so that the supervisor sees only plans.
 
 mod arguments;
 mod control;
@@ -27,6 +29,7 @@ use crate::loading::Loader;
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 
+/// Runs the subcommand that the process's arguments name.
 pub fn main() -> ExitCode {
     let status = match Cli::try_parse().map(|cli| cli.command) {
         Ok(Command::Run(launch)) => run(launch, None),
@@ -73,6 +76,7 @@ pub fn main() -> ExitCode {
     status.into()
 }
 
+/// Implements `run`, and `mcp` if `server` is given.
 fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
     let LaunchArgs { sandbox, within, name, copy_on_write, trace, audit, best_effort, command } = launch;
     let loader = sandbox.loader(within);
@@ -126,13 +130,14 @@ fn status_of(error: &LoadError) -> u8 {
     if matches!(error, LoadError::Unreadable { .. }) { BAD_USAGE } else { FAILED }
 }
 
+/// Prints a result on standard output in the chosen format, and returns the exit status.
 fn report(format: Format, human: impl Display, json: impl Display, ok: bool) -> u8 {
     let text = if format == Format::Json { format!("{json}\n") } else { human.to_string() };
     let _ = std::io::stdout().write_all(text.as_bytes());
     if ok { 0 } else { FAILED }
 }
 
-/// Says what was done, or why not.
+/// Prints what was done, or why it was not, and returns the exit status.
 fn conclude(format: Format, result: Result<String, impl Display>) -> u8 {
     let reply = aee_control::Reply::from(result);
     reply.error.iter().for_each(say);
@@ -161,7 +166,7 @@ impl SandboxArgs {
     }
 }
 
-/// Says what is wrong before returning it.
+/// Loads the policy, and prints its warnings or its error. The `Policy` is `None` for a built plan.
 fn load(loader: &Loader) -> Result<(Options, Option<Policy>), LoadError> {
     let launch = loader.load().inspect_err(report_load_error)?;
     show_diagnostics(&launch.warnings);

@@ -1,4 +1,4 @@
-//! Reads a sandbox's policy, at launch and again for each reload.
+//! Reads a sandbox's policy, at the launch and again for each reload.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use aee_load::{HostFilesystem, Launch, LoadError, hold_within, load_for_launch};
 use aee_plan::Plan;
 use aee_supervisor::{Isolation, Reloaded};
 
+/// The arguments that determine which plan a sandbox gets.
 pub struct Loader {
     pub policies: Vec<PathBuf>,
     pub direct: bool,
@@ -16,6 +17,7 @@ pub struct Loader {
 }
 
 impl Loader {
+    /// Compiles the policies and, under `--within`, checks them against that ceiling.
     pub fn load(&self) -> Result<Launch, LoadError> {
         let launch = load_for_launch(&self.policies, self.direct)?;
         let Some(ceiling) = &self.within else { return Ok(launch) };
@@ -48,6 +50,7 @@ impl Loader {
         fault.get().map_or(Ok(held), |fault| Err(unknown(fault.to_string())))
     }
 
+    /// Loads the policies again, unless one came from a pipe or a device.
     pub fn reload(&self) -> Reloaded {
         let mut paths = self.policies.iter().chain(&self.within);
         if let Some(pipe) = paths.find(|path| path.exists() && !path.is_file() && !path.is_dir()) {

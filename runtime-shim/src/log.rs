@@ -1,4 +1,4 @@
-//! `log`: shows a sandbox's records, or checks a file's chain.
+//! Implements `aee-shim log`, which shows a sandbox's records or checks a log's chain of hashes.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -31,7 +31,8 @@ pub fn log(log: &LogArgs) -> u8 {
     }
 }
 
-/// The file with a sandbox's records, and the sandbox if it is running.
+/// Opens the records of a sandbox, or of a path with a `/` in it. Also returns a connection to the sandbox if
+/// it is running.
 fn open_records(name: &str) -> io::Result<(Tail, Option<Client>)> {
     let open = |path: &Path, has_halves| {
         Tail::open(path, has_halves)

@@ -1,10 +1,12 @@
-//! How much of the log denials may take. They cost a sandbox nothing, so it could fill the disk with them.
+//! Limits how much of the log denials may take. They cost a sandbox nothing, so it could otherwise fill the
+//! disk with them.
 
 use std::time::Instant;
 
 const BURST_BYTES: f64 = (8 << 20) as f64;
 const REFILL_BYTES_PER_SECOND: f64 = 1024.0;
 
+/// A token bucket of bytes. A record is written whole, so the balance can be negative.
 pub struct DenialBudget {
     bytes: f64,
     last_refill: Instant,

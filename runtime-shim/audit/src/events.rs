@@ -1,4 +1,7 @@
-//! What goes in the audit log: one OCSF 1.8 event for each thing that happens.
+//! Builds one OCSF 1.8 event for each thing that happens in a run.
+//!
+//! Each method that records returns false if `--audit` was given and the event could not be written. The
+//! caller must then refuse what the event is about.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -22,9 +25,11 @@ pub struct InspectedRequest<'a> {
     pub secret: Option<&'a str>,
 }
 
+/// Records the events of one run. Without a log, every method succeeds and writes nothing.
 pub struct Audit {
     pub log: Option<Log>,
     command: Vec<String>,
+    /// The process ID of the sandbox's init, once it has been launched.
     init: OnceLock<i32>,
 }
 
@@ -39,6 +44,7 @@ impl Audit {
         self.write_lifecycle(EventType::LAUNCH, None, "launched", None)
     }
 
+    /// Records the end of the run, with the limit that caused it, if one did.
     pub fn exit(&self, status: u8, limit: Option<(Quota, &Origin)>) -> bool {
         let reached = limit.map(|(quota, _)| format!("reached its {} limit", quota.resource.name()));
         self.write_lifecycle(
@@ -49,17 +55,17 @@ impl Audit {
         )
     }
 
-    /// Something was done to the sandbox as a whole, as by a limit.
+    /// Records that a limit or a rule on system calls has acted on the sandbox.
     pub fn restraint(&self, decision: &Decision<'_>) -> bool {
         self.write_control(ControlActivity::Restrain, decision, ExtraFields::default())
     }
 
-    /// An order over the control socket, or a request that waits for one, with its ID.
+    /// Records an order from the control socket, or a request that waits for one. `id` is that request's.
     pub fn control(&self, activity: ControlActivity, decision: &Decision<'_>, id: Option<u64>) -> bool {
         self.write_control(activity, decision, ExtraFields { id, ..ExtraFields::default() })
     }
 
-    /// The record and all after it have the new hash. If it cannot be written, none has.
+    /// Records a reload. This record and all later ones carry the new hash, unless it cannot be written.
     pub fn reload(&self, decision: &Decision<'_>, policy_hash: &str) -> bool {
         self.write_control(
             ControlActivity::Reload,
@@ -107,7 +113,7 @@ impl Audit {
         )
     }
 
-    // This and the next are on the path of every request, so they build no `Value`.
+    // `outbound` and `request` run for every request, so they serialise structs and build no `Value`.
     pub fn outbound(&self, decision: &Decision<'_>, dial: Dial<'_>) -> bool {
         let fields = ConnectionFields {
             dst_endpoint: dial.into(),
@@ -136,7 +142,7 @@ impl Audit {
         self.log.as_ref().is_none_or(|log| log.write(event, decision, &fields, extra))
     }
 
-    /// To or from the MCP server that is the command.
+    /// Records a message to or from the MCP server that is the command.
     pub fn message(&self, decision: &Decision<'_>, server: &str) -> bool {
         self.write(EventType::MCP_MESSAGE, decision, || {
             json!({
@@ -148,6 +154,7 @@ impl Audit {
         })
     }
 
+    /// Records a connection from `peer` to the sandbox's server on `port`.
     pub fn inbound(&self, decision: &Decision<'_>, peer: SocketAddr, port: u16) -> bool {
         self.write(EventType::OPEN_CONNECTION, decision, || {
             json!({
@@ -184,6 +191,7 @@ fn without_nulls(value: Value) -> Value {
         .collect()
 }
 
+/// Returns OCSF's `actor` object, which describes the shim and its user.
 fn actor() -> Value {
     let user = rustix::process::geteuid().as_raw().to_string();
     json!({ "process": { "pid": std::process::id(), "name": "aee-shim" }, "user": { "uid": user } })

@@ -1,4 +1,5 @@
-//! A log's regular file, which is followed by its name: after a rotation, records go to the new file.
+//! Appends to a log that is a regular file, and follows it by name: after a rotation, records go to the new
+//! file.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -8,10 +9,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, fstat, openat2, renameat, statat};
 
+/// An open log, with what is needed to notice that it was rotated and to open its successor.
 pub struct LogFile {
-    /// The root as it was at the launch, which shows no copy-on-write layer.
+    /// The root directory as it was at the launch. No copy-on-write layer shows through it.
     root: OwnedFd,
-    /// From the root, with no link in it.
+    /// The log's path, relative to `root` and free of symbolic links.
     path: PathBuf,
     file: File,
     /// The device and inode of `file`.
@@ -21,7 +23,8 @@ pub struct LogFile {
 }
 
 impl LogFile {
-    /// `path` is absolute. No link in it is followed, now or later, since a sandbox could have planted one.
+    /// Opens the absolute `path`. No link in it is followed, now or later, since a sandbox could have planted
+    /// one.
     pub fn open(path: &Path, max_bytes: Option<u64>) -> io::Result<Self> {
         let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let path = path.strip_prefix("/").unwrap_or(path).to_owned();
@@ -33,13 +36,14 @@ impl LogFile {
         fstat(&self.file).is_ok_and(|found| found.st_nlink > 1)
     }
 
-    /// The file's size, or `None` if its name now leads to another file or to none.
+    /// Returns the file's size, or `None` if its path leads to another file or to none.
     pub(crate) fn size(&self) -> Option<u64> {
         let named = statat(&self.root, &self.path, AtFlags::SYMLINK_NOFOLLOW).ok()?;
         ((named.st_dev, named.st_ino) == self.identity).then_some(named.st_size.cast_unsigned())
     }
 
-    /// Moves on to the file that has the name, and returns its size with whether it is another one.
+    /// Reopens the path if the file was rotated, and rotates it first if it is over `max_bytes`. Returns the
+    /// size of the file that is then open, and whether that is another file.
     pub(crate) fn follow(&mut self) -> io::Result<(u64, bool)> {
         match self.size() {
             Some(size) if self.max_bytes.is_none_or(|most| size <= most) => return Ok((size, false)),
@@ -47,7 +51,7 @@ impl LogFile {
             None => {}
         }
         let (file, found) = open_for_appending(&self.root, &self.path)?;
-        // It could be a second name that a sandbox gave to a file of the user's.
+        // The new file could be a hard link that a sandbox made to a file of the user's.
         if found.nlink() > 1 {
             return Err(io::Error::other("the file that has taken its place has another hard link"));
         }
@@ -55,12 +59,12 @@ impl LogFile {
         Ok((found.len(), true))
     }
 
-    /// Empty if the file cannot be read.
+    /// Returns up to `most` bytes from the file's end, or none if it cannot be read.
     pub(crate) fn last_bytes(&self, most: u64) -> Vec<u8> {
         self.bytes_before(u64::MAX, most)
     }
 
-    /// Whether the line that was appended last has gone from its place. `hash` is near its end.
+    /// Returns whether the line that was appended last has gone from its place. `hash` is that line's hash.
     pub(crate) fn has_lost(&self, hash: &str) -> bool {
         let end = (&self.file).stream_position().unwrap_or_default();
         let found = self.bytes_before(end, 2 * hash.len() as u64);
@@ -79,7 +83,8 @@ impl LogFile {
         read().unwrap_or_default()
     }
 
-    /// If a full disk cuts the line short, its start is removed again, unless something has come after it.
+    /// Appends a line. If a full disk cuts it short, its start is removed again, unless another writer has
+    /// appended since.
     pub(crate) fn append(&mut self, line: &[u8]) -> io::Result<()> {
         let written = self.file.write(line)?;
         let rest = self.file.write_all(line.get(written..).unwrap_or_default());

@@ -1,4 +1,5 @@
-//! The audit log: one OCSF 1.8 event for each thing that happens, in JSON Lines, each chained to an earlier one.
+//! Writes, reads and checks the audit log. It holds one OCSF 1.8 event for each thing that happens, in JSON
+//! Lines, and each is chained to an earlier one by its hash.
 
 mod chain;
 mod decision;

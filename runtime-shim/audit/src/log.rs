@@ -1,4 +1,7 @@
-//! What every record has, and the file that it goes to.
+//! Opens a run's log, and adds the fields that every record has.
+//!
+//! Under `--audit` the log is required: what cannot be recorded is refused, and a flood of denials is only
+//! counted. Otherwise a named sandbox keeps its recent records, and a failed write only leaves a gap.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,7 +23,7 @@ use crate::stream::Stream;
 use crate::writer::{Sink, Writer};
 use aee_output::say;
 
-/// For each half of a named sandbox's recent records.
+/// A named sandbox's recent records are kept in two files, which are rotated at this size.
 const RECENT_BYTES: u64 = 2 << 20;
 
 /// Says where a run's records go.
@@ -41,12 +44,14 @@ pub struct OpenError {
     cause: io::Error,
 }
 
+/// The destination of one run's records. Any thread may write to it.
 pub struct Log {
     state: Mutex<LogState>,
     pub path: PathBuf,
-    /// `--audit` asked for it, so nothing may pass that is not in it.
+    /// `--audit` asked for this log, so nothing may be let through that is not recorded in it.
     is_required: bool,
     name: String,
+    /// A random ID, which is the `correlation_uid` of each of the run's records.
     run: String,
     write_error_notice: Once,
     flood_notice: Once,
@@ -54,14 +59,15 @@ pub struct Log {
 
 struct LogState {
     writer: Writer,
-    /// The hash of the one in force.
+    /// The hash of the policy that is in force.
     policy: String,
-    /// For each class, so that a flood of one kind hides no other.
+    /// Each OCSF class has its own budget, so that a flood of one kind of denial hides no other.
     denial_budgets: HashMap<u32, DenialBudget>,
-    /// Denials since the last record that there was no room for.
+    /// The number of denials since the last record that the budget had no room for.
     omitted: u64,
 }
 
+/// The fields of `unmapped.aee` that only some events have.
 #[derive(Default, Serialize)]
 pub struct ExtraFields<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,17 +76,19 @@ pub struct ExtraFields<'a> {
     pub program: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<u64>,
+    /// For a reload, the hash of the policy that takes effect with this record.
     #[serde(skip)]
     pub new_policy: Option<&'a str>,
 }
 
-/// That of the `plan.json` which `aeepc build` writes.
+/// Returns the hash of the `plan.json` that `aeepc build` would write for this plan.
 pub fn policy_hash(plan: &Plan) -> String {
     hash((serde_json::to_string_pretty(plan).unwrap_or_default() + "\n").as_bytes())
 }
 
 impl Log {
-    /// Opens the file of `--audit`, or else a named sandbox's recent records. Returns `None` if there is neither.
+    /// Opens the file of `--audit`, or else a named sandbox's recent records. Returns `None` if there is
+    /// neither.
     pub fn open(settings: &LogSettings<'_>) -> Result<Option<Self>, OpenError> {
         let Some(given) = settings.audit.or(settings.recent.as_deref()) else { return Ok(None) };
         Self::open_at(given, settings).map(Some).map_err(|cause| OpenError { path: given.to_owned(), cause })
@@ -124,7 +132,8 @@ impl Log {
         })
     }
 
-    /// Returns false if the record is missing, and what it is about must therefore not happen.
+    /// Appends a record. Returns false if it is required and missing, so that what it is about must not
+    /// happen.
     pub fn write(
         &self,
         event: EventType,
@@ -195,7 +204,7 @@ impl Log {
     }
 }
 
-/// `real` is where `path` leads.
+/// Opens the log as a stream or as a regular file. `real` is `path` with its links resolved.
 fn open_sink(path: &Path, real: &Path, is_required: bool, workspace: &Path) -> io::Result<Sink> {
     // A file that is open under another name, such as /dev/fd/3, may have no name of its own to follow.
     if path.metadata().is_ok_and(|found| !found.is_file() || !real.exists()) {
@@ -248,6 +257,7 @@ struct Unmapped<'a> {
     aee: AeeFields<'a>,
 }
 
+/// The object `unmapped.aee`, which holds what OCSF has no field for. The writer adds the hash to it.
 #[derive(Serialize)]
 struct AeeFields<'a> {
     request: &'a str,

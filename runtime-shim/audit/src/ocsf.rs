@@ -1,4 +1,4 @@
-//! The numbers that OCSF 1.8 gives to classes, activities and actions.
+//! Names the numbers that OCSF 1.8 gives to classes, activities and actions.
 
 /// An event's class, and its activity within that class.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -14,7 +14,7 @@ const HTTP_ACTIVITY: u32 = 4002;
 const API_ACTIVITY: u32 = 6003;
 /// Every class has this activity for what it has no number for. The event's `activity_name` then names it.
 const OTHER: u32 = 99;
-/// The activities of the HTTP class, from 1.
+/// The activities of the HTTP class, in the order of their numbers, which start at 1.
 const HTTP_METHODS: [&str; 9] =
     ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH"];
 
@@ -64,6 +64,7 @@ impl Action {
     }
 }
 
+/// The `activity_id` of an event about a file.
 #[derive(Clone, Copy)]
 pub enum FileActivity {
     Create = 1,

@@ -1,4 +1,4 @@
-//! Reads a log's lines, also while it grows.
+//! Reads a log's lines, even while it grows or is rotated.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
@@ -10,6 +10,7 @@ use flate2::read::MultiGzDecoder;
 /// A record holds the command line, which the kernel keeps far below this.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 
+/// Yields the complete lines of one file or stream.
 pub struct LineReader {
     file: BufReader<Box<dyn Read>>,
     /// The start of a line whose end has not been written.
@@ -17,7 +18,7 @@ pub struct LineReader {
 }
 
 impl LineReader {
-    /// `-` is standard input, and a name that ends in `.gz` is read as gzip.
+    /// Opens a log. `-` is standard input, and a name that ends in `.gz` is read as gzip.
     pub fn open(path: &Path) -> io::Result<Self> {
         if path == Path::new("-") {
             return Ok(Self::new(Box::new(io::stdin())));
@@ -36,7 +37,7 @@ impl LineReader {
         Self { file: BufReader::new(source), partial_line: Vec::new() }
     }
 
-    /// The next whole line, without what an editor may have put around it. There may be more after `None`.
+    /// Returns the next complete line, trimmed. After `None`, a later call may find more.
     pub fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
         let room = MAX_LINE_BYTES.saturating_sub(self.partial_line.len() as u64);
         self.file.by_ref().take(room).read_until(b'\n', &mut self.partial_line)?;
@@ -48,19 +49,21 @@ impl LineReader {
     }
 }
 
+/// Removes the byte order mark and the white space that an editor may have put around a line.
 pub(crate) fn trim_line(line: &[u8]) -> &[u8] {
     line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
 }
 
-/// Follows a log from its older half, if it has one, and into each new file of its name.
+/// Follows a log across rotations, as `tail -F` does.
 pub struct Tail {
     path: PathBuf,
-    /// Shares its offset with `lines`.
+    /// A duplicate of the descriptor that `lines` reads, so the two share an offset.
     file: File,
     lines: LineReader,
 }
 
 impl Tail {
+    /// Opens the log at `path`. With `has_older_half`, reading starts at `PATH.1` if that exists.
     pub fn open(path: &Path, has_older_half: bool) -> io::Result<Self> {
         let older = has_older_half.then(|| File::open(path.with_added_extension("1")).ok()).flatten();
         let file = older.map_or_else(|| File::open(path), Ok)?;
@@ -75,7 +78,7 @@ impl Tail {
         if !self.path.metadata().is_ok_and(|named| named.ino() != open || named.len() < offset) {
             return Ok(None);
         }
-        // The old file may have had its last line meanwhile.
+        // A last line may have been appended to the old file meanwhile.
         if let Some(line) = self.lines.read()? {
             return Ok(Some(line));
         }

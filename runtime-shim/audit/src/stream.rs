@@ -1,16 +1,16 @@
-//! An audit log that is a pipe or a device.
+//! Writes an audit log that is a pipe or a device.
 
 use std::fs::File;
 use std::io::{self, Write};
 
 use aee_output::{BackgroundWriter, unread_error};
 
-/// Each write waits for the reader, unless the shim has been told to end.
+/// A log whose every write waits for the reader, unless the shim has been told to end.
 pub struct Stream {
     file: File,
-    /// Started by the first record, since the shim must have one thread until init is forked.
+    /// The first record starts the writer, since the shim must have one thread until init is forked.
     writer: Option<BackgroundWriter>,
-    /// A record that was given up on may still arrive, and the chain could not go on from there.
+    /// A write was given up on. That record may still arrive, so the chain cannot be continued.
     is_abandoned: bool,
 }
 

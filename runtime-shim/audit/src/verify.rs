@@ -1,4 +1,4 @@
-//! Checks each record's hash, and that none is missing between two others.
+//! Checks each record's hash, and that no record is missing between two others.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -13,23 +13,25 @@ use crate::reader::{LineReader, trim_line};
 
 const MAX_PROBLEMS: usize = 20;
 
+/// The result of checking a log. It is also the JSON that `aee-shim log --verify` prints.
 #[derive(Default, Serialize)]
 pub struct Verification {
     pub ok: bool,
     pub records: u64,
     pub runs: usize,
-    /// Runs with no record of their exit: live, killed, or cut off.
+    /// The number of runs with no record of their exit, which are live, killed or cut off.
     pub unfinished: usize,
-    /// Runs that began in a file which was rotated away, and was not given.
+    /// The number of runs that began in a file which was rotated away, and was not given.
     pub begun_earlier: usize,
-    /// Records at the start, from a release that did not chain them.
+    /// The number of records at the start that come from a release which did not chain them.
     pub unchained: u64,
-    /// Records that runs say they could not write.
+    /// The number of records that runs say they could not write.
     pub lost: u64,
     pub last_hash: Option<String>,
     pub problems: Vec<Problem>,
 }
 
+/// A line at which the chain does not hold.
 #[derive(Serialize)]
 pub struct Problem {
     pub file: String,
@@ -42,13 +44,13 @@ struct ChainChecker {
     verification: Verification,
     /// Each run's last hash, and whether it has ended.
     runs: HashMap<String, (String, bool)>,
-    /// What a run's first record may name: the last unchained line, and each chained one.
+    /// The hashes that a record may refer to: those of the last unchained line, and of each chained one.
     earlier: HashSet<String>,
     /// The runs that have had a record in the present file.
     in_this_file: HashSet<String>,
 }
 
-/// Takes the files of one log, oldest first. An error comes with the file that could not be read.
+/// Checks the files of one log, given oldest first. An error comes with the file that could not be read.
 pub fn verify(paths: &[PathBuf]) -> Result<Verification, (&Path, io::Error)> {
     let mut checker = ChainChecker::default();
     for path in paths {

@@ -1,4 +1,7 @@
-//! Appends one run's records.
+//! Appends one run's records, and chains each to the one before.
+//!
+//! Other runs may append to the same file, and it may be rotated at any time. No lock is taken: the writer
+//! notices both from the file's size and identity.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -9,30 +12,34 @@ use serde_json::ser::Serializer;
 use crate::chain::{AFTER_HASH, BEFORE_HASH, UNCHAINED_BYTES, hash, reference_to};
 use crate::file::LogFile;
 
+/// Where records are written.
 pub enum Sink {
     File(LogFile),
     /// A pipe or a device, which has no last line to name and is never rotated.
     Stream(Box<dyn Write + Send>),
 }
 
+/// Holds the end of one run's chain.
 pub struct Writer {
     sink: Sink,
     link: ChainLink,
-    /// The file's size if no other run has written to it.
+    /// The size that the file has if no other run has written to it since our last record.
     size: u64,
+    /// The buffer in which each record is built.
     line: Vec<u8>,
 }
 
-/// Where a record stands in its run.
+/// The fields that tie a record into the chain.
 #[derive(Default)]
 pub struct ChainLink {
     pub sequence: u64,
+    /// The hash of the run's previous record or, for its first record, of the file's last line.
     pub previous: Option<String>,
-    /// The file's last line, if another run has written since then.
+    /// The hash of the file's last line, if another run has written since the previous record.
     pub after: Option<String>,
-    /// How many records could not be written since that one.
+    /// The number of records that could not be written since the previous one.
     pub lost: u64,
-    /// The record before it is in an earlier file.
+    /// The previous record is in an earlier file.
     pub rotated: bool,
 }
 
@@ -41,7 +48,8 @@ impl Writer {
         Self { sink, link: ChainLink::default(), size: 0, line: Vec::new() }
     }
 
-    /// `encode` writes a record whose last field is the object `unmapped.aee`. Returns its size.
+    /// Appends a record, and returns its size. `encode` must write a record whose last field is the object
+    /// `unmapped.aee`, to which the hash is added.
     pub fn append(
         &mut self,
         encode: impl FnOnce(&ChainLink, &mut Serializer<&mut Vec<u8>, SafeJson>) -> serde_json::Result<()>,
@@ -64,7 +72,8 @@ impl Writer {
         Ok(self.line.len())
     }
 
-    /// Follows a rotation, and links the next record to what other runs have written. Returns the file's size.
+    /// Follows a rotation, and links the next record to what other runs have written. Returns the file's
+    /// size.
     fn catch_up(&mut self) -> io::Result<u64> {
         let Sink::File(file) = &mut self.sink else { return Ok(0) };
         let (size, is_another) = file.follow()?;
@@ -79,7 +88,7 @@ impl Writer {
         let is_torn = |end: &[u8]| end.last().is_some_and(|last| *last != b'\n');
         let mut end = file.last_bytes(2 * UNCHAINED_BYTES as u64);
         if is_torn(&end) {
-            // Another run may be writing it.
+            // Another run may be in the middle of writing that line.
             std::thread::sleep(Duration::from_millis(20));
             end = file.last_bytes(2 * UNCHAINED_BYTES as u64);
         }
@@ -92,8 +101,8 @@ impl Writer {
         Ok(size)
     }
 
-    /// If the file was moved away during the write, it may have been compressed without the line.
-    /// So the new file gets the line too.
+    /// Repeats the last line in the new file if the old one was moved away during the write, since that may
+    /// have been compressed without the line.
     fn repeat_if_rotated(&mut self) {
         if let Sink::File(file) = &mut self.sink
             && file.size().is_none()

@@ -1,4 +1,4 @@
-//! Talks to one supervisor.
+//! Sends requests to one supervisor over its control socket.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use crate::{Directory, Reply, Request};
 
+/// A connection to the supervisor of a running sandbox.
 pub struct Client {
     name: String,
     stream: BufReader<UnixStream>,
 }
 
 impl Client {
-    /// The error is `NotFound` if no such sandbox runs. A dead one's socket is removed.
+    /// Connects to the sandbox `name`, or fails with `NotFound` if it is not running. The socket of a dead
+    /// supervisor is removed.
     pub fn connect(directory: &Directory, name: &str) -> io::Result<Self> {
         let absent = |why: String| io::Error::new(ErrorKind::NotFound, why);
         match directory.connect(name) {
@@ -30,7 +32,7 @@ impl Client {
         }
     }
 
-    /// The error is `TimedOut` if the supervisor is there and silent.
+    /// Sends a request and waits for the reply. Fails with `TimedOut` if the supervisor is alive but silent.
     pub fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Reply> {
         let (name, mut line) = (&self.name, String::new());
         self.stream.get_ref().set_read_timeout(Some(timeout))?;
@@ -49,7 +51,7 @@ impl Client {
         }
     }
 
-    /// Whether the supervisor ends within this time.
+    /// Waits up to `timeout` for the supervisor to end, and returns whether it did.
     pub fn has_ended(&mut self, timeout: Duration) -> bool {
         let read =
             self.stream.get_ref().set_read_timeout(Some(timeout)).and_then(|()| self.stream.read(&mut [0]));

@@ -1,4 +1,7 @@
-//! The directory of one user's sockets and recent logs.
+//! Manages the directory that holds one user's control sockets and recent logs.
+//!
+//! A name is taken for as long as its socket accepts connections. A lock on the directory keeps the removal
+//! of a dead socket from racing with a new claim to its name.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -14,6 +17,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 const MAX_NAME_BYTES: usize = 64;
 const LOG_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// Returns `name` if it can name a sandbox, a layer or a snapshot.
 pub fn check_name(name: &str) -> Result<String, String> {
     let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
@@ -24,10 +28,12 @@ pub fn check_name(name: &str) -> Result<String, String> {
     })
 }
 
+/// Returns a random name for a sandbox that was given none.
 pub fn fresh_name() -> String {
     format!("run-{:08x}", RandomState::new().hash_one(()) as u32)
 }
 
+/// The directory of control sockets, which only its owner can use.
 pub struct Directory {
     path: PathBuf,
     handle: File,
@@ -55,18 +61,20 @@ impl Directory {
         self.path.join(format!("{name}.sock"))
     }
 
-    /// The latest records of the runs with this name, or a link to their audit log.
+    /// Returns the path of the recent records of the runs with this name. It may be a link to their audit
+    /// log.
     pub fn log(&self, name: &str) -> PathBuf {
         self.path.join(format!("{name}.log"))
     }
 
-    /// A socket's address holds about a hundred bytes, which a long home can pass.
+    /// Returns the address of a name's socket. `sun_path` holds about a hundred bytes, so under a long home
+    /// the address goes through the directory's descriptor.
     pub(crate) fn address(&self, name: &str) -> io::Result<SocketAddrUnix> {
         let short = || SocketAddrUnix::new(format!("/proc/self/fd/{}/{name}.sock", self.handle.as_raw_fd()));
         Ok(SocketAddrUnix::new(self.socket(name)).or_else(|_| short())?)
     }
 
-    /// Never waits, not even for a supervisor that is stopped.
+    /// Connects without waiting, even for a supervisor that is stopped.
     pub(crate) fn connect(&self, name: &str) -> io::Result<UnixStream> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
@@ -75,20 +83,20 @@ impl Directory {
         stream.set_nonblocking(false).map(|()| stream)
     }
 
-    /// Keeps others from claiming or clearing a name during `work`.
+    /// Runs `work` under the directory's lock, so that no other process claims or frees a name meanwhile.
     pub(crate) fn with_lock<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         self.handle.lock()?;
         let result = work();
         self.handle.unlock().and(result)
     }
 
-    /// Call while alone. Returns whether the name had a dead supervisor's socket.
+    /// Removes the name's socket if nothing listens on it, and returns whether it did. The lock must be held.
     pub(crate) fn remove_dead_socket(&self, name: &str) -> bool {
         self.connect(name).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
             && std::fs::remove_file(self.socket(name)).is_ok()
     }
 
-    /// In order. Some may be dead.
+    /// Returns the names that have a socket, sorted. Some of their supervisors may be dead.
     pub fn names(&self) -> Vec<String> {
         let named = |path: PathBuf| Some(path.file_name()?.to_str()?.strip_suffix(".sock")?.to_owned());
         let mut names: Vec<_> = self.entries().filter_map(named).collect();

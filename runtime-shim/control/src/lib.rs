@@ -1,6 +1,7 @@
-//! The control sockets: where they are, who may use one, and what is said over it.
+//! Implements the control sockets: where they are, who may use one, and what is said over it.
 //!
-//! There is no daemon. Each supervisor listens on `NAME.sock`, and a socket that refuses is a dead one's.
+//! There is no daemon. Each supervisor listens on `NAME.sock`, and a socket that refuses connections was left
+//! by a dead one.
 
 mod client;
 mod directory;

@@ -1,4 +1,4 @@
-//! A supervisor's socket, which is also its claim to the name.
+//! Binds a supervisor's control socket, which is also its claim to the name, and checks who connects to it.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -10,9 +10,10 @@ use rustix::process::{Pid, PidfdFlags};
 
 use crate::Directory;
 
-/// One supervisor in this many clears up after the others.
+/// About one supervisor in this many tidies the directory when it ends.
 const TIDY_EVERY: u32 = 32;
 
+/// A listening control socket. Dropping it frees the name.
 pub struct Listener {
     pub directory: Directory,
     pub name: String,
@@ -20,10 +21,11 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// Takes `name`. Fails with `AddrInUse` if a running sandbox has it.
     pub fn claim(directory: Directory, name: &str) -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        // The file takes its mode from the socket.
+        // The file that `bind` creates takes its mode from the socket.
         rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
         let bound = directory.with_lock(|| {
             directory.remove_dead_socket(name);
@@ -40,9 +42,10 @@ impl Listener {
         Ok(Self { directory, name: name.to_owned(), socket: socket.into() })
     }
 
-    /// Drops a caller who is another user, or is in a sandbox.
+    /// Accepts a connection, unless the caller is another user or is in a sandbox.
     ///
-    /// That is one in a PID namespace under ours. Without namespaces another shim connects, from a socket with a name.
+    /// A caller in a sandbox is in a PID namespace below ours. In `landlock_only` mode it is not, but then
+    /// its shim connects for it, from a socket that is bound to a name.
     pub fn accept(&self) -> Option<UnixStream> {
         let (stream, _) = self.socket.accept().ok().filter(|(_, from)| from.is_unnamed())?;
         let peer = aee_sys::peer_of(stream.as_fd()).ok()?;
@@ -51,7 +54,7 @@ impl Listener {
     }
 }
 
-/// In how many PID namespaces a process has an ID.
+/// Returns the number of PID namespaces in which a process has an ID.
 fn pid_namespace_depth(process: Pid) -> Option<usize> {
     let handle = rustix::process::pidfd_open(process, PidfdFlags::empty()).ok()?;
     let fdinfo = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd())).ok()?;

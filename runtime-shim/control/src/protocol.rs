@@ -1,9 +1,13 @@
-//! One JSON object a line, each way. Orchestrators rely on these, so fields are only ever added.
+//! Defines the messages on a control socket: one JSON object a line, in each direction.
+//!
+//! Orchestrators rely on these, so fields are only ever added.
 
 use serde::{Deserialize, Serialize};
 
+/// The protocol's version, which each `Status` carries.
 pub const VERSION: u32 = 1;
 
+/// What a client asks of a supervisor.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Request {
@@ -12,7 +16,8 @@ pub enum Request {
     Resume,
     Kill,
     Reload {
-        /// The start of the hash that the policy must have. It vouches for one that the sandbox could have written.
+        /// A prefix of the hash that the new policy must have. It vouches for a policy that the sandbox could
+        /// have written.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         hash: Option<String>,
     },
@@ -24,6 +29,7 @@ pub enum Request {
     },
 }
 
+/// A supervisor's answer to one request.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
     pub ok: bool,
@@ -32,7 +38,7 @@ pub struct Reply {
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// Of a reloaded policy, rendered for a terminal.
+    /// The compiler's messages about a reloaded policy, rendered for a terminal.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub diagnostics: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -55,17 +61,18 @@ impl<E: std::fmt::Display> From<Result<String, E>> for Reply {
     }
 }
 
+/// A running sandbox, as `aee-shim ps` shows it.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Status {
     pub version: u32,
     pub name: String,
-    /// The supervisor's.
+    /// The supervisor's process ID.
     pub pid: u32,
     pub state: SandboxState,
     pub command: Vec<String>,
     pub workspace: String,
     pub copy_on_write: bool,
-    /// Since the launch.
+    /// The time since the launch.
     pub seconds: f64,
     pub policy_hash: String,
     pub socket: String,
@@ -74,6 +81,7 @@ pub struct Status {
     pub waiting: Vec<Waiting>,
 }
 
+/// Says whether a sandbox's processes are running.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SandboxState {
@@ -84,16 +92,17 @@ pub enum SandboxState {
     Silent,
 }
 
-/// In bytes, CPUs, seconds, per cent or a count.
+/// How much of one limit is used. The amounts are in bytes, CPUs, seconds or per cent, or are a count.
 #[derive(Serialize, Deserialize)]
 pub struct Usage {
     pub resource: String,
     pub limit: f64,
-    /// `None` where nothing measures it.
+    /// This is `None` where nothing measures the resource.
     pub used: Option<f64>,
     pub rule: String,
 }
 
+/// A request that an `ask` rule holds until it is approved or rejected.
 #[derive(Serialize, Deserialize)]
 pub struct Waiting {
     pub id: u64,

@@ -1,4 +1,6 @@
-//! Takes calls on the control socket. Each caller has a thread that only reads, so none can hold up the sandbox.
+//! Receives requests on the control socket, and queues them for the supervisor's main loop.
+//!
+//! Each connection has a thread that only reads, so a slow client cannot hold up the sandbox.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,9 +19,10 @@ const MAX_REQUEST_BYTES: u64 = 4096;
 const MAX_QUEUED: usize = 16;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Measures how many CPUs the sandbox uses. That takes a while, so it is called on the caller's own thread.
+/// Measures how many CPUs the sandbox uses. That takes a while, so it runs on the connection's thread.
 pub type CpuSampler = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
 
+/// Why a line from a client is not a request.
 #[derive(Debug, thiserror::Error)]
 pub enum BadRequest {
     #[error("this is not a request: {0}")]
@@ -28,21 +31,26 @@ pub enum BadRequest {
     TooLong,
 }
 
+/// The main loop's side of the control socket.
 pub struct ControlServer<'a> {
     pub listener: &'a Listener,
     queue: CallQueue,
     calls: Receiver<ControlCall>,
 }
 
+/// The end of the queue that each connection's thread holds.
 #[derive(Clone)]
 struct CallQueue {
     calls: SyncSender<ControlCall>,
+    /// An eventfd that wakes the main loop when a call has been queued.
     wakeup: Arc<OwnedFd>,
     sampler: Option<CpuSampler>,
 }
 
+/// One request, with the connection on which to reply.
 pub struct ControlCall {
     pub request: Result<Request, BadRequest>,
+    /// For a status request, what the `CpuSampler` measured.
     pub cpus_used: Option<f64>,
     caller: Arc<UnixStream>,
 }
@@ -55,11 +63,13 @@ impl<'a> ControlServer<'a> {
         Ok(Self { listener, queue: CallQueue { calls: sender, wakeup: Arc::new(wakeup), sampler }, calls })
     }
 
+    /// Returns the descriptors to poll for reading.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.listener.as_fd(), self.queue.wakeup.as_fd()]
     }
 
-    /// Call when one of the descriptors can be read.
+    /// Accepts a waiting connection, and returns the queued calls. Call it when one of `descriptors` is
+    /// readable.
     pub fn calls(&self) -> impl Iterator<Item = ControlCall> {
         if let Some(caller) = self.listener.accept() {
             let queue = self.queue.clone();
@@ -73,6 +83,7 @@ impl<'a> ControlServer<'a> {
 }
 
 impl CallQueue {
+    /// Queues each request of one connection, until it closes or sends a line that is too long.
     fn read_requests(&self, caller: Arc<UnixStream>) -> Option<()> {
         caller.set_write_timeout(Some(REPLY_TIMEOUT)).ok()?;
         let mut reader = BufReader::new(&*caller);
@@ -99,7 +110,7 @@ impl CallQueue {
 }
 
 impl ControlCall {
-    /// Hangs up on a caller who does not read.
+    /// Sends the reply, or hangs up on a caller who does not read it in time.
     pub fn reply(&self, reply: &Reply) {
         if (&*self.caller).write_all((SafeJson::line(reply) + "\n").as_bytes()).is_err() {
             let _ = self.caller.shutdown(std::net::Shutdown::Both);

@@ -1,4 +1,4 @@
-//! Explains a command that could not be started.
+//! Explains why a command could not be started, and which rule would let it start.
 
 use std::ffi::OsStr;
 use std::io::{BufRead, Read};
@@ -13,7 +13,10 @@ use rustix::io::Errno;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-/// A filter that forbids `execve` also forbids saying so, so this is asked beforehand.
+/// Returns an exit status and a message if the filter refuses `execve`.
+///
+/// Such a filter would also keep the command's process from reporting the failure, so this is checked before
+/// the launch.
 pub fn filter_forbids_exec(filter: &[Instruction]) -> Option<(u8, String)> {
     let execve = syscalls::Sysno::execve.id().cast_unsigned();
     let verdict = aee_plan::verdict(filter, Architecture::NATIVE.audit_number(), execve, [1; 6]);
@@ -21,7 +24,7 @@ pub fn filter_forbids_exec(filter: &[Instruction]) -> Option<(u8, String)> {
     (verdict == Some(Instruction::EPERM)).then(|| (NOT_EXECUTABLE, message.to_owned()))
 }
 
-/// The exit status, and what to tell the user.
+/// Returns the exit status and the message for a command whose `execve` failed with `errno`.
 pub fn explain(sandbox: &Sandbox, view: &View, errno: Errno) -> (u8, String) {
     let name = sandbox.command.first().map_or(OsStr::new(""), |name| name);
     let shown = quote(&name.to_string_lossy());
@@ -32,7 +35,7 @@ pub fn explain(sandbox: &Sandbox, view: &View, errno: Errno) -> (u8, String) {
     }
 }
 
-/// Says so if the command, or the interpreter that it names, is on the host but not granted.
+/// Returns a message if the command, or the interpreter that it names, is on the host but not granted.
 pub fn explain_not_granted(sandbox: &Sandbox, view: &View) -> Option<String> {
     let find = |name: &OsStr| {
         let searches = [sandbox.environment.get(OsStr::new("PATH")).cloned(), std::env::var_os("PATH")];
@@ -48,6 +51,7 @@ pub fn explain_not_granted(sandbox: &Sandbox, view: &View) -> Option<String> {
     not_granted(&program, view).or_else(|| not_granted(&find(interpreter(&program)?.as_ref())?, view))
 }
 
+/// Returns why the sandbox cannot run `program`, or `None` if it can.
 fn not_granted(program: &Path, view: &View) -> Option<String> {
     let (found, spell) = (resolve(program), |path: &Path| view.places.spell(path));
     let hidden_link = found.links.iter().any(|link| !view.shows_link(&link.at));
@@ -57,7 +61,8 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
     if let Some(denial) = view.cause(&found.path, Access::EXEC) {
         return Some(format!("exec {} is denied by {}", spell(program), denial.rule.text.origin));
     }
-    // A toolchain needs the libraries beside its `bin`. A directory shared by many tools is no toolchain.
+    // A toolchain needs the libraries beside its `bin`, so its whole directory is suggested. A directory that
+    // many tools share is not a toolchain.
     let shared = |top: &Path| {
         view.places.home.starts_with(top)
             || [".local", ".cargo", "var", "etc"].iter().any(|name| top.ends_with(name))
@@ -79,7 +84,7 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
     ))
 }
 
-/// What follows a script's `#!`.
+/// Returns what follows a script's `#!`.
 pub fn shebang_line(script: &Path) -> Option<String> {
     let (mut line, flags) = (String::new(), OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC);
     let file = std::fs::File::from(rustix::fs::open(script, flags, Mode::empty()).ok()?);
@@ -87,6 +92,7 @@ pub fn shebang_line(script: &Path) -> Option<String> {
     line.strip_prefix("#!").map(str::to_owned)
 }
 
+/// Returns the program that a script's `#!` line names, looking past `env` and its options.
 fn interpreter(script: &Path) -> Option<String> {
     shebang_line(script)?
         .split_whitespace()

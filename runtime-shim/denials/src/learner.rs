@@ -1,36 +1,38 @@
-//! What `learn` is told of the files and system calls that its command uses.
+//! Defines what `learn` is told about the files and system calls that its command uses.
 
 use std::path::{Path, PathBuf};
 
 use aee_plan::Access;
 
-/// Hears what a trusted command does. It is told nothing that the policy's `deny` rules stop.
+/// Observes what a trusted command does. It is told nothing that the policy's `deny` rules stop.
 pub trait CallLearner: Send + Sync {
     fn file(&self, file_use: FileUse<'_>);
-    /// Of a call that no rule allows. Returns whether to let it go on.
+    /// Notes a system call that no rule allows. Returns whether to let it continue.
     fn call(&self, name: &str, request: &str) -> bool;
 }
 
-/// The use of a file of the host's.
+/// One use of a file on the host.
 pub struct FileUse<'a> {
-    /// Has no link in it.
+    /// The file's path, with every symbolic link resolved.
     pub path: &'a Path,
-    /// Those that led there.
+    /// The symbolic links that were followed on the way to `path`.
     pub links: &'a [PathBuf],
     pub need: FileNeed,
+    /// The file did not exist before this call.
     pub is_new: bool,
 }
 
+/// What a system call needs to do with a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileNeed {
-    /// Only to see it, as with `stat`.
+    /// The call only looks at the file, as `stat` does.
     Look,
     Read,
-    /// To change or remove what is there.
+    /// The call changes or removes a file that exists.
     Write,
-    /// To write, whether or not something is there.
+    /// The call writes the file, whether or not it exists.
     Create,
-    /// To make what is not there yet.
+    /// The call makes a name that must not exist yet, as `mkdir` does.
     Make,
     Exec,
     Socket,

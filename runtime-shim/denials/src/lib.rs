@@ -1,4 +1,5 @@
-//! Names each file and system call that a sandbox is denied, with the rule behind that and the line that would allow it.
+//! Names each file and system call that a sandbox is denied, with the rule behind that and the line that
+//! would allow it.
 //!
 //! Nothing is decided here. The broker and the kernel decide, and this only explains and records.
 

@@ -1,4 +1,6 @@
-//! Names each denied file and system call once, on the terminal and in the log.
+//! Reports each denied file access and system call once, on the terminal and in the audit log.
+//!
+//! Denials that programs routinely meet and work around are left out, and the number of reports is bounded.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -14,12 +16,13 @@ use crate::wording::{self, Denial};
 use aee_audit::{Action, Audit, Decision, FileActivity};
 use aee_output::say;
 
-/// Distinct ones: on the terminal, there under `--trace`, and in the log.
+/// These bound the distinct denials that are shown, that are shown under `--trace`, and that are logged.
 const MAX_SHOWN: usize = 100;
 const MAX_TRACED: usize = 1000;
 const MAX_LOGGED: usize = 100_000;
 
-/// Programs try these and do without them, and each is a wide door into the kernel.
+/// Programs try these calls and do without them, and each exposes much of the kernel. So only `--trace` shows
+/// their denial, and `learn` does not allow them.
 pub const PROBED_CALLS: [&str; 10] = [
     "add_key",
     "bpf",
@@ -32,9 +35,10 @@ pub const PROBED_CALLS: [&str; 10] = [
     "socket",
     "userfaultfd",
 ];
-/// The C library asks the servers there first, and does without them.
+/// The C library tries the servers in these directories first, and does without them.
 const PROBED_SOCKETS: [&str; 3] = ["/run/nscd", "/run/systemd/userdb", "/run/systemd/resolve"];
 
+/// What a `DenialReporter` needs to know about the run.
 pub struct DenialSettings {
     pub syscall_rules: Vec<SyscallRule>,
     /// `--trace` was given, so more is shown.
@@ -43,14 +47,15 @@ pub struct DenialSettings {
     pub is_rehearsal: bool,
 }
 
+/// Reports the denials of one run. Any thread may use it.
 pub struct DenialReporter {
     view: Arc<View>,
     audit: Arc<Audit>,
     calls: Vec<SyscallRule>,
     is_traced: bool,
-    /// The accesses are a probe's.
+    /// The accesses are those of a probe, so nothing is shown or recorded.
     is_rehearsal: bool,
-    /// The hashes of the requests, and how many were shown.
+    /// The hashes of the requests that have been reported, and how many of them were shown.
     reported: Mutex<(HashSet<String>, usize)>,
 }
 
@@ -60,7 +65,8 @@ impl DenialReporter {
         Self { view, audit, calls, is_traced, is_rehearsal, reported: Mutex::default() }
     }
 
-    /// For a call that the policy's filter refuses. Returns whether a learner lets it go on.
+    /// Reports a call that the policy's filter refuses, unless the learner lets it continue. Returns whether
+    /// it does.
     pub fn report_syscall(&self, call: &Call, learner: Option<&dyn CallLearner>) -> bool {
         let name = syscalls::Sysno::new(call.number as usize).map_or("", |known| known.name());
         let (denial, is_forbidden) = wording::syscall_denial(&self.calls, name, call.arguments);
@@ -72,6 +78,7 @@ impl DenialReporter {
         false
     }
 
+    /// Reports a file access that the broker refused.
     pub fn report_broker_denial(&self, Denied { path, access, rule, why }: &Denied) {
         let path = Path::new(path);
         let Some((id, name)) = rule else { return self.report_not_granted(path, *access) };
@@ -87,10 +94,10 @@ impl DenialReporter {
         );
     }
 
-    /// What would fail with no sandbox is not the sandbox's doing.
+    /// Reports an access that no rule grants, unless it would also fail with no sandbox.
     fn report_not_granted(&self, path: &Path, access: Access) {
         let subject = if path.exists() { path } else { path.parent().unwrap_or(path) };
-        // Python and Java try to keep these, and do without them.
+        // Python and Java try to write these caches, and do without them.
         let is_optional = |name: &std::ffi::OsStr| {
             name == "__pycache__" || name.as_encoded_bytes().starts_with(b"hsperfdata_")
         };
@@ -107,6 +114,7 @@ impl DenialReporter {
         }
     }
 
+    /// Tells the user of an allowed call that cannot be served in `landlock_only` mode.
     pub fn report_impossible(&self, call: &str, path: &Path, obstacle: Obstacle) {
         let why = match obstacle {
             Obstacle::Untraced => {
@@ -127,7 +135,8 @@ impl DenialReporter {
         }
     }
 
-    /// `grant` is what a rule would have to name.
+    /// Reports an access that the mounts or Landlock refuse. `grant` is the path that a rule would have to
+    /// name.
     pub fn report_kernel_denial(&self, path: &Path, access: Access, grant: &Path) {
         self.report_file(
             wording::file_denial(&self.view, (path, access), self.view.cause(path, access), None, grant),

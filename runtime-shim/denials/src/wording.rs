@@ -1,17 +1,19 @@
-//! Words a denial: the request, its rule, and the line that would allow it.
+//! Puts a denial into words: the request, its rule, and the line that would allow it.
 
 use std::path::Path;
 
 use aee_files::View;
 use aee_plan::{Access, Comparison, Effect, Next, Origin, SyscallRule};
 
+/// A denial that is ready to be shown and recorded.
 pub struct Denial {
     pub request: String,
     pub rule: Option<Origin>,
     pub message: String,
 }
 
-/// `why` is what the path alone does not make plain, and `grant` what a rule would have to name.
+/// Describes a denied file access. `why` adds what the path alone does not make plain, and `grant` is the
+/// path that a rule would have to name.
 pub fn file_denial(
     view: &View,
     (path, access): (&Path, Access),
@@ -44,7 +46,7 @@ pub fn file_denial(
     }
 }
 
-/// Also returns whether a `deny` is behind it.
+/// Describes a denied system call. Also returns whether a `deny` rule is behind it.
 pub fn syscall_denial(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) -> (Denial, bool) {
     let named: Vec<_> = rules.iter().filter(|rule| rule.calls.iter().any(|call| call == name)).collect();
     let tested = |position: &u8| named.iter().flat_map(|rule| &rule.when).any(|test| test.arg == *position);
@@ -72,14 +74,15 @@ pub fn syscall_denial(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) ->
     (Denial { request, rule: deny.map(|rule| rule.origin.clone()), message }, deny.is_some())
 }
 
-/// Without the upper half of a negative `int`, which a condition does not compare.
+/// Drops the upper half of a negative `int`, which a condition does not compare.
 fn without_sign_extension(value: u64) -> u64 {
     if value >> 31 == u64::MAX >> 31 { value & 0xffff_ffff } else { value }
 }
 
+/// Evaluates a rule's `when` on a call's arguments.
 fn conditions_hold(rule: &SyscallRule, arguments: [u64; 6]) -> bool {
     let mut next = rule.when.len().checked_sub(1).map_or(Next::Holds, Next::Test);
-    // Each test leads only to earlier ones.
+    // Each test leads only to earlier ones, so no path is longer than the list.
     for _ in &rule.when {
         let Some(test) = (if let Next::Test(position) = next { rule.when.get(position) } else { None })
         else {

@@ -1,8 +1,10 @@
-//! What to do when the host's kernel refuses a step. Goes by errno, never by message text.
+//! Advises the user when the kernel refuses a step of the set-up. The advice is chosen by errno, never by
+//! message text.
 
 use aee_confine::Failure;
 use rustix::io::Errno;
 
+/// Returns the lines that say what to do about `failure`.
 pub fn for_failure(failure: &Failure) -> Vec<String> {
     let setting =
         |name: &str| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
@@ -42,7 +44,8 @@ pub fn for_failure(failure: &Failure) -> Vec<String> {
     vec![advice.to_owned()]
 }
 
-/// The same, but always with the profile: a container may hide the setting that calls for it.
+/// Like `for_failure`, but always includes the AppArmor profile, since a container may hide the sysctl that
+/// shows the need for it.
 pub fn for_namespaces(failure: &Failure) -> Vec<String> {
     let advice = for_failure(failure);
     let profile = if advice.len() > 1 {
@@ -53,6 +56,7 @@ pub fn for_namespaces(failure: &Failure) -> Vec<String> {
     [advice, profile].concat()
 }
 
+/// Returns instructions for an AppArmor profile that lets the shim make user namespaces.
 fn apparmor(lead: &str) -> Vec<String> {
     let program = std::env::current_exe().unwrap_or_else(|_| "/usr/local/bin/aee-shim".into());
     vec![

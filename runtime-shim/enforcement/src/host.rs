@@ -1,4 +1,4 @@
-//! How each rule is held on a host. The host is a value, so tests can play any.
+//! Works out how each rule is enforced on a host. The host is a value, so tests can play any.
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -14,36 +14,43 @@ use aee_quota::LimitEnforcement;
 
 use crate::summary::summary;
 
+/// What a host offers to one sandbox. The supervisor fills it in as the sandbox is built.
 #[derive(Default)]
 pub struct Host {
-    /// 0 without Landlock.
+    /// The kernel's Landlock ABI version, or 0 without Landlock.
     pub landlock_abi: u32,
+    /// The broker can receive seccomp notifications, and read its callers' memory.
     pub has_listener: bool,
+    /// The system calls that go to the broker.
     pub coverage: Coverage,
     /// The rules that narrow a grant, and that the broker therefore decides.
     pub brokered: HashSet<Origin>,
+    /// The parts of the set-up that failed without stopping it.
     pub lacking: Vec<(SetupPart, Failure)>,
-    /// Single rules that cannot be held here, such as a `listen` whose port is taken.
+    /// Single rules that cannot be enforced here, such as a `listen` whose port is taken.
     pub unenforced: Vec<Unenforced>,
     pub limits: HashMap<Resource, LimitEnforcement>,
     /// In direct mode, the TCP ports on which even addresses go through the gateway.
     pub direct: Option<Vec<Ports>>,
-    /// Where the sandbox has no namespaces.
+    /// This is set if the sandbox has no namespaces.
     pub landlock_only: Option<LandlockOnlyReason>,
 }
 
+/// What enforces a rule.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Enforcement {
     Kernel,
-    /// By the kernel or a driver; the note says how.
+    /// The kernel or a driver enforces the rule, and the note says how.
     Capped(String),
     Gateway,
     Broker,
-    /// The note says what is done when the shim notices.
+    /// The shim watches for a breach, and the note says what it does then.
     Watched(Cow<'static, str>),
+    /// Nothing enforces the rule, and the note says why.
     Unenforced(String),
 }
 
+/// One rule of a plan, with what enforces it.
 pub struct EnforcedRule<'a> {
     pub origin: Origin,
     pub enforcement: Enforcement,
@@ -80,11 +87,12 @@ impl EnforcedRule<'_> {
 
 /// Says why a sandbox has no namespaces.
 pub struct LandlockOnlyReason {
-    /// What the host refused. `None` if this mode was asked for.
+    /// What the host refused, or `None` if this mode was asked for.
     pub cause: Option<Failure>,
 }
 
 impl LandlockOnlyReason {
+    /// Returns the line that tells the user of the mode at the launch.
     pub fn announcement(&self) -> String {
         let mode = "Landlock and seccomp alone hold this sandbox";
         match &self.cause {
@@ -108,11 +116,12 @@ impl Enforcement {
     }
 }
 
+/// The reason that is given for whatever needs Landlock on a kernel without it.
 pub const NO_LANDLOCK: &str =
     "this kernel offers no Landlock; use Linux 5.13 or later with landlock in its lsm= list";
 
 impl Host {
-    /// What can be known before a sandbox is built.
+    /// Finds out what can be known before a sandbox is built.
     pub fn probe() -> Self {
         Self {
             landlock_abi: aee_sys::landlock_abi().unwrap_or(0),
@@ -121,6 +130,7 @@ impl Host {
         }
     }
 
+    /// Returns the failure and its remedy if this part of the set-up failed.
     pub fn lacks(&self, part: SetupPart) -> Option<String> {
         let remedy = match part {
             SetupPart::Gateway => "load the kernel modules nf_tables, nft_chain_nat and nft_redir",
@@ -187,7 +197,7 @@ impl Host {
         })
     }
 
-    /// What to say when a rule stops the launch.
+    /// Returns what to tell the user when an unenforced rule stops the launch.
     pub fn advice_on_shortfall(&self) -> String {
         let more = match &self.landlock_only {
             None => "",
@@ -214,6 +224,7 @@ impl Host {
         }
     }
 
+    /// Says how a rule that needs the gateway is enforced, given that the host may lack one.
     fn by_gateway(&self, effect: Effect) -> Enforcement {
         let has_no_sockets = self.landlock_only.is_some() && !self.has_listener;
         match self
@@ -227,6 +238,8 @@ impl Host {
         }
     }
 
+    /// Says whether the eBPF programs or the gateway decide a rule. `counted` says that `limit upload` is
+    /// set.
     fn connect_rule(&self, rule: &ConnectRule, counted: bool) -> Enforcement {
         let in_maps = rule.by.is_empty() && !(counted && rule.effect == Effect::Allow);
         let Some(gateway_ports) = self.direct.as_ref().filter(|_| in_maps) else {
@@ -285,7 +298,8 @@ impl Host {
     }
 }
 
-/// A listener is of no use unless the broker can read its callers' memory.
+/// Returns whether Yama lets the broker read its callers' memory. Without that a seccomp listener is of no
+/// use.
 fn may_read_children() -> bool {
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     !["2", "3"].contains(&scope.trim())
@@ -300,6 +314,7 @@ pub struct Shortfall {
     pub stops: bool,
 }
 
+/// Collects the unenforced rules among `rules`. With `best_effort`, none of them stops the launch.
 pub fn shortfall(rules: &[EnforcedRule<'_>], best_effort: bool) -> Shortfall {
     let mut shortfall = Shortfall::default();
     let mut last_reason = None;
@@ -316,7 +331,7 @@ pub fn shortfall(rules: &[EnforcedRule<'_>], best_effort: bool) -> Shortfall {
 mod tests {
     use super::*;
 
-    /// How the one rule is held, and whether the launch stops.
+    /// Returns how the one rule is enforced, and whether the launch stops.
     fn enforcement_of(host: &Host, rule: &str) -> (&'static str, bool) {
         let policy = aee_lang::load_text(&format!("aee 1\n{rule}")).policy;
         let plan = aee_backends::lower(&policy, aee_plan::Architecture::NATIVE).unwrap();

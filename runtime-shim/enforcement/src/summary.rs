@@ -1,4 +1,4 @@
-//! One rule of a plan in brief, in the words of a policy.
+//! Describes one rule of a plan in brief, in the words of a policy.
 
 use std::fmt::Display;
 
@@ -6,7 +6,7 @@ use aee_plan::{Effect, PlanRule, quote};
 
 const MAX_TARGETS_SHOWN: usize = 3;
 
-/// `asks` says that the rule was written as an `ask`.
+/// Returns the rule with its first few targets. `asks` says that it was written as an `ask`.
 pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
     let start = |effect: Effect, action: &str| format!("{} {action}", effect.verdict(asks));
     match rule {

@@ -1,4 +1,7 @@
-//! Which variables to pass. Reading one makes no system call, so this goes by the names in the command and its files.
+//! Chooses the environment variables that a learnt policy passes.
+//!
+//! Reading a variable makes no system call, so this goes by the names that appear in the command and in the
+//! project's files that it read.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
@@ -11,7 +14,7 @@ use crate::BasePolicy;
 
 const MAX_FILES: usize = 2000;
 const MAX_FILE_BYTES: u64 = 256 << 10;
-/// Variables that start so tell a toolchain where it is, or which registry to use.
+/// Variables with these prefixes tell a toolchain where it is, or which registry to use.
 const TOOL_PREFIXES: [&str; 19] = [
     "ASDF_",
     "CARGO_",
@@ -36,6 +39,8 @@ const TOOL_PREFIXES: [&str; 19] = [
 /// A shell sets these itself.
 const SHELL_VARIABLES: [&str; 5] = ["_", "OLDPWD", "PWD", "SHELL", "SHLVL"];
 
+/// Adds the `allow env` rules to `draft`. `read` yields the files to search for names, and `secret_variables`
+/// are those that the draft already keeps outside as secrets.
 pub fn write<'a>(
     base_policy: &BasePolicy<'_>,
     command: &[OsString],

@@ -1,4 +1,7 @@
-//! Turns the files that were used into a few grants: for each tool or place, the directory that holds what was used of it.
+//! Turns the files that a command used into a few grants: for each tool or place, the directory that holds
+//! what was used of it.
+//!
+//! A grant that is wide or may expose a secret is only offered, as a comment for the user to decide.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -10,9 +13,9 @@ use aee_plan::{Access, quote};
 
 use crate::BasePolicy;
 
-/// This many files of one place are granted as their directory.
+/// When this many files of one place were used, their common directory is granted.
 const MIN_FILES_TO_WIDEN: usize = 3;
-/// In the home. Each starts empty while learning, so that every download is seen.
+/// These caches are relative to the home. Each starts empty while learning, so that every download is seen.
 const CACHES: [&str; 13] = [
     ".bun/install/cache",
     ".cache/go-build",
@@ -70,18 +73,19 @@ const IGNORED_PATHS: [&str; 12] = [
 ];
 const TEMPORARY: [&str; 2] = ["/tmp", "/var/tmp"];
 
+/// The files that the command has used, by their resolved paths.
 #[derive(Default)]
 pub struct UsedFiles(BTreeMap<PathBuf, PathUse>);
 
 #[derive(Clone, Copy, Default)]
 struct PathUse {
-    /// Nothing, if it was only looked at.
+    /// This is empty if the file was only looked at.
     access: Access,
     is_new: bool,
     is_link: bool,
 }
 
-/// The rules that the command is observed under.
+/// Returns the file rules under which the command is observed.
 pub fn permissive_rules(places: &Places) -> String {
     let mut rules =
         String::from("allow write, exec \"/\", \"~\", \".\", \"/tmp\", \"/var/tmp\"\nallow env \"*\"\n");
@@ -127,7 +131,7 @@ impl UsedFiles {
         self.0.is_empty()
     }
 
-    /// The project's own files that were read, nearest its top first.
+    /// Returns the project's own files that were read, those nearest its top first.
     pub fn read_in(&self, workspace: &Path) -> impl Iterator<Item = &Path> {
         let is_own = |path: &Path| {
             !path
@@ -142,6 +146,7 @@ impl UsedFiles {
         read.into_iter()
     }
 
+    /// Adds the file rules to `draft`, leaving out what `base_policy` already allows.
     pub fn write(&self, base_policy: &BasePolicy<'_>, draft: &mut Draft) {
         let (places, mut planner) = (
             &base_policy.places,
@@ -216,20 +221,24 @@ impl UsedFiles {
     }
 }
 
+/// Returns the policy's word for the strongest right in `access`.
 fn action(access: Access) -> &'static str {
     let named = [(Access::SOCKET, "socket"), (Access::WRITE, "write"), (Access::EXEC, "exec")];
     named.into_iter().find(|(one, _)| access.contains(*one)).map_or("read", |(_, name)| name)
 }
 
+/// Sorts the used paths by the kind of rule that each calls for.
 struct GrantPlanner<'a> {
     used: &'a UsedFiles,
     base_policy: &'a BasePolicy<'a>,
-    /// By the top of each tool or place.
+    /// The paths to grant, grouped by the top directory of their tool or place.
     groups: BTreeMap<PathBuf, Vec<(PathBuf, Access)>>,
+    /// The grants that are left for the user to decide, each with the reason.
     offers: BTreeMap<PathBuf, (Access, &'static str)>,
     caches: BTreeSet<PathBuf>,
     /// Directories that were only looked at, so that an empty one will do.
     empty: BTreeSet<PathBuf>,
+    /// The places that are known to hold credentials.
     secrets: BTreeSet<PathBuf>,
 }
 
@@ -266,7 +275,7 @@ impl GrantPlanner<'_> {
             self.caches.insert(cache);
             return;
         }
-        // What the command made is in the nearest directory that it did not make.
+        // Making a file takes a right to the nearest directory that the command did not make.
         let was_made = |above: &&Path| self.used.0.get(*above).is_some_and(|used| used.is_new);
         let made = path.ancestors().filter(was_made).last().or(is_new.then_some(path));
         let subject = made.and_then(Path::parent).unwrap_or(path);
@@ -289,7 +298,7 @@ impl GrantPlanner<'_> {
         } else if let Some(made) =
             made.filter(|made| self.is_shared(subject) && is_private(subject) && made.exists())
         {
-            // In the sandbox's own home or /tmp it could be made again, and would then be lost.
+            // The file could be made again in the sandbox's private home or /tmp, but would then be lost.
             let is_hidden =
                 made.strip_prefix(&places.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'));
             match made.starts_with(&places.home) {
@@ -303,7 +312,8 @@ impl GrantPlanner<'_> {
             }
             return;
         } else if self.is_shared(subject) {
-            // The sandbox's own home and /tmp take new files, and the directories above a grant exist by themselves.
+            // The sandbox's private home and /tmp accept new files, and the directories above a grant exist
+            // without a rule.
             if access != Access::empty() && !(made.is_some() && is_private(subject)) {
                 self.offer(subject, lacking, "used, but too wide to grant unasked");
             }
@@ -328,7 +338,7 @@ impl GrantPlanner<'_> {
         {
             self.add(top, subject, lacking - Access::SOCKET);
         } else if lacking.contains(Access::WRITE) {
-            // It was removed, which takes the right to its directory.
+            // The file was removed, which takes write access to its directory.
             subject
                 .parent()
                 .filter(|above| above.starts_with(top))
@@ -350,6 +360,7 @@ impl GrantPlanner<'_> {
         *known |= access;
     }
 
+    /// Returns whether `path` holds the files of many tools or people, and so must not be granted whole.
     fn is_shared(&self, path: &Path) -> bool {
         let Places { home, workspace, .. } = &self.base_policy.places;
         let in_home = path
@@ -362,7 +373,8 @@ impl GrantPlanner<'_> {
     }
 }
 
-/// The grants for what was used under `top`. Writing is widened by itself, so that it reaches no further than it must.
+/// Returns the grants for what was used under `top`. Write access is widened separately, so that it reaches
+/// no further than it must.
 fn widen(top: &Path, members: &[(PathBuf, Access)], places: &Places) -> Vec<(PathBuf, Access)> {
     let mut grants = Vec::new();
     for wanted in [Access::READ, Access::WRITE] {

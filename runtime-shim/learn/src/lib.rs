@@ -1,4 +1,6 @@
-//! `aee-shim learn`: runs a trusted command with all that is not denied allowed, and writes a policy for what it used.
+//! Implements `aee-shim learn`, which runs a trusted command and writes a policy for what it used.
+//!
+//! While it is observed, the command may do all that no `deny` rule forbids.
 
 mod environment;
 mod files;
@@ -17,8 +19,10 @@ use aee_output::say;
 use aee_plan::quote;
 use aee_supervisor::{Learner, Options, SETUP_FAILED};
 
+/// This marks a file as one that `learn` wrote, and may therefore replace.
 const HEADING: &str = "# Learnt from one run of";
 
+/// The arguments of `aee-shim learn`.
 pub struct LearnOptions {
     pub output: PathBuf,
     /// Policies that the result uses, and whose rules it does not repeat.
@@ -31,10 +35,11 @@ pub struct LearnOptions {
 struct Observations {
     files: files::UsedFiles,
     network: network::UsedNetwork,
-    /// Each request, and whether it was let through.
+    /// Each system call that no rule allows, as a request, and whether it was let through.
     calls: BTreeSet<(String, bool)>,
 }
 
+/// Collects observations from the supervisor's threads.
 #[derive(Default)]
 struct Observer(Mutex<Observations>);
 
@@ -62,7 +67,7 @@ impl Learner for Observer {
     }
 }
 
-/// What the policy being written already allows.
+/// The policy that the draft builds on. What it already allows needs no new rule.
 pub(crate) struct BasePolicy<'a> {
     evaluator: Evaluator<'a>,
     places: aee_files::Places,
@@ -76,7 +81,8 @@ impl BasePolicy<'_> {
     }
 }
 
-/// Returns the command's exit status. `show` is given what is wrong with a policy.
+/// Runs the command, writes the policy, and returns the command's exit status. `show` is given each error in
+/// a policy.
 pub fn learn(options: &LearnOptions, show: impl Fn(&LoadError)) -> u8 {
     let load = |text: String| {
         let file = File {
@@ -213,7 +219,8 @@ fn draft_policy(
     draft
 }
 
-/// How a file in `folder` names `base`. One that is no file is a built-in module.
+/// Returns how a `use` line in a policy in `folder` names `base`. A base that is not a file is a built-in
+/// module.
 fn use_target(folder: &Path, base: &Path) -> String {
     let Ok(real) = base.canonicalize() else { return base.to_string_lossy().into_owned() };
     quote(

@@ -1,4 +1,5 @@
-//! Turns requests into the narrowest rules that know them: repositories and registries before URLs, and URLs before hosts.
+//! Turns the observed requests into the narrowest rules that cover them. Rules on repositories and registries
+//! are preferred to rules on URLs, and those to rules on hosts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -16,27 +17,32 @@ const MAX_PACKAGES: usize = 12;
 const MAX_PATHS: usize = 3;
 const MIN_TOKEN_BYTES: usize = 8;
 
+/// The connections and requests that the command has made.
 #[derive(Default)]
 pub struct UsedNetwork {
     connections: BTreeSet<String>,
-    /// By action and URL.
+    /// The repositories and registries that were used, by action and URL.
     services: BTreeMap<(&'static str, String), ServiceUse>,
     /// For each registry's action, the hosts of its downloads.
     downloads: BTreeMap<&'static str, BTreeSet<String>>,
-    /// By site and method.
+    /// The paths of the other HTTP requests, by site and method.
     paths: BTreeMap<(String, String), BTreeSet<Vec<String>>>,
     /// For each site that was sent a credential, the variable that holds it, if one does.
     credentials: BTreeMap<String, Option<String>>,
 }
 
+/// What was used of one repository or registry.
 #[derive(Default)]
 struct ServiceUse {
     site: String,
+    /// The word that introduces `names` in a rule, such as `refs`.
     modifier: &'static str,
+    /// The refs or packages, each in quotes.
     names: BTreeSet<String>,
 }
 
-/// The rules that the command is observed under. Only the host's ports that are in use are opened, so that its own servers work.
+/// Returns the network rules under which the command is observed. Of the host's loopback ports, only those in
+/// use are opened, so that the command's own servers work on the others.
 pub fn permissive_rules() -> String {
     let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
     let ports: BTreeSet<_> = sockets
@@ -93,7 +99,7 @@ impl UsedNetwork {
         }
     }
 
-    /// `None` if it is no request of a package manager's for a package.
+    /// Notes a package manager's request to a registry. Returns `None` if the request is not one.
     fn note_download(
         &mut self,
         Seen { method, site, path, headers, .. }: Seen<'_>,
@@ -134,7 +140,7 @@ impl UsedNetwork {
         self.services.entry((service.action(), url)).or_insert_with(new).names.extend(name.map(quote));
     }
 
-    /// Returns the variables that became secrets.
+    /// Adds the network rules to `draft`. Returns the variables that became secrets.
     pub fn write(&self, base_policy: &BasePolicy<'_>, draft: &mut Draft) -> BTreeSet<String> {
         let variable =
             |site: &str| self.credentials.get(site)?.clone().filter(|_| site.starts_with("https:"));
@@ -202,18 +208,19 @@ impl UsedNetwork {
     }
 }
 
-/// A rule on `localhost` covers both of its addresses.
+/// Replaces a loopback address by `localhost`, since a rule on that name covers both addresses.
 fn with_localhost(url: &str) -> String {
     url.replacen("://127.0.0.1:", "://localhost:", 1).replacen("://[::1]:", "://localhost:", 1)
 }
 
-/// A name that is odd, or looks like an ID, is likely to be another next time.
+/// Returns `*` for a path segment that is odd or looks like an ID, since it is likely to differ next time.
 fn segment_pattern(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~@:+=,".contains(&byte));
     let is_id = name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
     if is_plain && !is_id { name } else { "*" }.to_owned()
 }
 
+/// Returns quoted URLs that cover `paths`. Many paths with one first segment become a single wildcard.
 fn urls(site: &str, paths: &BTreeSet<Vec<String>>) -> Vec<String> {
     let mut by_first = BTreeMap::<_, Vec<_>>::new();
     paths.iter().for_each(|path| by_first.entry(path.first()).or_default().push(path));
@@ -230,7 +237,7 @@ fn urls(site: &str, paths: &BTreeSet<Vec<String>>) -> Vec<String> {
     by_first.into_values().flat_map(widen).collect()
 }
 
-/// The variable whose value is the token, or the password, of this header.
+/// Returns the variable whose value is the token, or the password, in this header.
 fn variable_of(header: &str) -> Option<String> {
     let token = header.split_whitespace().last()?;
     let basic = base64::engine::general_purpose::STANDARD

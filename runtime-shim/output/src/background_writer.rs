@@ -17,7 +17,7 @@ use rustix::process::Signal;
 /// The signals that ask the shim to end.
 pub const ENDING_SIGNALS: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
 
-/// How long a reader has left once the shim has been told to end.
+/// A reader has this long left once the shim has been told to end.
 const LAST_WAIT: Duration = Duration::from_secs(1);
 /// How often a wait checks whether the shim has been told to end.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
@@ -30,7 +30,8 @@ pub fn stop_waiting_for_readers() {
     IS_ENDING.store(true, Ordering::Relaxed);
 }
 
-/// Repeats `is_done`, which may block for the time that it is given. Returns false if the reader was given up on.
+/// Repeats `is_done`, which may block for the time that it is given. Returns false if the reader was given up
+/// on.
 pub fn wait_for_reader(mut is_done: impl FnMut(Duration) -> bool) -> bool {
     let mut deadline = None;
     while !is_done(CHECK_EVERY) {
@@ -50,7 +51,7 @@ pub fn wait_for_writer(channel: &Receiver<()>) -> bool {
     wait_for_reader(|time| channel.recv_timeout(time) == Err(RecvTimeoutError::Disconnected))
 }
 
-/// Also waits on a stream that another program has made non-blocking.
+/// Writes all of `bytes`, and waits even on a stream that another program has made non-blocking.
 pub fn write_all(stream: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match retry_on_intr(|| rustix::io::write(stream, bytes)) {
@@ -84,17 +85,17 @@ impl BackgroundWriter {
         Ok(Self { queue, results, pending_writes: 0, thread })
     }
 
-    /// Whether an earlier write still waits for the reader.
+    /// Returns whether an earlier write still waits for the reader.
     pub fn is_backed_up(&mut self) -> bool {
         self.wait_for_writes(Duration::ZERO).is_none()
     }
 
-    /// Never blocks. The bytes are dropped if the queue is full.
+    /// Queues a write without blocking. The bytes are dropped if the queue is full.
     pub fn send(&mut self, bytes: Vec<u8>) {
         self.pending_writes += usize::from(self.queue.try_send(bytes).is_ok());
     }
 
-    /// The result of the last write, or `None` if the reader took nothing for `time`.
+    /// Waits for the queued writes. Returns the result of the last, or `None` if one took longer than `time`.
     pub fn wait_for_writes(&mut self, time: Duration) -> Option<io::Result<()>> {
         let mut last = Ok(());
         while self.pending_writes > 0 {
@@ -123,6 +124,7 @@ impl BackgroundWriter {
     }
 }
 
+/// Returns the error for a write whose reader was given up on. It has no errno.
 pub fn unread_error() -> io::Error {
     io::Error::other("nothing reads it")
 }

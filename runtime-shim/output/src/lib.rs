@@ -1,4 +1,4 @@
-//! The shim's own output: notices on standard error, and writes to streams whose reader may stall.
+//! Writes the shim's own output: notices on standard error, and data for streams whose reader may stall.
 //!
 //! Text that comes from the sandbox is escaped, so that it cannot pass for the shim's or steer a terminal.
 

@@ -1,4 +1,7 @@
-//! The shim's own voice, on standard error.
+//! Prints the shim's notices on standard error, each as one line that starts with `aee:`.
+//!
+//! Between `queue_notices` and `flush` a thread writes them, so that a stalled reader cannot hold up the
+//! shim.
 
 use std::collections::HashSet;
 use std::io::stderr;
@@ -11,26 +14,26 @@ use aee_plan::printable;
 
 use crate::background_writer::{BackgroundWriter, write_all};
 
-/// Distinct notices of one kind, so that the sandbox cannot flood the terminal through us.
+/// One `Notices` prints at most this many, so that the sandbox cannot flood the terminal through the shim.
 const MAX_NOTICES: usize = 100;
 const MAX_NOTICE_BYTES: usize = 64 << 10;
 
 /// Standard error is a terminal that will not add the carriage return itself.
 static RAW_TERMINAL: AtomicBool = AtomicBool::new(false);
 
-/// How long `say` waits for its line to be written, so that it comes before what the command prints next.
+/// `say` waits this long for its line to be written, so that it comes before what the command prints next.
 const ORDERING_WAIT: Duration = Duration::from_millis(200);
 
 /// How lines reach standard error.
 enum Delivery {
     Direct,
-    /// The outlet is started by the first line.
+    /// Lines go through a background writer, which the first of them starts.
     Queued(Option<BackgroundWriter>),
 }
 
 static DELIVERY: Mutex<Delivery> = Mutex::new(Delivery::Direct);
 
-/// One line. Names from inside the sandbox cannot break out of it.
+/// Prints one line. Control characters are escaped, so a name from inside the sandbox cannot break out of it.
 pub fn say(text: impl AsRef<str>) {
     let Ok(mut delivery) = DELIVERY.lock() else { return };
     if let Delivery::Queued(writer @ None) = &mut *delivery {
@@ -47,7 +50,7 @@ pub fn say(text: impl AsRef<str>) {
     }
 }
 
-/// As `say`, for a thread that may wait for the reader for ever.
+/// Like `say`, but for a thread that may wait for the reader for ever.
 pub fn say_and_wait(text: impl AsRef<str>) {
     let _ = write_all(stderr().as_fd(), &line(text.as_ref()));
 }
@@ -62,13 +65,15 @@ fn line(text: &str) -> Vec<u8> {
     format!("aee: {}{end}", printable(text)).into_bytes()
 }
 
-/// Keeps a full standard error from holding up the shim, until `flush`. Call it once init has been forked.
+/// Keeps a full standard error from holding up the shim, until `flush`. Call it only once init has been
+/// forked, since it leads to a thread being started.
 pub fn queue_notices() {
     if let Ok(mut delivery) = DELIVERY.lock() {
         *delivery = Delivery::Queued(None);
     }
 }
 
+/// Waits for the queued notices to be written, and makes later ones direct again.
 pub fn flush() {
     let delivery = DELIVERY.lock().map(|mut delivery| std::mem::replace(&mut *delivery, Delivery::Direct));
     if let Ok(Delivery::Queued(Some(writer))) = delivery {
@@ -76,15 +81,16 @@ pub fn flush() {
     }
 }
 
-/// Notices that the sandbox can cause. Each is said once.
+/// Prints notices that the sandbox can cause: each only once, and only up to a limit.
 #[derive(Default)]
 pub struct Notices {
-    /// With their bytes in all.
+    /// The notices that have been printed, and their total size in bytes.
     said: Mutex<(HashSet<String>, usize)>,
     silent: bool,
 }
 
 impl Notices {
+    /// Returns a `Notices` that prints nothing.
     pub fn silent() -> Self {
         Self { silent: true, ..Self::default() }
     }

@@ -1,11 +1,12 @@
-//! JSON that is safe to print on a terminal.
+//! Writes JSON that is safe to print on a terminal.
 
 use std::io::{self, Write};
 
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
-/// Also escapes what JSON leaves as it is and a terminal would obey, such as DEL and the C1 controls.
+/// A JSON formatter that also escapes what JSON allows and a terminal would obey, such as DEL and the C1
+/// controls.
 pub struct SafeJson;
 
 impl Formatter for SafeJson {
@@ -21,7 +22,7 @@ impl Formatter for SafeJson {
 }
 
 impl SafeJson {
-    /// One line of JSON that is safe to print.
+    /// Returns `value` as one line of JSON that is safe to print.
     pub fn line(value: &impl Serialize) -> String {
         let mut bytes = Vec::new();
         let _ = value.serialize(&mut Serializer::with_formatter(&mut bytes, Self));

@@ -1,10 +1,11 @@
-//! Why a sandbox did not start.
+//! Says why a sandbox did not start, and what the user can do about it.
 
 use aee_enforcement::advice;
 
 /// The shim's exit status when the sandbox could not be set up, and the command never ran.
 pub const SETUP_FAILED: u8 = 125;
 
+/// Why a sandbox did not start.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The run cannot be made as it was asked for. The text says why, and what to do.

@@ -2,7 +2,7 @@
 //!
 //! 1. `prepare` turns the plan into a description of a sandbox for this host: `Prepared`.
 //! 2. `spawn` forks the sandbox's init, which builds it and then waits: `Spawned`.
-//! 3. `serve` starts the command, and attends to its terminal, signals, network and control socket: `Session`.
+//! 3. `serve` starts the command, and handles its terminal, signals, network and control socket: `Session`.
 //! 4. `finish` turns the way that it ended into an exit status: `Ended`.
 //!
 //! `run` puts the steps in order, and is the place to start reading.

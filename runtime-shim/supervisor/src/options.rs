@@ -1,4 +1,4 @@
-//! What a caller says about the sandbox that it wants.
+//! Defines what a caller says about the sandbox that it wants.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Finds programs from the host's side.
+//! Finds the programs that a policy names, as the host sees them.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use aee_confine::candidates;
 use aee_files::Places;
 
-/// A word of a policy, with a leading `./` or `~/` filled in.
+/// Returns a word of a policy as a path, with a leading `./` or `~/` expanded.
 pub fn anchored(word: &str, places: &Places) -> PathBuf {
     let under = |start, place: &Path| word.strip_prefix(start).map(|rest| place.join(rest));
     under("./", &places.workspace).or_else(|| under("~/", &places.home)).unwrap_or_else(|| word.into())
 }
 
-/// The file that `name` would start. Relative parts of `search` are passed over.
+/// Returns the file that `name` would start with `search` as the `PATH`. Relative entries are skipped.
 pub fn find(name: &Path, search: Option<&OsString>) -> Option<PathBuf> {
     let starts =
         |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();

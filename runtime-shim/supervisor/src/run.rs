@@ -30,8 +30,8 @@ pub fn run(options: &Options) -> u8 {
         }
         Exit { status: SETUP_FAILED, was_interrupted: false }
     });
-    // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports 130
-    // all the same.
+    // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports
+    // 130 all the same.
     let passes_on_interrupt =
         exit.was_interrupted && exit.status == killed_by(Signal::INT) && aee_terminal::is_foreground_job();
     aee_output::flush();

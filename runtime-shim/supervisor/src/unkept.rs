@@ -1,4 +1,5 @@
-//! Names the files that a command left in its private home or above the workspace, which vanish with the sandbox.
+//! Names the files that a command left in its private home or above the workspace, which vanish with the
+//! sandbox.
 //!
 //! Dotfiles are passed over, since every tool keeps its state in them. So is what lies directly in `/tmp`.
 
@@ -11,7 +12,7 @@ use aee_files::Places;
 
 const MAX_NAMED: usize = 8;
 
-/// The directories to look into, as the sandbox names them.
+/// Returns the private directories to search at the end, by their paths in the sandbox.
 pub fn directories(steps: &[MountStep], places: &Places) -> Vec<PathBuf> {
     let private = steps.iter().filter(|step| matches!(step.what, MountKind::Private { kept_at: None, .. }));
     let home = aee_files::resolve(&places.home).path;
@@ -25,14 +26,15 @@ pub fn directories(steps: &[MountStep], places: &Places) -> Vec<PathBuf> {
     private.filter_map(of_step).collect()
 }
 
-/// Those directories, each held open.
+/// The directories to search, each held open so that it can be read after the sandbox has ended.
 #[derive(Default)]
 pub struct Unkept {
     pub directories: Vec<(PathBuf, OwnedFd)>,
 }
 
 impl Unkept {
-    /// Call when nothing inside is left running.
+    /// Returns a notice that names the files which will be lost, if there are any. Call it when nothing
+    /// inside is left running.
     pub fn notice(&self, steps: &[MountStep], places: &Places) -> Option<String> {
         let mut found = BTreeSet::new();
         for (path, directory) in &self.directories {
@@ -54,7 +56,8 @@ impl Unkept {
     }
 }
 
-/// `held` leads to the directory that the sandbox knew as `path`.
+/// Adds the command's files under `held` to `found`, and skips mount points. The sandbox knew `held` as
+/// `path`.
 fn collect(held: &Path, path: &Path, steps: &[MountStep], found: &mut BTreeSet<PathBuf>) {
     for entry in std::fs::read_dir(held).into_iter().flatten().flatten() {
         let (Ok(kind), path) = (entry.file_type(), path.join(entry.file_name())) else { continue };

@@ -1,7 +1,8 @@
 //! Keeps the clipboard's contents from the sandbox. Copying to the clipboard still works.
 //!
-//! A request (OSC 52 with `?`, or kitty's OSC 5522) is taken out of the command's output. Terminals accept many spellings
-//! of one, and a pipe can carry it past the relay, so the terminal's reply is taken out of the input as well.
+//! A request (OSC 52 with `?`, or kitty's OSC 5522) is taken out of the command's output. Terminals accept
+//! many spellings of one, and a pipe can carry it past the relay, so the terminal's reply is taken out of the
+//! input as well.
 
 const BEL: u8 = 0x07;
 const CAN: u8 = 0x18;
@@ -15,21 +16,25 @@ const KITTY_CLIPBOARD: u32 = 5522;
 /// A longer sequence is passed on as it comes, and is cancelled if it turns out to be a request.
 const MAX_HELD_BYTES: usize = 256;
 
+/// Where the output stands in a sequence that may be a clipboard request.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum ParseState {
     #[default]
     Text,
-    /// After one ESC, or several: a sequence that is meant to pass through tmux doubles each.
+    /// One or more ESCs have come. A sequence that is meant to pass through tmux doubles each.
     Escape,
     AfterUtf8Lead,
-    /// In the number that an OSC starts with.
+    /// The number that an OSC starts with is being read, and this is its value so far.
     Number(u32),
+    /// An OSC 52 has begun, and has had no `?` yet.
     Clipboard,
+    /// The sequence is a request, and the rest of it is being dropped.
     Request,
-    /// After an ESC in a request.
+    /// An ESC has come inside a request, and may be the start of its terminator.
     RequestEnd,
 }
 
+/// Removes clipboard requests from the command's output, however that is split into reads.
 #[derive(Default)]
 pub struct RequestFilter {
     state: ParseState,
@@ -37,10 +42,12 @@ pub struct RequestFilter {
     held: Vec<u8>,
     /// Part of the present sequence has been passed on.
     has_overflowed: bool,
+    /// At least one request has been removed.
     pub has_dropped: bool,
 }
 
 impl RequestFilter {
+    /// Appends to `output` what may be shown of `bytes`.
     pub fn pass(&mut self, bytes: &[u8], output: &mut Vec<u8>) {
         for &byte in bytes {
             if self.state == ParseState::Text && byte != ESC && byte != UTF8_LEAD {
@@ -58,7 +65,7 @@ impl RequestFilter {
         let next = match (self.state, byte) {
             (Request | RequestEnd, ESC) => return self.state = RequestEnd,
             (Request, BEL | CAN | SUB) | (RequestEnd, b'\\') => return self.state = Text,
-            // One that is never ended must not swallow all that follows.
+            // A request that is never terminated must not swallow all that follows.
             (Request, b'\n') => {
                 self.state = Text;
                 return output.push(byte);
@@ -103,7 +110,8 @@ impl RequestFilter {
 const REPLY_STARTS: [&[u8]; 4] = [b"\x1b]52;", b"\x1b]5522;", b"\x9d52;", b"\x9d5522;"];
 const MAX_REPLY_START_BYTES: usize = 7;
 
-/// Holds nothing back, since a lone ESC is also a key.
+/// Removes the terminal's clipboard replies from the input. It holds nothing back, since a lone ESC is also a
+/// key.
 #[derive(Default)]
 pub struct ReplyFilter {
     /// The last bytes that were passed on.
@@ -118,7 +126,8 @@ impl ReplyFilter {
         for &byte in bytes {
             let in_terminator = std::mem::take(&mut self.in_terminator);
             if self.in_reply {
-                // Enter and Ctrl-C end it too, so that a reply that is cut short does not swallow the keyboard.
+                // Enter and Ctrl-C end a reply too, so that one that is cut short does not swallow the
+                // keyboard.
                 (self.in_reply, self.in_terminator) = (byte.is_ascii_graphic(), byte == ESC);
             } else if !(in_terminator && byte == b'\\') {
                 self.pass_key(byte, input);
@@ -147,7 +156,7 @@ impl ReplyFilter {
 mod tests {
     use super::*;
 
-    /// The same however the output is cut.
+    /// Returns the filtered text, and checks that it is the same however the output is cut.
     fn shown(text: &str) -> String {
         let cut = |size: usize| {
             let (mut filter, mut output) = (RequestFilter::default(), Vec::new());

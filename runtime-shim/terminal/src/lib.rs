@@ -1,8 +1,8 @@
 //! Relays between the caller's terminal and the sandbox's own.
 //!
-//! When the command has the terminal to itself, the caller's goes raw and the inner one does the
-//! line editing and signals. In a pipeline, another program may want the keyboard, so it is taken
-//! only once the command changes its terminal's modes, or typed input is left lying.
+//! When the command has the terminal to itself, the caller's is put in raw mode and the inner one does the
+//! line editing and signals. In a pipeline, another program may want the keyboard, so it is taken only once
+//! the command changes its terminal's modes, or typed input stays unread.
 
 mod clipboard;
 mod modes;
@@ -26,15 +26,15 @@ use self::modes::ScreenModes;
 use aee_output::{say, set_raw_terminal};
 use aee_output::{wait_for_writer, write_all};
 
-/// How often to look whether the keyboard is ours to take.
+/// The relay checks this often whether it should take the keyboard.
 const TICK: Duration = Duration::from_millis(50);
 
-/// The caller's terminal: the stream that shows output.
+/// Returns the standard stream on which the caller's terminal shows output.
 fn screen() -> Option<BorrowedFd<'static>> {
     [stdout(), stderr(), stdin()].into_iter().find(IsTerminal::is_terminal)
 }
 
-/// The terminal to make inside, if any standard stream is one.
+/// Describes the pseudoterminal to make inside, if any standard stream is a terminal.
 pub fn describe() -> Option<aee_confine::Terminal> {
     let (screen, streams) = (screen()?, [stdin(), stdout(), stderr()].map(|stream| stream.is_terminal()));
     let mut modes = tcgetattr(screen).ok()?;
@@ -45,27 +45,35 @@ pub fn describe() -> Option<aee_confine::Terminal> {
     Some(aee_confine::Terminal { streams, modes, size: tcgetwinsize(screen).ok()? })
 }
 
+/// Copies between the caller's terminal and the sandbox's. A thread copies the output, and the supervisor's
+/// main loop copies the input through `pump`. Dropping it restores the caller's modes.
 pub struct Relay {
     master: OwnedFd,
-    /// Closes when all output has been shown.
+    /// This channel closes when all output has been shown.
     output_done: Receiver<()>,
     replies: ReplyFilter,
     /// The caller's terminal, for reading, even when standard input comes from elsewhere.
     keyboard: BorrowedFd<'static>,
-    /// False without a keyboard, or once it has hung up.
+    /// This is false without a keyboard, or once it has hung up.
     has_input: bool,
+    /// Standard input and output are both terminals, so the command is not part of a pipeline.
     is_exclusive: bool,
+    /// The keyboard is to be taken whenever the shim is in the foreground.
     wants_keyboard: bool,
+    /// The modes that the sandbox's terminal started with.
     initial_modes: Termios,
-    /// The caller's modes, while ours are in force.
+    /// The caller's modes, for as long as its terminal is in raw mode.
     saved_modes: Option<Termios>,
+    /// When input was first seen waiting on a keyboard that has not been taken.
     unread_since: Option<Instant>,
+    /// Input that has been read, and not yet written to the sandbox's terminal.
     pending_input: Vec<u8>,
-    /// The input read last.
+    /// The input that was read most recently.
     last_input: Vec<u8>,
 }
 
 impl Relay {
+    /// Starts relaying. `master` is the master side of the sandbox's pseudoterminal.
     pub fn start(master: OwnedFd, terminal: &aee_confine::Terminal) -> io::Result<Self> {
         ioctl_fionbio(&master, true)?;
         let reader = master.try_clone()?;
@@ -104,12 +112,13 @@ impl Relay {
         self.has_input
     }
 
-    /// Whether this key was just typed. Raw mode kept it from the caller's job, for which it was meant too.
+    /// Returns whether this key was in the latest input, and forgets that input. Raw mode kept the key's
+    /// signal from the caller's job, for which it was meant too.
     pub fn was_just_typed(&mut self, key: SpecialCodeIndex) -> bool {
         std::mem::take(&mut self.last_input).contains(&self.initial_modes.special_codes[key])
     }
 
-    /// What `pump` is waiting for: a descriptor, or else time.
+    /// Returns what to wait for before the next `pump`: a descriptor, or else a timeout.
     pub fn interest(&self) -> (Option<PollFd<'_>>, Option<Duration>) {
         match self.saved_modes {
             _ if !self.has_input => (None, None),
@@ -121,7 +130,8 @@ impl Relay {
         }
     }
 
-    /// `ready` says whether the descriptor from `interest` is.
+    /// Copies input to the sandbox if the descriptor from `interest` is `ready`, and otherwise tries to take
+    /// the keyboard.
     pub fn pump(&mut self, ready: bool) {
         if !ready {
             return self.take_keyboard();
@@ -144,6 +154,7 @@ impl Relay {
         }
     }
 
+    /// Puts the caller's terminal in raw mode, if the shim is in the foreground and the command wants input.
     fn take_keyboard(&mut self) {
         if !self.has_input || self.saved_modes.is_some() || !in_foreground(self.keyboard) {
             return;
@@ -169,7 +180,8 @@ impl Relay {
         self.resize();
     }
 
-    /// Takes the lines already typed while they are still lines: going raw would turn a Ctrl-D among them into a NUL.
+    /// Reads the lines that were typed ahead while the terminal is still in canonical mode. Raw mode would
+    /// turn a Ctrl-D among them into a NUL.
     fn keep_typeahead(&mut self, modes: &Termios) {
         let mut line = [0; 4096];
         let keyboard = self.keyboard;
@@ -195,7 +207,8 @@ impl Relay {
         }
     }
 
-    /// Waits briefly for the command's last output, such as a full-screen program's goodbye before it stops.
+    /// Waits briefly for the command's last output, such as what a full-screen program prints before it
+    /// stops.
     pub fn wait_for_output(&self) {
         for _ in 0..20 {
             std::thread::sleep(Duration::from_millis(5));
@@ -205,11 +218,13 @@ impl Relay {
         }
     }
 
+    /// Gives the sandbox's terminal the window size of the caller's.
     pub fn resize(&self) {
         let _ = screen().map(|screen| tcsetwinsize(&self.master, tcgetwinsize(screen)?));
     }
 
-    /// Call when nothing inside is left, so that the output has an end.
+    /// Waits until all output has been shown. Call it when no process is left inside, so that the output
+    /// ends.
     pub fn finish(self) {
         wait_for_writer(&self.output_done);
     }
@@ -221,14 +236,15 @@ impl Drop for Relay {
     }
 }
 
-/// Whether a shell or script shares our terminal and is waiting for us.
+/// Returns whether a shell or script shares the shim's terminal and is waiting for it.
 pub fn is_foreground_job() -> bool {
     let foreground = screen().and_then(|screen| tcgetpgrp(screen).ok());
     foreground == Some(rustix::process::getpgrp())
         && rustix::process::getsid(None) != Ok(rustix::process::getpid())
 }
 
-/// A terminal that is not our controlling one has no job control to respect.
+/// Returns whether the shim may read the keyboard. A terminal that is not its controlling one has no job
+/// control to respect.
 fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
     tcgetpgrp(keyboard).ok().is_none_or(|group| group == rustix::process::getpgrp())
 }

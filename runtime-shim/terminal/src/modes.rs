@@ -11,7 +11,7 @@ const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
 /// reports, bracketed paste, synchronised output, and reports of the theme and the size.
 const USUALLY_OFF: [u16; 19] =
     [1, 5, 6, 9, 66, 69, 1000, 1001, 1002, 1003, 1004, 1005, 1006, 1015, 1016, 2004, 2026, 2031, 2048];
-/// Those that start on: wrapping, and the visible cursor.
+/// DEC private modes that start on: wrapping, and the visible cursor.
 const USUALLY_ON: [u16; 2] = [7, 25];
 
 const KEYPAD_OFF: &str = "\x1b>";
@@ -25,6 +25,7 @@ const KITTY_KEYS_OFF: &str = "\x1b[=0u";
 const WHOLE_SCREEN_SCROLLS: &str = "\x1b7\x1b[r\x1b8";
 const CANCEL_SEQUENCE: &str = "\x18\x1b\\";
 
+/// Parses the command's output for the escape sequences that change a mode.
 #[derive(Default)]
 pub struct ScreenModes {
     parser: Parser,
@@ -39,7 +40,8 @@ struct ModeChanges {
     alternate_screen: Option<u16>,
     /// The sequences that undo the other changes.
     resets: BTreeSet<&'static str>,
-    /// Entries pushed on kitty's keyboard stack, of which the main and the alternate screen each have one.
+    /// The number of entries pushed on kitty's keyboard stacks: the main screen's, and the alternate
+    /// screen's.
     pushed_keyboards: (u16, u16),
     has_printed: bool,
 }
@@ -49,7 +51,7 @@ impl ScreenModes {
         self.parser.advance(&mut self.changes, output);
     }
 
-    /// What to write when the output has ended.
+    /// Returns the sequences to write when the output has ended.
     pub fn reset(mut self) -> String {
         // If a space would not be printed, the output stopped in the middle of a sequence.
         self.changes.has_printed = false;
@@ -70,6 +72,7 @@ impl ScreenModes {
 }
 
 impl ModeChanges {
+    /// Records whether the mode that `reset` restores differs from its usual setting.
     fn note(&mut self, reset: &'static str, is_changed: bool) {
         if is_changed {
             self.resets.insert(reset);

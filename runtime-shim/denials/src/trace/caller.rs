@@ -1,6 +1,7 @@
-//! Reads what a waiting call names, and finds that file as the sandbox would.
+//! Reads the path that a waiting system call names, and resolves it as the sandbox would.
 //!
-//! The caller can change its memory or its files afterwards. That can only make a report wrong: nothing is decided here.
+//! The caller can change its memory or its files afterwards. That can only make a report wrong, since nothing
+//! is decided here.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -20,14 +21,16 @@ const PATH_MAX: usize = 4096;
 const MAXSYMLINKS: usize = 40;
 const AT_FDCWD: i32 = -100;
 
+/// A path that a system call names, and what the call needs of it.
 pub struct NamedPath {
-    /// Absolute.
+    /// The path is absolute, but its links are not resolved.
     pub path: PathBuf,
     pub need: FileNeed,
+    /// The call follows a symbolic link in the last component.
     pub follows_links: bool,
 }
 
-/// `thread` is the caller's directory in procfs.
+/// Reads one path argument from the caller's memory. `thread` is the caller's directory in procfs.
 pub fn read_path(
     call: &Call,
     thread: &str,
@@ -61,6 +64,7 @@ pub fn read_path(
     Some(NamedPath { path: start.join(text), need, follows_links }).filter(|named| named.path.is_absolute())
 }
 
+/// Returns what an open with these flags needs, and whether it follows a link in the last component.
 fn need_of_open(flags: u64) -> (FileNeed, bool) {
     let flags = OFlags::from_bits_retain(flags as u32);
     let need = match flags & OFlags::ACCMODE {
@@ -72,18 +76,22 @@ fn need_of_open(flags: u64) -> (FileNeed, bool) {
     (need, !flags.contains(OFlags::NOFOLLOW))
 }
 
-/// The sandbox's root directory, and what stands for its mounts where it has none.
+/// The sandbox's root directory and, in `landlock_only` mode, the table that stands in for its mounts.
 type SandboxRoot<'a> = (&'a OwnedFd, Option<&'a MountTable>);
 
+/// The file that a `NamedPath` leads to.
 pub struct ResolvedPath {
-    /// With no link in it.
+    /// The file's path, with every symbolic link resolved.
     pub path: PathBuf,
+    /// The symbolic links that were followed.
     pub links: Vec<PathBuf>,
-    /// How many of its last names do not exist inside.
+    /// The number of trailing components that do not exist in the sandbox. It is `usize::MAX` if the path
+    /// goes through a link that the sandbox cannot see.
     pub missing: usize,
 }
 
-/// Where the sandbox's own tree ends, the host's is followed. `None` for what /proc shows of a process.
+/// Resolves a path in the sandbox's tree, and in the host's where that ends. Returns `None` for a path in a
+/// process's directory in /proc.
 pub fn resolve(
     root: SandboxRoot<'_>,
     NamedPath { path, follows_links, .. }: &NamedPath,
@@ -129,7 +137,8 @@ pub fn resolve(
 }
 
 impl ResolvedPath {
-    /// Counts the path if it is missing inside. Returns where it leads, if it is a link.
+    /// Looks up the component that was just added, and counts it if it is missing inside. Returns its target
+    /// if it is a symbolic link.
     fn step_into(&mut self, (root, table): SandboxRoot<'_>) -> Option<PathBuf> {
         let real = table.map(|table| table.real(&self.path));
         let inside = real.as_ref().unwrap_or(&self.path).strip_prefix("/").ok()?;

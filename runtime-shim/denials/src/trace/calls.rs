@@ -1,4 +1,4 @@
-//! The system calls that name a file, and the filter that shows them to us.
+//! Lists the system calls that name a file, and builds the seccomp filter that reports them.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -10,26 +10,29 @@ use crate::learner::FileNeed;
 /// One path among a call's arguments.
 #[derive(Clone, Copy)]
 pub struct PathArgument {
-    /// Its position. With `has_dirfd`, the one before is a directory's descriptor.
+    /// The position of the path among the arguments.
     pub path: usize,
+    /// The argument before the path is a directory's descriptor, as in `openat`.
     pub has_dirfd: bool,
     pub usage: PathUsage,
 }
 
+/// How a call uses a path.
 #[derive(Clone, Copy)]
 pub enum PathUsage {
-    /// Of the file that a link leads to.
+    /// The call acts on the file that a symbolic link leads to.
     Through(FileNeed),
-    /// Of the name itself.
+    /// The call acts on the name itself, and does not follow a link there.
     Name(FileNeed),
-    /// By the flags that follow.
+    /// The `O_*` flags in the next argument say what the call needs.
     Open,
-    /// By the flags that the next argument points at.
+    /// The flags in the `struct open_how` that the next argument points at say what the call needs.
     OpenHow,
-    /// A socket's address.
+    /// The argument is a socket address, and the next one is its length.
     Address(FileNeed),
 }
 
+/// Each row holds the names of some calls, and then the fields of their `PathArgument`.
 const PATH_CALLS: [(&str, usize, bool, PathUsage); 21] = {
     use FileNeed::{Create, Exec, Look, Make, Socket, Write};
     use PathUsage::{Address, Name, Open, OpenHow, Through};
@@ -58,7 +61,7 @@ const PATH_CALLS: [(&str, usize, bool, PathUsage); 21] = {
     ]
 };
 
-/// By the call's number on this machine.
+/// The path arguments of each system call, by its number on this architecture.
 pub static PATH_ARGUMENTS: LazyLock<HashMap<u32, Vec<PathArgument>>> = LazyLock::new(|| {
     let mut paths = HashMap::<_, Vec<_>>::new();
     for (names, path, has_dirfd, usage) in PATH_CALLS {
@@ -69,7 +72,8 @@ pub static PATH_ARGUMENTS: LazyLock<HashMap<u32, Vec<PathArgument>>> = LazyLock:
     paths
 });
 
-/// Returns `program`, changed so that the calls which it denies notify instead, and so do those that name a file.
+/// Returns `program`, changed so that the calls which it denies notify instead, and so do those that name a
+/// file.
 pub fn tracing_filter(program: &[Instruction]) -> Vec<Instruction> {
     let mut table = CallTable::default();
     for call in PATH_ARGUMENTS.keys() {

@@ -1,6 +1,8 @@
-//! `--trace` and `learn`: sees each call that names a file, and each that the filter denies.
+//! Implements `--trace` and feeds `learn`, by observing each call that names a file or that the filter
+//! denies.
 //!
-//! The broker shows each here first. A file's call is then decided as it would be unobserved.
+//! This uses seccomp notifications, not ptrace. The broker shows each call here first, and then decides a
+//! call on a file as it would if nobody were observing.
 
 mod caller;
 mod calls;
@@ -23,15 +25,18 @@ use crate::command;
 use crate::learner::{CallLearner, FileNeed, FileUse};
 use crate::reporter::DenialReporter;
 
+/// Works out, for each observed call, whether the sandbox's mounts or grants will make it fail.
 pub struct Tracer {
     view: Arc<View>,
     denials: Arc<DenialReporter>,
     policy: Vec<Instruction>,
-    /// For each mount, the rights to it if it is the sandbox's own, and `None` if it is or covers the host's.
+    /// For each mount point, the access to it if it is private to the sandbox, or `None` if it shows or
+    /// covers the host's files.
     mounts: HashMap<PathBuf, Option<Access>>,
-    /// Where there are no namespaces.
+    /// In `landlock_only` mode, this table stands in for the mounts.
     table: Option<MountTable>,
     learner: Option<Arc<dyn CallLearner>>,
+    /// The sandbox's root directory, which is opened at the first call.
     root: Option<OwnedFd>,
 }
 
@@ -61,7 +66,8 @@ impl Tracer {
         }
     }
 
-    /// Returns whether the call goes on. `procfs` knows the caller by the ID that the call has.
+    /// Observes one call, and returns whether it may continue. `procfs` must be that of the PID namespace in
+    /// which the call's thread ID is valid.
     pub fn observe(&mut self, call: &Call, procfs: &OwnedFd) -> bool {
         let verdict =
             aee_plan::verdict(&self.policy, Architecture::NATIVE.audit_number(), call.number, call.arguments);
@@ -94,7 +100,8 @@ impl Tracer {
         true
     }
 
-    /// Returns the host's file, if the sandbox may use it so.
+    /// Tells the learner of a permitted use of a host file, and returns that file's path. Reports a use that
+    /// the kernel will deny.
     fn observe_path(&mut self, named: &NamedPath) -> Option<PathBuf> {
         let ResolvedPath { path, links, missing } =
             caller::resolve((self.root.as_ref()?, self.table.as_ref()), named)?;
@@ -119,7 +126,7 @@ impl Tracer {
         }) {
             return None;
         }
-        // What would fail with no sandbox is not the sandbox's doing.
+        // An access that would also fail with no sandbox is not reported.
         let subject = if on_host.is_some()
             && (named.follows_links || access != Access::WRITE || creates && missing > 0)
         {
@@ -142,7 +149,7 @@ impl Tracer {
             });
             return Some(path);
         }
-        // The broker names what it denies itself, and may yet excuse it.
+        // The broker reports its own denials, and may yet allow this access.
         if hidden_link.is_none()
             && self.view.kernel_access(&path).contains(access)
             && access != Access::SOCKET
@@ -150,7 +157,7 @@ impl Tracer {
             return None;
         }
         let shown = hidden_link.unwrap_or(&path);
-        // A grant by the name that was used brings the links on the way too.
+        // A grant on the path as the call named it also brings in the links on the way.
         let as_named = if on_host.is_some() { Some(named.path.as_path()) } else { named.path.parent() };
         let is_linked = missing > 0 && links.iter().any(|link| !self.view.shows_link(link));
         let grant =

@@ -1,6 +1,7 @@
-//! Finds the program behind a connection, for `by`.
+//! Finds the program behind a connection, for rules with `by`.
 //!
-//! A program is known by its file and not by its name. This is no boundary: it can be made to act for its caller.
+//! A program is recognised by its device and inode, not by its name. This is not a security boundary, since a
+//! program can be made to act for whoever runs it.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -17,12 +18,13 @@ use rustix::process::Pid;
 
 use crate::programs;
 
-/// Each entry of a `by`, with where it is.
+/// Maps each entry of a `by` to the path of its program.
 #[derive(Default)]
 pub struct NamedPrograms(BTreeMap<String, PathBuf>);
 
 impl NamedPrograms {
-    /// `path` is the sandbox's. Adds a notice for each entry that cannot match.
+    /// Looks up each entry on `path`, which is the sandbox's `PATH`. Adds a notice for each that cannot
+    /// match.
     pub fn find(
         network: &Network,
         places: &Places,
@@ -58,12 +60,13 @@ impl NamedPrograms {
         Self(programs)
     }
 
-    /// `None` if no rule has a `by`.
+    /// Returns a finder for the processes under `init`, or `None` if no rule has a `by`.
     pub fn into_finder(self, init: Pid) -> Option<CallerFinder> {
         (!self.0.is_empty()).then(|| CallerFinder { programs: self, init, tree: ProcessTree::new(init) })
     }
 }
 
+/// Finds which of the sandbox's processes holds a socket, and which entries of a `by` it matches.
 pub struct CallerFinder {
     programs: NamedPrograms,
     init: Pid,
@@ -71,7 +74,7 @@ pub struct CallerFinder {
 }
 
 impl CallerFinder {
-    /// Of the socket at `peer` whose other end is one of `ends`.
+    /// Returns the program that holds the TCP socket from `peer` to one of `ends`.
     pub fn identify(&mut self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller> {
         let same = |a: SocketAddr, b: SocketAddr| {
             (a.ip().to_canonical(), a.port()) == (b.ip().to_canonical(), b.port())
@@ -91,7 +94,7 @@ impl CallerFinder {
                 .any(|fd| matches!(fd.target, FDTarget::Socket(inode) if inode == socket.inode))
         };
         let mut members = self.tree.members().ok()?;
-        // The newest is the likeliest.
+        // The newest process is the likeliest holder, so the search starts at the highest ID.
         members.sort_unstable();
         let holder = members.into_iter().rev().filter_map(|pid| Process::new(pid).ok()).find(holds)?;
         let executable = holder.exe().ok()?.to_string_lossy().into_owned();
@@ -123,6 +126,7 @@ impl CallerFinder {
     }
 }
 
+/// Returns a file's device and inode.
 fn identity(path: &Path) -> Option<(u64, u64)> {
     path.metadata().ok().map(|found| (found.dev(), found.ino()))
 }

@@ -1,4 +1,5 @@
-//! `--network direct`: sets the eBPF programs up on the sandbox's cgroup, and logs what they report.
+//! Implements `--network direct`: attaches the eBPF programs to the sandbox's cgroup, and logs what they
+//! report.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::net::{SocketAddr, TcpStream};
@@ -18,13 +19,15 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use super::{GatewaySetup, Recorder, Redirection};
 use crate::error::Error;
 
-/// Between two readings of the ring buffer, so that a busy sandbox does not wake us for each connection.
+/// The pause between two readings of the ring buffer, so that a busy sandbox does not wake the shim for each
+/// connection.
 const BATCH_TIME: Duration = Duration::from_millis(5);
 
+/// This is recorded for a connection that was allowed by a rule which is no longer in force.
 static REPLACED_RULE: LazyLock<Origin> =
     LazyLock::new(|| Origin { rule: "before a reload".to_owned(), ..Origin::default() });
 
-/// With `logged`, the programs report what they allow as well.
+/// Binds the gateway's sockets, and attaches the programs. With `logged`, they also report what they allow.
 pub fn attach(
     maps: Maps,
     cgroups: &mut Cgroups,
@@ -41,13 +44,14 @@ pub fn attach(
     ))
 }
 
+/// The eBPF programs once they are attached, and before anything reads their events.
 pub struct AttachedEbpf {
     events: Events,
     rules: Rules,
     maps: Maps,
 }
 
-/// The maps hold verdicts and not rules, so the deciding rule is looked up here.
+/// Finds the rule behind an event, since the eBPF maps hold only verdicts.
 struct RuleOrigins {
     table: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
     listening: std::collections::BTreeMap<u16, Origin>,
@@ -62,10 +66,12 @@ impl RuleOrigins {
     }
 }
 
+/// The eBPF programs of a running sandbox, and the thread that logs their events.
 pub struct RunningEbpf {
     pub rules: Rules,
     maps: Maps,
     origins: Arc<Mutex<RuleOrigins>>,
+    /// Closing this pipe tells the thread to log what is left, and to end.
     stop_writer: PipeWriter,
     thread: JoinHandle<()>,
 }
@@ -85,12 +91,13 @@ impl RunningEbpf {
         Ok(Self { rules, maps, origins, stop_writer, thread })
     }
 
-    /// Puts in force `maps`, which have been written to `rules`.
+    /// Puts in force `maps`, which have been written to `rules`, and resets the connections that they no
+    /// longer allow.
     pub fn switch(&mut self, maps: Maps, network: &Network, init: Pid) -> Result<(), aee_direct::Error> {
         self.rules.switch()?;
         self.origins.lock().into_iter().for_each(|mut origins| *origins = RuleOrigins::new(network));
         let old = std::mem::replace(&mut self.maps, maps);
-        // The programs now drop such a connection's packets. A reset also tells both of its ends.
+        // The programs drop such a connection's packets from here on. A reset also tells both of its ends.
         for stream in tcp_sockets(init) {
             let Ok((local, peer)) = stream.local_addr().and_then(|local| Ok((local, stream.peer_addr()?)))
             else {
@@ -105,14 +112,14 @@ impl RunningEbpf {
         Ok(())
     }
 
-    /// Call when the sandbox is gone. Logs what is left.
+    /// Logs the remaining events, and ends the thread. Call it when the sandbox is gone.
     pub fn finish(self) {
         drop(self.stop_writer);
         let _ = self.thread.join();
     }
 }
 
-/// A copy of each TCP socket that a process of the sandbox holds.
+/// Returns a duplicate of each TCP socket that a process of the sandbox holds.
 fn tcp_sockets(init: Pid) -> impl Iterator<Item = TcpStream> {
     let of_process = |pid| {
         let (handle, files) =
@@ -126,6 +133,7 @@ fn tcp_sockets(init: Pid) -> impl Iterator<Item = TcpStream> {
         .map(Into::into)
 }
 
+/// Logs the programs' events until `stop_reader` is closed.
 fn log_events(
     mut events: Events,
     stop_reader: &PipeReader,

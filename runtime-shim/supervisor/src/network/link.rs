@@ -1,4 +1,4 @@
-//! Answers the gateway's questions about the sandbox.
+//! Answers the gateway's questions about the sandbox, such as where a connection was going and who made it.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,9 +18,11 @@ use super::callers::CallerFinder;
 
 /// What sends the sandbox's traffic to the gateway, and so knows where it was going.
 pub enum Redirection {
-    /// nftables, with the socket that asks it.
+    /// nftables redirects it. The netlink socket asks conntrack for a datagram's original destination.
     Nftables(Option<Mutex<OwnedFd>>),
+    /// In direct mode the eBPF programs redirect it, and note each destination in a map.
     Ebpf(Flows),
+    /// In `landlock_only` mode the broker connects each socket to the gateway itself.
     Broker(Arc<Routes>),
 }
 
@@ -30,9 +32,12 @@ impl Default for Redirection {
     }
 }
 
+/// The supervisor as the gateway sees it.
 pub struct GatewayLink {
     pub redirection: Redirection,
+    /// Over this channel, init makes sockets in the sandbox's network namespace.
     pub init: Mutex<Channel>,
+    /// This is `None` if no rule has a `by`.
     pub callers: Mutex<Option<CallerFinder>>,
     pub recorder: Arc<Recorder>,
 }

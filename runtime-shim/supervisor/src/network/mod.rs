@@ -27,6 +27,7 @@ pub use self::direct::{AttachedEbpf, RunningEbpf, attach};
 use self::link::{GatewayLink, Redirection};
 pub use self::record::{Recorder, history_error_notice};
 
+/// What the gateway is started with. It is gathered while the sandbox is prepared and built.
 #[derive(Default)]
 pub struct GatewaySetup {
     sockets: Sockets,
@@ -36,7 +37,8 @@ pub struct GatewaySetup {
 }
 
 impl GatewaySetup {
-    /// Opens the `listen` ports on the host's loopback.
+    /// Opens the `listen` ports on the host's loopback. The rule of a port that cannot be opened is added to
+    /// `unenforced`.
     pub fn listen(ports: BTreeMap<u16, &Origin>, unenforced: &mut Vec<Unenforced>) -> Self {
         let mut gateway_setup = Self::default();
         for (port, origin) in ports {
@@ -59,6 +61,7 @@ impl GatewaySetup {
         gateway_setup
     }
 
+    /// Takes the sockets that init has opened in the sandbox's network namespace.
     pub fn adopt(&mut self, sockets: impl Iterator<Item = (GatewaySocket, OwnedFd)>) {
         for (kind, socket) in sockets {
             match kind {
@@ -72,7 +75,8 @@ impl GatewaySetup {
         }
     }
 
-    /// For a sandbox with no network of its own. Drops what a failed attempt at one has left.
+    /// Opens the gateway's sockets on the host, in place of any that a failed attempt with namespaces has
+    /// left.
     pub fn open_for_landlock_only(&mut self, network: &aee_plan::Network) -> io::Result<Arc<Routes>> {
         let (routes, (tcp, udp, dns)) = Routes::open(network.host_loopback())?;
         let routes = Arc::new(routes);
@@ -81,12 +85,13 @@ impl GatewaySetup {
         Ok(routes)
     }
 
-    /// When one of these can be read, the gateway is needed.
+    /// Returns the gateway's sockets. When one becomes readable, the gateway is needed.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let Sockets { dns, tcp, udp, inbound } = &self.sockets;
         dns.iter().chain(udp).map(AsFd::as_fd).chain(tcp.iter().chain(inbound).map(AsFd::as_fd))
     }
 
+    /// Starts the gateway. `pid` is init's, and `init` is the channel over which it makes sockets on request.
     pub fn start(
         self,
         plan: &Plan,
@@ -109,23 +114,26 @@ impl GatewaySetup {
     }
 }
 
-/// Each connection takes two. Call once the command has inherited the caller's limit.
+/// Raises the soft limit on open files, since each connection takes two. Call it once the command has
+/// inherited the caller's limit.
 pub fn raise_descriptor_limit() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, rustix::process::Rlimit { current: limit.maximum, ..limit });
 }
 
+/// A gateway that has started, with what a reload needs to change it.
 pub struct RunningGateway {
     pub gateway: Gateway,
     /// The sandbox trusts a certificate authority of ours.
     pub inspects: bool,
     link: Arc<GatewayLink>,
+    /// The addresses of the gateway's sockets, to which nftables redirects.
     addresses: Vec<(Protocol, std::net::SocketAddr)>,
     init: Pid,
 }
 
 impl RunningGateway {
-    /// Sends to the gateway the parts of loopback that `plan` opens. That alone lets nothing out.
+    /// Redirects to the gateway the parts of loopback that `plan` opens. That alone lets nothing out.
     pub fn redirect(&self, plan: &Plan) -> io::Result<()> {
         if let Redirection::Broker(routes) = &self.link.redirection {
             routes.open_loopback(plan.network.host_loopback());
@@ -135,7 +143,7 @@ impl RunningGateway {
         aee_confine::redirect_loopback(netfilter.as_fd(), &plan.network.host_loopback(), &self.addresses)
     }
 
-    /// `more` has the plan's programs, and its new `listen` ports.
+    /// Puts `plan` in force. `more` holds the programs that it names, and its new `listen` ports.
     pub fn reload(&self, plan: &Plan, more: GatewaySetup) -> io::Result<()> {
         *self.link.callers.lock().map_err(|_| Errno::BADF)? = more.programs.into_finder(self.init);
         self.link.recorder.set_rules(&plan.network);

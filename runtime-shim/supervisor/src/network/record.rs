@@ -1,4 +1,7 @@
 //! Puts network decisions in the audit log, and denials on the terminal.
+//!
+//! The methods that return a `bool` return false if the event had to be recorded and could not be. The caller
+//! then refuses the request.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Once};
@@ -11,19 +14,22 @@ use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Verdict
 
 use crate::options::{Learner, Options};
 
+/// Receives the events of the gateway, the MCP relay and the eBPF programs.
 pub struct Recorder {
     pub audit: Arc<Audit>,
     pub notices: Notices,
-    /// The requests are a probe's.
+    /// The requests are those of a probe, so no notice is printed.
     pub is_rehearsal: bool,
     pub best_effort: bool,
-    /// For `limit upload`, and for `limit tokens`.
+    /// These make sure that `limit upload` and `limit tokens` are each reported once.
     over_limit: [Once; 2],
-    /// The allows for git, and those for a registry that name no download host.
+    /// The rules that a denial may point to in place of a `connect` rule: the allows for git, and those for a
+    /// registry that name no download host.
     narrower_rules: Mutex<Vec<WebRule>>,
     pub approvals: Arc<Approvals>,
     pub learner: Option<Arc<dyn Learner>>,
     history: Option<Arc<History>>,
+    /// The sandbox's name.
     name: String,
 }
 
@@ -50,7 +56,7 @@ impl Recorder {
         recorder
     }
 
-    /// Words its advice for these rules from now on.
+    /// Bases the hints in later denials on these rules.
     pub fn set_rules(&self, network: &Network) {
         let may_be_meant = |rule: &&WebRule| {
             rule.effect == Effect::Allow
@@ -63,6 +69,7 @@ impl Recorder {
         }
     }
 
+    /// Updates the record of the sandbox's commits, if one is kept. Returns false if that fails.
     fn update_history(&self, update: impl FnOnce(&History) -> std::io::Result<()>) -> bool {
         self.history
             .as_deref()
@@ -71,7 +78,7 @@ impl Recorder {
             .is_ok()
     }
 
-    /// Returns false if there is a log and the event is not in it.
+    /// Records an event, and tells the user if it is a denial.
     pub fn record(&self, event: &Event<'_>) -> bool {
         self.learner.iter().for_each(|learner| learner.network(event));
         let (dial, rule, refusal) = match *event {
@@ -184,7 +191,7 @@ impl Recorder {
         recorded
     }
 
-    /// An inspected rule that may serve in place of opening the host.
+    /// Returns a hint about an inspected rule that may serve in place of opening the host.
     fn narrower_hint(&self, dial: Dial<'_>) -> Option<String> {
         let name = dial.name.filter(|_| dial.protocol == Protocol::Tcp)?;
         self.narrower_rules.lock().ok()?.iter().find_map(|rule| match dial.port {
@@ -223,7 +230,7 @@ impl Recorder {
         recorded
     }
 
-    /// A denial that no `connect` rule could lift.
+    /// Reports a denial that no `connect` rule could lift. `why` is appended to the request as it is.
     pub fn refuse(
         &self,
         request: String,
@@ -237,7 +244,7 @@ impl Recorder {
         recorded
     }
 
-    /// A connection from outside the sandbox to a server in it.
+    /// Reports a refused connection from outside the sandbox to a server in it.
     pub fn refuse_inbound(&self, peer: SocketAddr, port: u16) -> bool {
         let why = match peer.ip().is_loopback() {
             true => format!(" to a caller on the host; to allow it, add: allow listen {port}"),
@@ -247,12 +254,14 @@ impl Recorder {
     }
 }
 
+/// Returns the address that a name resolved to and the calling program, where known, as part of a message.
 fn address_and_program(dial: Dial<'_>) -> String {
     let address = dial.name.and(dial.address).map(|(address, _)| format!(" at {address}"));
     let program = dial.caller.map(|caller| format!(" from {}", quote(&caller.executable)));
     address.into_iter().chain(program).collect()
 }
 
+/// Returns the message for a connection that no rule allows, with the line that would allow it.
 fn default_denial(dial: Dial<'_>, narrower_hint: Option<String>) -> String {
     let (why, missing) = match dial.name.and(dial.address) {
         None => ("", dial),

@@ -20,7 +20,8 @@ pub struct BrokerChannels {
 }
 
 impl Prepared {
-    /// Sets the sandbox's seccomp filters. `regions` is what mounts and Landlock give in the mode about to be tried.
+    /// Sets the sandbox's seccomp filters. `regions` is what mounts and Landlock give in the mode about to be
+    /// tried.
     pub(super) fn choose_brokered_calls(&mut self, options: &Options, regions: Regions) -> Result<(), Error> {
         if !self.host.has_listener {
             return self.broker_nothing(options, &regions);
@@ -41,7 +42,7 @@ impl Prepared {
         Ok(())
     }
 
-    /// Sets the filters on a host that gives no seccomp listener, and notes the rules that then go unenforced.
+    /// Sets the filters on a host with no seccomp listener, and notes the rules that then go unenforced.
     fn broker_nothing(&mut self, options: &Options, regions: &Regions) -> Result<(), Error> {
         let mut program = options.plan.seccomp.program.clone();
         if self.sandbox.landlock_only.is_some() {
@@ -84,7 +85,8 @@ impl Prepared {
         coverage
     }
 
-    /// Devices and /proc go by who opens them, so the command does that itself where no rule narrows them.
+    /// Returns the grants that the command opens for writing itself. Devices and /proc behave according to
+    /// who opens them, so the broker leaves them alone where no rule narrows them.
     fn direct_writes(&self) -> Vec<PathBuf> {
         let (sandbox, rules) = (&self.sandbox, &self.view.rules);
         let grants: Vec<_> = match &sandbox.landlock_only {
@@ -146,8 +148,8 @@ impl Prepared {
 
 /// Joins the policy's filter to the broker's.
 ///
-/// In the joined filter, a call that the policy refuses waits for the broker, which names it and then refuses it.
-/// Where the two are too long for one filter they are installed apart, and such calls go unnamed.
+/// In the joined filter, a call that the policy refuses waits for the broker, which names it and then refuses
+/// it. Where the two are too long for one filter they are installed apart, and such calls go unnamed.
 fn filters(options: &Options, coverage: Coverage) -> Result<Filters, Error> {
     let policy = &options.plan.seccomp.program;
     let brokers = aee_broker::filter(coverage);

@@ -1,4 +1,7 @@
-//! Turns a prepared sandbox into one without namespaces, and joins the broker to it.
+//! Converts a prepared sandbox to `landlock_only` mode, in which it has no namespaces.
+//!
+//! Landlock grants and a table of would-be mounts replace the mount steps, private directories become real
+//! ones on the host, and the gateway listens on the host's network. The broker stands in for the rest.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -17,10 +20,12 @@ use super::Prepared;
 use crate::error::Error;
 use crate::options::Options;
 
-/// What the supervisor does in place of the namespaces.
+/// What the supervisor holds for a sandbox in place of its namespaces.
 pub struct LandlockOnlyMode {
     pub root: LandlockOnlyRoot,
+    /// The original destination of each connection that the broker has led to the gateway.
     routes: Arc<Routes>,
+    /// The unlinked tmpfs files that still count toward `limit memory`.
     unlinked: UnlinkedFiles,
 }
 
@@ -75,7 +80,8 @@ impl Prepared {
         self.choose_brokered_calls(options, regions)
     }
 
-    /// Then nothing stands at the sandbox's own paths, and only variables can lead a program to its directories.
+    /// Adapts to a host with no seccomp listener. No broker then redirects the sandbox's paths, so only
+    /// variables can lead a program to its private directories, and nothing inside a grant can be covered.
     fn do_without_broker(&mut self, files: &Files, root: &LandlockOnlyRoot) {
         for value in self.sandbox.environment.values_mut() {
             if let Some(mount) = root.table.starting_at(value.as_ref()) {
@@ -94,6 +100,7 @@ impl Prepared {
 }
 
 impl LandlockOnlyMode {
+    /// Returns the places outside its processes in which the sandbox can use memory.
     pub fn memory_stores(&self, init: Pid) -> MemoryStores {
         let is_private =
             |source: &Path| self.root.scratch_directories().any(|scratch| source.starts_with(scratch));
@@ -111,16 +118,19 @@ impl LandlockOnlyMode {
         }
     }
 
-    /// Each of these private directories, held open.
+    /// Opens each of these private directories, which are given by their paths in the sandbox.
     pub fn open_directories(&self, directories: &[PathBuf]) -> Vec<(PathBuf, OwnedFd)> {
         let open = |path: &PathBuf| Some((path.clone(), File::open(self.root.table.real(path)).ok()?.into()));
         directories.iter().filter_map(open).collect()
     }
 
+    /// Returns what the broker needs to resolve paths as if the mounts existed.
     pub fn root_setup(&self) -> RootSetup {
         RootSetup { table: self.root.table.clone(), links: self.root.links.clone() }
     }
 
+    /// Returns the part of the broker that runs in the supervisor, and serves the calls sent over
+    /// `forwarded`.
     pub fn host_broker(&self, forwarded: Channel) -> HostBroker {
         HostBroker { forwarded, routes: Arc::clone(&self.routes), unlinked: Arc::clone(&self.unlinked) }
     }

@@ -208,7 +208,8 @@ fn controls(options: &Options, quotas: &Quotas) -> Result<Controls, Error> {
     Ok(Controls { read_only: options.controls.clone(), hidden, gateway_names, ..Controls::default() })
 }
 
-/// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by its limits.
+/// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by
+/// its limits.
 fn show_cgroups(steps: &mut Vec<MountStep>, quotas: &Quotas) {
     for (mount, own) in quotas.cgroups.views() {
         let step = MountStep {

@@ -1,4 +1,7 @@
-//! Answers the broker's questions, from outside the sandbox.
+//! Answers the broker's questions, which need the host's files, the audit log or the user's terminal.
+//!
+//! One thread receives the questions and feeds the tracer in order. Every other question gets a thread of its
+//! own, so that a slow answer holds up no other.
 
 use std::ffi::OsString;
 use std::io;
@@ -14,6 +17,7 @@ use aee_output::Notices;
 
 use crate::network::history_error_notice;
 
+/// What is needed to answer the broker's questions.
 pub struct Answerer {
     pub view: Arc<View>,
     pub denials: Arc<DenialReporter>,
@@ -22,7 +26,7 @@ pub struct Answerer {
 }
 
 impl Answerer {
-    /// The thread ends with init.
+    /// Starts the thread that receives questions. It ends when init does.
     pub fn start(self, questions: Channel, mut tracer: Option<Tracer>) -> io::Result<()> {
         let answerer = Arc::new(self);
         let serve = move || {
@@ -45,7 +49,8 @@ impl Answerer {
         std::thread::Builder::new().name("answers".into()).spawn(serve).map(drop)
     }
 
-    /// Each may take long: it walks the workspace, asks git, or writes to a log that nobody reads.
+    /// Answers one question. That may take long, since it may walk the workspace, run git, or write to a log
+    /// that nobody reads.
     fn answer(&self, asked: &Asked) {
         let answer_from_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
             let answer = self.history.as_deref().map_or(Ok(false), question);

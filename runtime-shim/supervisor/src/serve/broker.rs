@@ -16,6 +16,7 @@ use super::answers::Answerer;
 use crate::network::raise_descriptor_limit;
 use crate::prepare::{BrokerChannels, Prepared};
 
+/// The threads that serve the broker, or what each will be started with.
 pub struct BrokerLink {
     /// This waits for the broker's first question.
     idle_answerer: Option<(Answerer, Channel, Option<Tracer>)>,

@@ -9,6 +9,7 @@ use rustix::termios::SpecialCodeIndex;
 
 use super::Session;
 
+/// The signals that the shim handles itself, or passes on to the command.
 pub const CAUGHT_SIGNALS: [Signal; 12] = [
     Signal::HUP,
     Signal::INT,
@@ -55,7 +56,7 @@ impl Session<'_> {
         self.job.got_interrupt |= from_terminal && signal == Signal::INT;
         if ENDING_SIGNALS.contains(&signal) {
             stop_waiting_for_readers();
-            // A paused command could not take it.
+            // A paused command could not act on the signal.
             if self.limits.is_paused() {
                 self.resume();
             }

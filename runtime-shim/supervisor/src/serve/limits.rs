@@ -1,4 +1,6 @@
 //! Tells the user and the audit log what the limits did, and pauses the sandbox.
+//!
+//! The limits themselves are enforced by the kernel, by init, or by the watch thread of `aee_quota`.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use rustix::process::Pid;
 
 use crate::spawn::Init;
 
+/// Why a sandbox could not be paused.
 #[derive(Debug, thiserror::Error)]
 pub enum PauseError {
     #[error(transparent)]
@@ -23,22 +26,30 @@ pub enum PauseError {
     Incomplete,
 }
 
+/// Follows the limits and the pauses of one running sandbox.
 pub struct LimitMonitor<'a> {
+    /// The thread that measures the sandbox. It exists only if a limit or a pause has needed it.
     watch: Option<Watch>,
     audit: &'a Audit,
     notices: Notices,
-    /// Until that limit has been named.
+    /// The process limit, if RLIMIT_NPROC may enforce it. It is taken once that limit has been reported.
     process_rlimit: Option<ProcessRlimit>,
+    /// The number of processes and threads that the command started, once init has reported it.
     processes_started: Option<u64>,
+    /// The notice of the limit that ended the sandbox.
     fatal_notice: Option<Notice>,
+    /// Init's process ID and the function that has it stop its tracees, from which a pause can start a watch.
     init: (Pid, TraceePauser),
-    /// With when it began.
+    /// The pause that is in force, and when it began.
     pause: Option<(PauseGuard, Instant)>,
     launched: Instant,
+    /// The total length of the pauses that have ended.
     paused_for: Duration,
 }
 
 impl<'a> LimitMonitor<'a> {
+    /// Starts watching the limits that need it. Over `pause_requests`, init is asked to stop or resume its
+    /// tracees.
     pub fn start(
         quotas: &mut Quotas,
         init: &Init,
@@ -62,6 +73,7 @@ impl<'a> LimitMonitor<'a> {
         })
     }
 
+    /// Returns the descriptor that becomes readable when `pump` has notices to report.
     pub fn interest(&self) -> Option<BorrowedFd<'_>> {
         self.watch.as_ref().map(AsFd::as_fd)
     }
@@ -70,7 +82,8 @@ impl<'a> LimitMonitor<'a> {
         self.watch.as_mut().map(Watch::take).into_iter().flatten().for_each(|notice| self.report(notice));
     }
 
-    /// Init's count when the command ended. `None` if no more could start.
+    /// Takes init's count of the processes that the command started. `None` means that the limit allowed no
+    /// more, which is reported at once.
     pub fn note_process_count(&mut self, processes_started: Option<u64>) {
         self.processes_started = processes_started;
         self.process_rlimit
@@ -79,7 +92,8 @@ impl<'a> LimitMonitor<'a> {
             .for_each(|limit| self.report(limit.full));
     }
 
-    /// A watched limit holds only while we run, so the sandbox is kept still during `sleep`.
+    /// Runs `sleep`, which suspends the shim. A watched limit holds only while the shim runs, so a sandbox
+    /// that has one is paused meanwhile.
     pub fn while_asleep(&self, sleep: impl FnOnce()) {
         let _guard = self.watch.as_ref().filter(|watch| watch.needed && !self.is_paused()).map(Watch::pause);
         sleep();
@@ -89,6 +103,7 @@ impl<'a> LimitMonitor<'a> {
         self.pause.is_some()
     }
 
+    /// Stops every process of the sandbox. If some cannot be stopped, all are left running.
     pub fn pause(&mut self) -> Result<(), PauseError> {
         let watch =
             self.watch.take().map_or_else(|| Watch::idle(self.init.0, Arc::clone(&self.init.1)), Ok)?;
@@ -101,11 +116,12 @@ impl<'a> LimitMonitor<'a> {
         self.paused_for += self.pause.take().map(|(_, since)| since.elapsed()).unwrap_or_default();
     }
 
+    /// Returns the time since the launch, pauses included.
     pub fn age(&self) -> Duration {
         self.launched.elapsed()
     }
 
-    /// In the limit's own unit.
+    /// Returns how much of `resource` is used, in the limit's own unit, or `None` if nothing measures it.
     pub fn used(&self, resource: Resource) -> Option<u64> {
         let until = self.pause.as_ref().map_or_else(Instant::now, |(_, since)| *since);
         match resource {
@@ -116,7 +132,10 @@ impl<'a> LimitMonitor<'a> {
         }
     }
 
-    /// Returns what ended the sandbox, if a limit did. That is left for the caller to say last.
+    /// Stops watching, and reports the remaining notices. `failed` says that the command failed, which
+    /// RLIMIT_NPROC may explain.
+    ///
+    /// Returns the notice of the limit that ended the sandbox, if one did, for the caller to print last.
     pub fn finish(&mut self, failed: bool) -> Option<Notice> {
         self.resume();
         self.watch.take().map(Watch::finish).into_iter().flatten().for_each(|notice| self.report(notice));

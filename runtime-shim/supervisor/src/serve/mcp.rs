@@ -1,4 +1,5 @@
-//! `aee-shim mcp`: joins the client, on our standard streams, to the confined server's pipes.
+//! Implements `aee-shim mcp`, which relays between the client, on the shim's standard streams, and the
+//! confined server's pipes.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -17,12 +18,14 @@ use crate::network::Recorder;
 
 const MAX_LOG_LINE_BYTES: u64 = 16 << 10;
 
+/// The relay to a confined MCP server, and the thread that copies its standard error.
 pub struct Server {
     pub relay: McpRelay,
     log: JoinHandle<()>,
 }
 
-/// What the user should know about the rules on stdio servers, when the command is `server` or none.
+/// Returns a warning if the rules on stdio servers will not apply as the user may expect. `server` is the
+/// name of the server that the command is, if it is one.
 pub fn notice(network: &Network, server: Option<&str>) -> Option<String> {
     let allows = || network.stdio.iter().filter(|rule| rule.effect == Effect::Allow);
     let Some(server) = server else {
@@ -41,7 +44,7 @@ pub fn notice(network: &Network, server: Option<&str>) -> Option<String> {
 }
 
 impl Server {
-    /// `pipes` lead to the server's standard streams, in their order.
+    /// Starts the relay. `pipes` lead to the server's standard input, output and error, in that order.
     pub fn start(
         name: &str,
         pipes: Vec<OwnedFd>,
@@ -69,7 +72,7 @@ impl Server {
         })
     }
 
-    /// Call when the sandbox is gone. Waits for the client to read the rest.
+    /// Waits for the client to read the remaining output. Call it when the sandbox is gone.
     pub fn finish(self) {
         wait_for_reader(|_| {
             let is_finished = self.relay.is_finished() && self.log.is_finished();
@@ -81,7 +84,8 @@ impl Server {
     }
 }
 
-/// Where our standard error is also the client's stream, a line of the log must not pass for a message.
+/// Copies the server's standard error to the shim's. If that is also the stream which the client reads, each
+/// line gets a prefix, so that it cannot pass for a message.
 fn show_log(mut log: File) {
     let identity = |stream| rustix::fs::fstat(stream).ok().map(|found| (found.st_dev, found.st_ino));
     if identity(io::stdout().as_fd()) != identity(io::stderr().as_fd()) {

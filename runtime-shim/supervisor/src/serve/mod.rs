@@ -1,7 +1,8 @@
 //! The third step of a run: starts the command, and attends to the sandbox until it ends.
 //!
-//! One thread waits on everything that can need attention, and passes each event to its part of the `Session`.
-//! The gateway and the answers to the broker have threads of their own, which start when they are first needed.
+//! One thread waits on everything that can need attention, and passes each event to its part of the
+//! `Session`. The gateway and the answers to the broker have threads of their own, which start when they are
+//! first needed.
 
 mod answers;
 mod broker;
@@ -144,8 +145,8 @@ impl<'a> Session<'a> {
         let was_interrupted = self.job.was_interrupted();
         let fatal_limit =
             self.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));
-        // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last work.
-        // Where it reported none, it is ended here.
+        // Init empties the sandbox before it reports an ending, so its own exit can overlap with our last
+        // work. Where it reported none, it is ended here.
         if matches!(ending, Ending::Aborted(_)) {
             self.init = None;
         }
@@ -206,7 +207,8 @@ impl<'a> Session<'a> {
         self.network.start_gateway(&self.policy.plan, self.init_pid).step("start the gateway")
     }
 
-    /// A failure to send is ignored: if init is gone, its last report is waiting and says why.
+    /// Sends an order to init. A failure is ignored: if init is gone, its last report is waiting and says
+    /// why.
     fn order(&self, order: &Order) {
         let _ = self.control.send(order, &[]);
     }

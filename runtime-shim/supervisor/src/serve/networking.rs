@@ -14,6 +14,7 @@ use crate::network::{GatewaySetup, Recorder, RunningEbpf, RunningGateway};
 use crate::options::Options;
 use crate::prepare::Prepared;
 
+/// The network side of a session. Its gateway is started only when traffic arrives.
 pub struct Networking {
     pub recorder: Arc<Recorder>,
     /// Until the gateway starts, these are its sockets and the channel over which it asks init for more.

@@ -62,7 +62,8 @@ fn decision(action: Action, message: &str) -> Decision<'_> {
 }
 
 impl Session<'_> {
-    /// `hash` is what the caller says that the new policy's hash starts with.
+    /// Reads the policy again, and puts it in force. `hash` is what the caller says that its hash starts
+    /// with.
     pub(super) fn reload(&mut self, hash: Option<&str>) -> Reply {
         let Some(read) = &self.run.options.reload else { return Reply::default() };
         let read = self.run.layered.map_or_else(|| Ok(read()), |layered| layered.on_the_host(read));
@@ -81,7 +82,8 @@ impl Session<'_> {
         Reply { diagnostics, ..reply }
     }
 
-    /// A policy that the sandbox could have written is taken only by its hash, once its changes have been shown.
+    /// Refuses a policy that the sandbox could have written, unless the caller gives its hash. The refusal
+    /// shows its changes, and that hash.
     fn check_authorship(
         &self,
         plan: &Plan,
@@ -179,7 +181,8 @@ impl Session<'_> {
         }
     }
 
-    /// Opens the new `listen` ports and finds the programs that `by` names. Fails if a rule would go unenforced.
+    /// Opens the new `listen` ports and finds the programs that `by` names. Fails if a rule would go
+    /// unenforced.
     fn open_additions(&mut self, plan: &Plan, diagnostics: &mut String) -> Result<GatewaySetup, ReloadError> {
         let open: BTreeSet<u16> = self.policy.plan.network.listening().into_keys().collect();
         let mut ports = plan.network.listening();

@@ -1,7 +1,7 @@
 //! Tells whether a file of the policy could be the sandbox's work.
 //!
-//! Those of the launch are read-only inside. But when an editor saves one by rename, the sandbox can
-//! open the new file while it has another name.
+//! The files that the launch read are read-only inside. But when an editor saves one by renaming a new file
+//! over it, the sandbox can open that file while it still has its temporary name.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,9 @@ use aee_files::View;
 use aee_plan::Access;
 use rustix::fs::{Mode, OFlags, Stat};
 
+/// The files from which the policy was read at the launch.
 pub struct PolicyFiles {
-    /// Held open, so that no later file gets one's number.
+    /// The files are held open, so that no later file gets the inode number of one.
     launched: Vec<OwnedFd>,
     /// What the sandbox writes in the workspace goes to a layer, and a reload reads the host's files.
     is_layered: bool,
@@ -23,6 +24,8 @@ impl PolicyFiles {
         Self { launched: files.iter().filter_map(open).collect(), is_layered }
     }
 
+    /// Returns whether `file` is not one of the launch's, and the sandbox can write it, a link on the way to
+    /// it, or the directory of either.
     pub fn could_be_the_sandboxs(&self, file: &Path, view: &View) -> bool {
         // A link that cannot be read may lead anywhere.
         let Ok(found) = aee_files::try_resolve(file) else { return true };

@@ -11,14 +11,15 @@ use super::orphans::Orphans;
 /// Ends the sandbox when dropped, and waits until every process in it is gone.
 pub struct Init {
     pub pid: rustix::process::Pid,
-    /// Without a PID namespace the others would outlive an init that is killed, so it is left to end them.
+    /// In `landlock_only` mode, this is the channel for orders. Without a PID namespace the other processes
+    /// would outlive an init that is killed, so init is told to end them.
     pub(super) control: Option<Channel>,
-    /// Ends those processes if something else has killed init.
+    /// This ends those processes if something else has killed init.
     pub(super) orphans: Option<Orphans>,
 }
 
 impl Init {
-    /// A function that ends every process of the sandbox, for a thread to call.
+    /// Returns a function that ends every process of the sandbox, for another thread to call.
     pub fn kill_switch(&self) -> std::io::Result<KillSwitch> {
         if let Some(control) = &self.control {
             let control = control.try_clone()?;

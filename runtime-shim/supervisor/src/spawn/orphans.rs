@@ -9,19 +9,21 @@ use std::time::Duration;
 use aee_confine::{WAIT_FOR_ALL, children};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 
+/// Tells the sandbox's orphans from the shim's other children.
 pub struct Orphans {
     /// The children that the shim had before the sandbox existed.
     inherited_children: Vec<Pid>,
 }
 
 impl Orphans {
-    /// Call before init is forked.
+    /// Makes the shim a subreaper. Call it before init is forked.
     pub fn adopt() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;
         Ok(Self { inherited_children: children(getpid()) })
     }
 
-    /// Call when init has been reaped. Each process that is killed hands its own children to the shim.
+    /// Kills and reaps the sandbox's processes until none is left, since each that is killed hands its own
+    /// children to the shim. Call it when init has been reaped.
     pub fn end(&self) {
         let own_filters = seccomp_filters(getpid());
         loop {
@@ -29,7 +31,7 @@ impl Orphans {
             for child in
                 children(getpid()).into_iter().filter(|child| !self.inherited_children.contains(child))
             {
-                // A stranger's orphan is adopted too, and lacks the sandbox's filter.
+                // The orphan of an inherited child is adopted too, but lacks the sandbox's seccomp filter.
                 found |= seccomp_filters(child) > own_filters && kill_process(child, Signal::KILL).is_ok();
                 found |= matches!(waitpid(Some(child), WaitOptions::NOHANG | WAIT_FOR_ALL), Ok(Some(_)));
             }
@@ -41,7 +43,8 @@ impl Orphans {
     }
 }
 
-/// The most that any of its threads has, since the first may have ended.
+/// Returns the highest number of seccomp filters on any thread of `process`, since its main thread may have
+/// ended.
 fn seccomp_filters(process: Pid) -> Option<u32> {
     let threads = std::fs::read_dir(format!("/proc/{}/task", process.as_raw_pid())).ok()?;
     let filters = |thread: std::fs::DirEntry| {

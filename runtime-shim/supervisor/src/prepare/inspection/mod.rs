@@ -1,4 +1,7 @@
-//! Prepares what inspected rules need before the launch: secrets, lockfiles, a CA that tools trust, and git's remotes.
+//! Prepares what inspected rules need before the launch: secrets, lockfiles, a CA that tools trust, and git's
+//! remotes.
+//!
+//! None of these can be added later, so a reload can use only what was prepared here.
 
 mod remotes;
 mod secrets;
@@ -17,9 +20,12 @@ use aee_registries::Lock;
 use crate::error::Error;
 use crate::options::Options;
 
+/// The variables that the command will start with.
 pub type Environment = BTreeMap<OsString, OsString>;
 
-/// `None` if no rule is inspected, and none is likely to be. Adds to what the sandbox is given, and to what is kept from it.
+/// Returns what the gateway needs to inspect requests, or `None` if no rule is inspected or likely to be.
+///
+/// Adds to `environment` and `controls` what the sandbox is given, and what is kept from it.
 pub fn prepare(
     options: &Options,
     places: &Places,
@@ -28,7 +34,7 @@ pub fn prepare(
 ) -> Result<Option<Inspection>, Error> {
     let (secrets, rules) =
         (secrets::load(options, places, environment, controls)?, &options.plan.network.inspect);
-    // Trust stores are fixed at the launch, so a sandbox that was named to be steered gets them in any case.
+    // Trust stores are fixed at the launch, so a named sandbox gets them in case a reload adds such a rule.
     let may_be_reloaded = options.name.is_some() && !options.controls.is_empty();
     if rules.is_empty() && !may_be_reloaded && options.learner.is_none() {
         return Ok(None);
@@ -66,7 +72,7 @@ pub fn prepare(
     }))
 }
 
-/// Of a path with no wildcard.
+/// Returns the file that a pattern with no wildcard names.
 fn literal_path(places: &Places, path: &Pattern) -> PathBuf {
     places.literal(path, Effect::Allow).pop().unwrap_or_default()
 }

@@ -1,4 +1,6 @@
-//! Has git reach an allowed repository over HTTP where its remote says SSH, which cannot be inspected.
+//! Makes git reach an allowed repository over HTTP where its remote says SSH, which cannot be inspected.
+//!
+//! The repository's own configuration is not changed. The sandbox gets a file of `insteadOf` settings.
 
 use std::collections::BTreeSet;
 
@@ -9,6 +11,7 @@ use super::Environment;
 
 const SETTINGS: &str = "/dev/aee/git-remotes";
 
+/// Adds the file of settings, and the variables that make git include it, if any rule allows a repository.
 pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut Vec<Supplied>) {
     let allowed = rules.iter().filter(|rule| rule.effect == Effect::Allow && rule.service.is_git());
     let sections: BTreeSet<_> = allowed.flat_map(|rule| &rule.urls).filter_map(config_section).collect();
@@ -22,7 +25,8 @@ pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut V
     }
 }
 
-/// Git rewrites by prefix, so this covers the path as far as it is plain.
+/// Returns the `[url]` section that rewrites the SSH forms of `url`. Git rewrites by prefix, so it covers the
+/// path up to the first wildcard or unusual character.
 fn config_section(url: &Url) -> Option<String> {
     let Host::Name(host) = &url.endpoint.host else { return None };
     let spelt = |segment: &Segment| match segment {

@@ -18,6 +18,8 @@ const MIN_SEARCHED_BYTES: usize = 8;
 /// A larger file that a command names is taken for a program, and is not searched for the secret.
 const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;
 
+/// Fetches the plan's secrets. Wherever `environment` holds a secret's value, that is replaced by its
+/// placeholder.
 pub fn load(
     options: &Options,
     places: &Places,
@@ -50,13 +52,14 @@ pub fn load(
     Ok(loaded.into_iter().map(|(_, secret)| secret).collect())
 }
 
+/// Returns whether `text` is the value, or contains it and the value is too long for that to be chance.
 fn contains_secret(text: &[u8], value: &str) -> bool {
     text.trim_ascii() == value.as_bytes()
         || (value.len() >= MIN_SEARCHED_BYTES
             && text.windows(value.len()).any(|part| part == value.as_bytes()))
 }
 
-/// The error comes with the source, in words.
+/// Reads one secret. A file that it comes from is hidden from the sandbox.
 fn fetch(
     name: &str,
     source: &Source,
@@ -89,8 +92,10 @@ fn fetch(
     }
 }
 
-/// It runs outside the sandbox, so it must meet nothing that a sandbox planted: it starts in `/`,
-/// is not looked for in the workspace, and the files that it names become read-only inside.
+/// Runs the command that prints a secret, and returns its output.
+///
+/// It runs outside the sandbox, so it must meet nothing that a sandbox planted: it starts in `/`, is not
+/// looked for in the workspace, and the files that it names become read-only inside.
 fn run_command(words: &[String], places: &Places, controls: &mut Controls) -> io::Result<Vec<u8>> {
     let mut words: Vec<_> = words.iter().map(|word| crate::programs::anchored(word, places)).collect();
     if let Some(program) = words.first_mut() {

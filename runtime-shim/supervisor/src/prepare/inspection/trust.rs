@@ -1,4 +1,7 @@
 //! Puts the run's CA wherever tools look for one, beside the certificates that they already trust.
+//!
+//! The host's files are not changed. The sandbox is given its own copies of the bundles and of Java's trust
+//! stores.
 
 use std::cell::LazyCell;
 use std::fs::File;
@@ -13,8 +16,9 @@ use rustls::pki_types::pem::PemObject;
 
 use super::Environment;
 
+/// This file in the sandbox holds the run's CA and all the certificates that were already trusted.
 const BUNDLE: &str = "/dev/aee/ca-bundle.pem";
-/// Only what the system's bundle lacks, for runtimes that add it to their own list.
+/// This file holds only what the system's bundle lacks, for runtimes that add it to their own list.
 const EXTRA: &str = "/dev/aee/ca.pem";
 const VARIABLES: [(&str, &str); 9] = [
     ("SSL_CERT_FILE", BUNDLE),
@@ -27,7 +31,7 @@ const VARIABLES: [(&str, &str); 9] = [
     ("DENO_CERT", EXTRA),
     ("NODE_EXTRA_CA_CERTS", EXTRA),
 ];
-/// Debian and Arch, Fedora, SUSE, and Alpine.
+/// These are the bundles of Debian and Arch, of Fedora, of SUSE, and of Alpine.
 const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -36,12 +40,15 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 const JAVA_STORES: [&str; 3] =
     ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts", "/var/lib/ca-certificates/java-cacerts"];
-/// Of a file that a variable names, which may lie in the workspace.
+/// At most this much is read of a file that a variable names, since it may lie in the workspace.
 const MAX_GIVEN_BYTES: u64 = 4 << 20;
 const JAVA_MAGIC: u32 = 0xfeed_feed;
 const JAVA_PASSWORD: &str = "changeit";
 
-/// `is_all_inspected` says that no connection goes past the gateway, so that no other root is ever needed.
+/// Adds the trust stores to `supplied`, and points the tools' variables at them.
+///
+/// `is_all_inspected` says that the gateway terminates every connection, so that no other root is ever
+/// needed.
 pub fn supply(
     authority: &CertificateDer<'static>,
     is_all_inspected: bool,
@@ -79,11 +86,12 @@ pub fn supply(
         stand_in: false,
     }));
     environment.extend(VARIABLES.map(|(name, path)| (name.into(), path.into())));
-    // A `cafile` in npm's settings shuts out every other root. The whole bundle there would slow each request.
+    // A `cafile` in npm's settings shuts out every other root, so it is overridden only where no other is
+    // needed. The whole bundle there would slow each request.
     environment.extend(is_all_inspected.then(|| ("npm_config_cafile".into(), EXTRA.into())));
 }
 
-/// The regular files among these, each once and with no link in it.
+/// Returns the regular files among `paths`, each once and with its links resolved.
 fn existing_files(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for real in paths.into_iter().filter_map(|path| path.canonicalize().ok()) {
@@ -105,7 +113,7 @@ fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     text.into_bytes()
 }
 
-/// In the JKS format, which every Java reads.
+/// Returns a trust store in the JKS format, which every version of Java reads.
 fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
     const TRUSTED_CERTIFICATE: u32 = 2;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
@@ -118,7 +126,7 @@ fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
                 .concat(),
         );
     }
-    // The format's checksum: the password in UTF-16, these words, and the entries.
+    // The format's checksum covers the password in UTF-16, a fixed phrase, and the entries.
     let password: Vec<_> = JAVA_PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
     let mut checksum = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
     [&password[..], b"Mighty Aphrodite", &store].into_iter().for_each(|part| checksum.update(part));
