@@ -84,7 +84,9 @@ pub fn ps(format: Format) -> u8 {
     }
     let width = running.iter().map(|status| status.name.len()).max().unwrap_or(0).max("NAME".len());
     let mut lines = vec![format!("{:width$}  {:7}  {:>7}  {:>8}  COMMAND", "NAME", "STATE", "PID", "UP")];
-    running.iter().for_each(|status| describe(status, width, &mut lines));
+    for status in &running {
+        describe(status, width, &mut lines);
+    }
     let kept = layers.iter().map(|(name, workspace, snapshots)| json!({ "name": name, "workspace": workspace, "snapshots": snapshots }));
     if !layers.is_empty() {
         say(format!(
@@ -119,7 +121,8 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
         lines.push(format!("  {resource}: {used} of {} ({rule})", amount(resource, *limit)));
     }
     for waiting in &status.waiting {
-        let (id, left) = (waiting.id, amount("time", waiting.seconds_left));
+        let id = waiting.id;
+        let left = amount("time", waiting.seconds_left);
         lines.push(format!(
             "  waiting {id}: {} ({}, {left} left) {}",
             waiting.request, waiting.rule, waiting.detail
@@ -129,10 +132,11 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
 
 /// Formats an amount of `resource` in the largest unit that fits.
 fn amount(resource: &str, value: f64) -> String {
+    const KIB: f64 = 1024.0;
     let units: &[(&str, f64)] = match resource {
         "time" => &[("h", 3600.0), ("m", 60.0), ("s", 1.0)],
         "memory" | "gpu memory" | "upload" => {
-            &[("GiB", 1073741824.0), ("MiB", 1048576.0), ("KiB", 1024.0), ("B", 1.0)]
+            &[("GiB", KIB * KIB * KIB), ("MiB", KIB * KIB), ("KiB", KIB), ("B", 1.0)]
         }
         "gpu compute" => &[("%", 1.0)],
         _ => return ((value * 100.0).round() / 100.0).to_string(),

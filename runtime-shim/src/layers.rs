@@ -79,9 +79,9 @@ pub fn apply(NameArgs { name, format }: &NameArgs, skip_refused: bool) -> u8 {
             refused.len() - MAX_REFUSALS_SHOWN
         ));
     }
-    overtaken
-        .iter()
-        .for_each(|path| say(format!("refused {}: changed on the host during the apply", path.display())));
+    for path in &overtaken {
+        say(format!("refused {}: changed on the host during the apply", path.display()));
+    }
     let has_begun = refused.is_empty() || skip_refused;
     if !has_begun {
         say(format!(

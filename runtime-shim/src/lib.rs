@@ -140,7 +140,9 @@ fn report(format: Format, human: impl Display, json: impl Display, ok: bool) -> 
 /// Prints what was done, or why it was not, and returns the exit status.
 fn conclude(format: Format, result: Result<String, impl Display>) -> u8 {
     let reply = aee_control::Reply::from(result);
-    reply.error.iter().for_each(say);
+    if let Some(error) = &reply.error {
+        say(error);
+    }
     let human = reply.message.as_ref().map(|done| aee_plan::printable(done) + "\n");
     report(format, human.unwrap_or_default(), aee_output::SafeJson::line(&reply), reply.ok)
 }
@@ -170,9 +172,11 @@ impl SandboxArgs {
 fn load(loader: &Loader) -> Result<(Options, Option<Policy>), LoadError> {
     let launch = loader.load().inspect_err(report_load_error)?;
     show_diagnostics(&launch.warnings);
-    let (workspace, direct, isolation) = (loader.workspace.clone(), loader.direct, loader.isolation);
-    Ok((
-        Options { workspace, direct, isolation, ..Options::new(launch.plan, launch.controls) },
-        launch.policy,
-    ))
+    let options = Options {
+        workspace: loader.workspace.clone(),
+        direct: loader.direct,
+        isolation: loader.isolation,
+        ..Options::new(launch.plan, launch.controls)
+    };
+    Ok((options, launch.policy))
 }

@@ -43,12 +43,14 @@ fn open_records(name: &str) -> io::Result<(Tail, Option<Client>)> {
     }
     aee_control::check_name(name).map_err(io::Error::other)?;
     let directory = Directory::open(&home())?;
-    let (client, recent) = (Client::connect(&directory, name), directory.log(name));
+    let client = Client::connect(&directory, name);
+    let recent = directory.log(name);
     match recent.read_link() {
         Ok(audit) => Ok((open(&audit, false)?, client.ok())),
         Err(_) if recent.exists() => Ok((open(&recent, true)?, client.ok())),
         Err(_) => {
-            let (client, audit) = (client?, control::status(&directory, name).and_then(|status| status.log));
+            let client = client?;
+            let audit = control::status(&directory, name).and_then(|status| status.log);
             let no_file = || {
                 io::Error::other(format!(
                     "{name} has no log to show; start it with --name, or with --audit and a file"
@@ -64,7 +66,8 @@ fn open_records(name: &str) -> io::Result<(Tail, Option<Client>)> {
 
 fn show_records(name: &str, LogArgs { follow, verdict: wanted, format, .. }: &LogArgs) -> io::Result<()> {
     let (mut tail, client) = open_records(name)?;
-    let (mut out, mut running) = (io::BufWriter::new(io::stdout().lock()), client.filter(|_| *follow));
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    let mut running = client.filter(|_| *follow);
     loop {
         while let Some(line) = tail.read()? {
             let Some(record) = StoredRecord::parse(&line) else { continue };
@@ -94,7 +97,8 @@ fn verdict(record: &StoredRecord) -> Verdict {
 
 fn describe(record: &StoredRecord) -> String {
     let time = record.time().and_then(|time| jiff::Timestamp::from_millisecond(time).ok());
-    let (request, message) = (record.request(), record.message());
+    let request = record.request();
+    let message = record.message();
     let what = match record.kind() {
         RecordKind::Allowed => format!("{request} by {}", record.rule()),
         RecordKind::Command => {
@@ -131,10 +135,11 @@ fn verify(files: &[PathBuf], format: Format) -> u8 {
         (*unchained, "records of an earlier release, with no hash to check"),
         (*lost, "records that could not be written"),
     ];
-    notes
-        .iter()
-        .filter(|(count, _)| *ok && *count > 0)
-        .for_each(|(count, note)| say(format!("{name}: {note}: {count}")));
+    for (count, note) in notes {
+        if *ok && count > 0 {
+            say(format!("{name}: {note}: {count}"));
+        }
+    }
     let human = match last_hash.as_ref().filter(|_| *ok) {
         Some(last) => format!("{name}: ok (records: {records}, runs: {runs}, last hash: {last})\n"),
         None => format!("{name}: the chain does not hold\n"),

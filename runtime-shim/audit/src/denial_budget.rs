@@ -37,7 +37,8 @@ mod tests {
     #[test]
     fn the_budget_refills_with_time_up_to_the_burst() {
         let start = Instant::now();
-        let (mut budget, at) = (DenialBudget::new(start), |seconds| start + Duration::from_secs(seconds));
+        let mut budget = DenialBudget::new(start);
+        let at = |seconds| start + Duration::from_secs(seconds);
         assert!(budget.has_room(at(1_000_000)));
         budget.spend((8 << 20) + 2048);
         assert_eq!([1, 2, 3].map(|seconds| budget.has_room(at(1_000_000 + seconds))), [false, false, true]);

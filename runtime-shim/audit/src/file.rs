@@ -55,7 +55,8 @@ impl LogFile {
         if found.nlink() > 1 {
             return Err(io::Error::other("the file that has taken its place has another hard link"));
         }
-        (self.file, self.identity) = (file, (found.dev(), found.ino()));
+        self.file = file;
+        self.identity = (found.dev(), found.ino());
         Ok((found.len(), true))
     }
 

@@ -18,7 +18,7 @@ use crate::chain::hash;
 use crate::decision::Decision;
 use crate::denial_budget::DenialBudget;
 use crate::file::LogFile;
-use crate::ocsf::{Action, EventType};
+use crate::ocsf::{Action, EventType, OCSF_VERSION};
 use crate::stream::Stream;
 use crate::writer::{Sink, Writer};
 use aee_output::say;
@@ -155,7 +155,6 @@ impl Log {
             return true;
         }
         let written = writer.append(|link, out| {
-            let product = Product { name: "aee", vendor_name: "aee", version: env!("CARGO_PKG_VERSION") };
             let aee = AeeFields {
                 request: &decision.request,
                 rule: decision.rule.map_or("default", |origin| &origin.rule),
@@ -169,24 +168,13 @@ impl Log {
                 after: link.after.as_deref(),
                 previous: link.previous.as_deref(),
             };
-            let (profiles, correlation_uid, sequence) = (["security_control"], &*self.run, link.sequence);
-            let record = Record {
-                category_uid: event.category(),
-                class_uid: event.class,
-                activity_id: event.activity,
-                type_uid: event.type_uid(),
-                time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
-                severity_id: decision.action.severity(),
-                action_id: decision.action as u8,
-                message: decision.message,
-                fields,
-                metadata: Metadata { version: "1.8.0", profiles, product, correlation_uid, sequence },
-                unmapped: Unmapped { aee },
-            };
-            record.serialize(out)
+            let metadata = Metadata::new(&self.run, link.sequence);
+            Record::new(event, decision, fields, metadata, aee).serialize(out)
         });
         if let Ok(bytes) = written {
-            budget.into_iter().for_each(|budget| budget.spend(bytes));
+            if let Some(budget) = budget {
+                budget.spend(bytes);
+            }
             *omitted = 0;
         }
         let may_go_on = written.is_ok() || !self.is_required;
@@ -236,6 +224,30 @@ struct Record<'a, F> {
     unmapped: Unmapped<'a>,
 }
 
+impl<'a, F> Record<'a, F> {
+    fn new(
+        event: EventType,
+        decision: &Decision<'a>,
+        fields: F,
+        metadata: Metadata<'a>,
+        aee: AeeFields<'a>,
+    ) -> Self {
+        Self {
+            category_uid: event.category(),
+            class_uid: event.class,
+            activity_id: event.activity,
+            type_uid: event.type_uid(),
+            time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            severity_id: decision.action.severity(),
+            action_id: decision.action as u8,
+            message: decision.message,
+            fields,
+            metadata,
+            unmapped: Unmapped { aee },
+        }
+    }
+}
+
 #[derive(Serialize)]
 struct Metadata<'a> {
     version: &'a str,
@@ -243,6 +255,13 @@ struct Metadata<'a> {
     product: Product,
     correlation_uid: &'a str,
     sequence: u64,
+}
+
+impl<'a> Metadata<'a> {
+    fn new(correlation_uid: &'a str, sequence: u64) -> Self {
+        let product = Product { name: "aee", vendor_name: "aee", version: env!("CARGO_PKG_VERSION") };
+        Self { version: OCSF_VERSION, profiles: ["security_control"], product, correlation_uid, sequence }
+    }
 }
 
 #[derive(Serialize)]

@@ -1,5 +1,7 @@
 //! Names the numbers that OCSF 1.8 gives to classes, activities and actions.
 
+pub const OCSF_VERSION: &str = "1.8.0";
+
 /// An event's class, and its activity within that class.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct EventType {

@@ -74,8 +74,11 @@ impl Tail {
         if let Some(line) = self.lines.read()? {
             return Ok(Some(line));
         }
-        let (open, offset) = (self.file.metadata()?.ino(), self.file.stream_position().unwrap_or(0));
-        if !self.path.metadata().is_ok_and(|named| named.ino() != open || named.len() < offset) {
+        let inode = self.file.metadata()?.ino();
+        let offset = self.file.stream_position().unwrap_or(0);
+        let was_rotated =
+            self.path.metadata().is_ok_and(|named| named.ino() != inode || named.len() < offset);
+        if !was_rotated {
             return Ok(None);
         }
         // A last line may have been appended to the old file meanwhile.

@@ -71,13 +71,18 @@ pub fn verify(paths: &[PathBuf]) -> Result<Verification, (&Path, io::Error)> {
 
 impl ChainChecker {
     fn check_file(&mut self, path: &Path) -> io::Result<()> {
-        let (mut lines, mut number, mut is_last) = (LineReader::open(path)?, 0, false);
+        let mut lines = LineReader::open(path)?;
+        let mut number = 0;
+        let mut is_last = false;
         self.in_this_file.clear();
         while !is_last && self.verification.problems.len() < MAX_PROBLEMS {
             let line = lines.read()?;
-            (is_last, number) = (line.is_none(), number + 1);
+            is_last = line.is_none();
+            number += 1;
             let line = line.as_deref().unwrap_or(trim_line(&lines.partial_line));
-            if let Some(Err(message)) = (!line.is_empty()).then(|| self.check(line)) {
+            if !line.is_empty()
+                && let Err(message) = self.check(line)
+            {
                 let file = path.to_string_lossy().into_owned();
                 self.verification.problems.push(Problem { file, line: number, message });
             }

@@ -12,6 +12,9 @@ use serde_json::ser::Serializer;
 use crate::chain::{AFTER_HASH, BEFORE_HASH, UNCHAINED_BYTES, hash, reference_to};
 use crate::file::LogFile;
 
+/// Another run has this long to finish a line that it is writing.
+const TORN_LINE_WAIT: Duration = Duration::from_millis(20);
+
 /// Where records are written.
 pub enum Sink {
     File(LogFile),
@@ -57,9 +60,12 @@ impl Writer {
         self.line.clear();
         let size = self.catch_up().inspect_err(|_| self.link.lost += 1)?;
         encode(&self.link, &mut Serializer::with_formatter(&mut self.line, SafeJson))?;
+        // The closing braces are taken off, and come back after the hash.
         self.line.truncate(self.line.len().saturating_sub(AFTER_HASH.len() - 1));
         let own_hash = hash(self.line.trim_ascii_start());
-        [BEFORE_HASH, own_hash.as_bytes(), AFTER_HASH, b"\n"].iter().for_each(|part| self.line.extend(*part));
+        for part in [BEFORE_HASH, own_hash.as_bytes(), AFTER_HASH, b"\n"] {
+            self.line.extend(part);
+        }
         let written = match &mut self.sink {
             Sink::File(file) => file.append(&self.line),
             Sink::Stream(stream) => stream.write_all(&self.line),
@@ -80,7 +86,8 @@ impl Writer {
         // A file that was copied and truncated has shrunk, unless other runs have filled it again.
         let was_refilled = || self.link.previous.as_ref().is_some_and(|own_hash| file.has_lost(own_hash));
         if is_another || size < self.size || size > self.size && was_refilled() {
-            (self.size, self.link.rotated) = (0, self.link.sequence > 0);
+            self.size = 0;
+            self.link.rotated = self.link.sequence > 0;
         }
         if size == self.size {
             return Ok(size);
@@ -89,7 +96,7 @@ impl Writer {
         let mut end = file.last_bytes(2 * UNCHAINED_BYTES as u64);
         if is_torn(&end) {
             // Another run may be in the middle of writing that line.
-            std::thread::sleep(Duration::from_millis(20));
+            std::thread::sleep(TORN_LINE_WAIT);
             end = file.last_bytes(2 * UNCHAINED_BYTES as u64);
         }
         if is_torn(&end) {
@@ -109,7 +116,8 @@ impl Writer {
             && file.follow().is_ok()
         {
             let _ = file.append(self.line.trim_ascii_start());
-            (self.size, self.link.rotated) = (0, true);
+            self.size = 0;
+            self.link.rotated = true;
         }
     }
 }

@@ -34,7 +34,8 @@ impl Client {
 
     /// Sends a request and waits for the reply. Fails with `TimedOut` if the supervisor is alive but silent.
     pub fn ask(&mut self, request: &Request, timeout: Duration) -> io::Result<Reply> {
-        let (name, mut line) = (&self.name, String::new());
+        let name = &self.name;
+        let mut line = String::new();
         self.stream.get_ref().set_read_timeout(Some(timeout))?;
         let sent = self.stream.get_mut().write_all((serde_json::to_string(request)? + "\n").as_bytes());
         match sent.and_then(|()| self.stream.read_line(&mut line)) {

@@ -12,6 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::Mode;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 const MAX_NAME_BYTES: usize = 64;
@@ -43,7 +44,7 @@ impl Directory {
     pub fn open(home: &Path) -> io::Result<Self> {
         let path = aee_files::control_directory(home);
         let opened = aee_files::create_private(&path).and_then(|()| File::open(&path)).and_then(|handle| {
-            let is_private = handle.metadata()?.mode() & 0o077 == 0;
+            let is_private = handle.metadata()?.mode() & (Mode::RWXG | Mode::RWXO).bits() == 0;
             is_private
                 .then_some(handle)
                 .ok_or_else(|| io::Error::other("other users can use it; set its mode to 700"))

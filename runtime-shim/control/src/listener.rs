@@ -12,6 +12,7 @@ use crate::Directory;
 
 /// About one supervisor in this many tidies the directory when it ends.
 const TIDY_EVERY: u32 = 32;
+const BACKLOG: i32 = 128;
 
 /// A listening control socket. Dropping it frees the name.
 pub struct Listener {
@@ -30,7 +31,7 @@ impl Listener {
         let bound = directory.with_lock(|| {
             directory.remove_dead_socket(name);
             rustix::net::bind(&socket, &directory.address(name)?)?;
-            Ok(rustix::net::listen(&socket, 128)?)
+            Ok(rustix::net::listen(&socket, BACKLOG)?)
         });
         bound.map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => io::Error::new(
@@ -48,9 +49,9 @@ impl Listener {
     /// its shim connects for it, from a socket that is bound to a name.
     pub fn accept(&self) -> Option<UnixStream> {
         let (stream, _) = self.socket.accept().ok().filter(|(_, from)| from.is_unnamed())?;
-        let peer = aee_sys::peer_of(stream.as_fd()).ok()?;
-        let is_outside = pid_namespace_depth(peer.0?)? == pid_namespace_depth(rustix::process::getpid())?;
-        (is_outside && peer.1 == rustix::process::geteuid().as_raw()).then_some(stream)
+        let (peer_pid, peer_uid) = aee_sys::peer_of(stream.as_fd()).ok()?;
+        let is_outside = pid_namespace_depth(peer_pid?)? == pid_namespace_depth(rustix::process::getpid())?;
+        (is_outside && peer_uid == rustix::process::geteuid().as_raw()).then_some(stream)
     }
 }
 

@@ -57,9 +57,8 @@ pub struct ControlCall {
 
 impl<'a> ControlServer<'a> {
     pub fn open(listener: &'a Listener, sampler: Option<CpuSampler>) -> io::Result<Self> {
-        let ((sender, calls), wakeup) =
-            (sync_channel(MAX_QUEUED), eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-
+        let (sender, calls) = sync_channel(MAX_QUEUED);
+        let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Ok(Self { listener, queue: CallQueue { calls: sender, wakeup: Arc::new(wakeup), sampler }, calls })
     }
 
@@ -77,7 +76,7 @@ impl<'a> ControlServer<'a> {
                 .name("control".into())
                 .spawn(move || queue.read_requests(Arc::new(caller)));
         }
-        let _ = rustix::io::read(&self.queue.wakeup, &mut [0; 8]);
+        let _ = rustix::io::read(&self.queue.wakeup, &mut [0; size_of::<u64>()]);
         self.calls.try_iter().take(2 * MAX_QUEUED)
     }
 }

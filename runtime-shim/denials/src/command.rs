@@ -12,6 +12,8 @@ use rustix::io::Errno;
 
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+/// The kernel reads this much of a script to find its `#!` line.
+const BINPRM_BUF_SIZE: u64 = 256;
 
 /// Returns an exit status and a message if the filter refuses `execve`.
 ///
@@ -53,7 +55,8 @@ pub fn explain_not_granted(sandbox: &Sandbox, view: &View) -> Option<String> {
 
 /// Returns why the sandbox cannot run `program`, or `None` if it can.
 fn not_granted(program: &Path, view: &View) -> Option<String> {
-    let (found, spell) = (resolve(program), |path: &Path| view.places.spell(path));
+    let found = resolve(program);
+    let spell = |path: &Path| view.places.spell(path);
     let hidden_link = found.links.iter().any(|link| !view.shows_link(&link.at));
     if view.access(&found.path).contains(Access::EXEC) && !hidden_link {
         return None;
@@ -76,7 +79,9 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
         .filter(|top| !shared(top) && !top.starts_with(&view.places.workspace))
         .unwrap_or(&found.path);
     let mut grants = vec![spell(grant)];
-    grants.extend((hidden_link && !program.starts_with(grant)).then(|| spell(program)));
+    if hidden_link && !program.starts_with(grant) {
+        grants.push(spell(program));
+    }
     Some(format!(
         "{} exists but is not granted; to allow it, add: allow exec {}",
         spell(program),
@@ -86,9 +91,10 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
 
 /// Returns what follows a script's `#!`.
 pub fn shebang_line(script: &Path) -> Option<String> {
-    let (mut line, flags) = (String::new(), OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC);
+    let mut line = String::new();
+    let flags = OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = std::fs::File::from(rustix::fs::open(script, flags, Mode::empty()).ok()?);
-    std::io::BufReader::new(file.take(256)).read_line(&mut line).ok()?;
+    std::io::BufReader::new(file.take(BINPRM_BUF_SIZE)).read_line(&mut line).ok()?;
     line.strip_prefix("#!").map(str::to_owned)
 }
 

@@ -125,7 +125,8 @@ impl DenialReporter {
                 "a program that cannot be read hides its calls from the broker; make it readable"
             }
         };
-        let (call, path) = (aee_plan::printable(call), self.view.places.spell(path));
+        let call = aee_plan::printable(call);
+        let path = self.view.places.spell(path);
         say(format!("{call} {path} failed: without namespaces, {why}"));
     }
 
@@ -169,12 +170,14 @@ impl DenialReporter {
         }
         log(&Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message });
         let most = if self.is_traced { MAX_TRACED } else { MAX_SHOWN };
-        *shown += usize::from(is_shown);
-        match *shown {
-            _ if !is_shown => {}
-            count if count <= most => say(message),
-            count if count == most + 1 => say("no more of these will be shown; --audit FILE records them"),
-            _ => {}
+        if !is_shown {
+            return;
+        }
+        *shown += 1;
+        if *shown <= most {
+            say(message);
+        } else if *shown == most + 1 {
+            say("no more of these will be shown; --audit FILE records them");
         }
     }
 }

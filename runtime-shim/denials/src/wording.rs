@@ -5,6 +5,8 @@ use std::path::Path;
 use aee_files::View;
 use aee_plan::{Access, Comparison, Effect, Next, Origin, SyscallRule};
 
+const LOW_32_BITS: u64 = u32::MAX as u64;
+
 /// A denial that is ready to be shown and recorded.
 pub struct Denial {
     pub request: String,
@@ -21,8 +23,10 @@ pub fn file_denial(
     why: Option<&str>,
     grant: &Path,
 ) -> Denial {
-    let (action, spell) = (Vec::from(access).concat(), |path| view.places.spell(path));
-    let (request, line) = (format!("{action} {}", spell(path)), format!("allow {action} {}", spell(grant)));
+    let action = Vec::from(access).concat();
+    let spell = |path| view.places.spell(path);
+    let request = format!("{action} {}", spell(path));
+    let line = format!("allow {action} {}", spell(grant));
     let Some(aee_files::Denial { rule, name, .. }) = &cause else {
         return Denial {
             message: format!("denied {request}: no rule allows it; to allow it, add: {line}"),
@@ -33,7 +37,8 @@ pub fn file_denial(
     let other_name = if name == path { String::new() } else { format!(", which is {},", spell(name)) };
     let why = why.map(|why| format!("; {why}")).unwrap_or_default();
     let is_granted_above = path.ancestors().any(|above| view.kernel_access(above).contains(access));
-    let (origin, exception) = (&rule.text.origin, view.exception(rule, &action, name));
+    let origin = &rule.text.origin;
+    let exception = view.exception(rule, &action, name);
     let also = if is_granted_above || exception.contains("add: ") {
         String::new()
     } else {
@@ -60,7 +65,7 @@ pub fn syscall_denial(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) ->
     };
     let of = |effect| named.iter().filter(move |rule| rule.effect == effect);
     let deny = of(Effect::Deny).find(|rule| {
-        conditions_hold(rule, arguments) || conditions_hold(rule, arguments.map(|value| value & 0xffff_ffff))
+        conditions_hold(rule, arguments) || conditions_hold(rule, arguments.map(|value| value & LOW_32_BITS))
     });
     let why = match (deny, of(Effect::Allow).next()) {
         (Some(rule), _) => format!(" by {}; to allow it, take {name} out of that rule", rule.origin),
@@ -76,7 +81,7 @@ pub fn syscall_denial(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) ->
 
 /// Drops the upper half of a negative `int`, which a condition does not compare.
 fn without_sign_extension(value: u64) -> u64 {
-    if value >> 31 == u64::MAX >> 31 { value & 0xffff_ffff } else { value }
+    if value >> 31 == u64::MAX >> 31 { value & LOW_32_BITS } else { value }
 }
 
 /// Evaluates a rule's `when` on a call's arguments.
@@ -84,10 +89,8 @@ fn conditions_hold(rule: &SyscallRule, arguments: [u64; 6]) -> bool {
     let mut next = rule.when.len().checked_sub(1).map_or(Next::Holds, Next::Test);
     // Each test leads only to earlier ones, so no path is longer than the list.
     for _ in &rule.when {
-        let Some(test) = (if let Next::Test(position) = next { rule.when.get(position) } else { None })
-        else {
-            break;
-        };
+        let Next::Test(position) = next else { break };
+        let Some(test) = rule.when.get(position) else { break };
         let value = arguments.get(usize::from(test.arg)).map_or(0, |value| value & test.mask);
         let passes = match test.operator {
             Comparison::Equal => value == test.value,

@@ -215,12 +215,11 @@ impl Host {
             rule.effect == Effect::Allow
                 && rule.calls.iter().any(|call| list.split_whitespace().any(|name| name == call))
         };
-        match () {
-            () if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) => Enforcement::Capped(
-                "io_uring and the other calls that would open files past the broker fail all the same"
-                    .to_owned(),
-            ),
-            () => Enforcement::Kernel,
+        if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) {
+            let note = "io_uring and the other calls that would open files past the broker fail all the same";
+            Enforcement::Capped(note.to_owned())
+        } else {
+            Enforcement::Kernel
         }
     }
 
@@ -301,8 +300,10 @@ impl Host {
 /// Returns whether Yama lets the broker read its callers' memory. Without that a seccomp listener is of no
 /// use.
 fn may_read_children() -> bool {
+    const YAMA_SCOPE_CAPABILITY: &str = "2";
+    const YAMA_SCOPE_NO_ATTACH: &str = "3";
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    !["2", "3"].contains(&scope.trim())
+    ![YAMA_SCOPE_CAPABILITY, YAMA_SCOPE_NO_ATTACH].contains(&scope.trim())
 }
 
 /// The rules that a host does not enforce.

@@ -101,7 +101,9 @@ pub fn permissive_rules(places: &Places) -> String {
         .filter_map(|path| Some(quote(path.to_str().filter(|text| !text.contains(aee_plan::is_hidden))?)))
         .collect();
     rules.extend(sockets.iter().map(|socket| format!("allow socket {socket}\n")));
-    rules.extend(Path::new("/dev/nvidiactl").exists().then_some("allow gpu all optional\n"));
+    if Path::new("/dev/nvidiactl").exists() {
+        rules.push_str("allow gpu all optional\n");
+    }
     rules
 }
 
@@ -148,49 +150,23 @@ impl UsedFiles {
 
     /// Adds the file rules to `draft`, leaving out what `base_policy` already allows.
     pub fn write(&self, base_policy: &BasePolicy<'_>, draft: &mut Draft) {
-        let (places, mut planner) = (
-            &base_policy.places,
-            GrantPlanner {
-                used: self,
-                base_policy,
-                groups: BTreeMap::new(),
-                offers: BTreeMap::new(),
-                caches: BTreeSet::new(),
-                empty: BTreeSet::new(),
-                secrets: secrets::places(&base_policy.places.home),
-            },
-        );
-        self.0.iter().for_each(|(path, used)| planner.classify(path, *used));
-        let mut grants = BTreeMap::from_iter(
-            (!base_policy.allows("read \".\"")).then(|| (places.workspace.clone(), Access::READ)),
-        );
-        for (path, access) in planner.groups.iter().flat_map(|(top, members)| widen(top, members, places)) {
-            let known = grants.entry(path).or_default();
-            *known |= access;
+        let places = &base_policy.places;
+        let mut planner = GrantPlanner::new(self, base_policy);
+        for (path, used) in &self.0 {
+            planner.classify(path, *used);
         }
-        let mut lists = BTreeMap::<_, Vec<_>>::new();
-        for (path, access) in &grants {
-            let above = path
-                .ancestors()
-                .skip(1)
-                .filter_map(|above| grants.get(above))
-                .fold(Access::empty(), |all, one| all | *one | Access::READ);
-            let more = if *access == Access::READ { *access } else { *access - Access::READ }
-                - (above - Access::SOCKET);
-            if more != Access::empty() {
-                lists.entry(Vec::from(more).join(", ")).or_default().push(places.spell(path));
-            }
-        }
-        lists.into_iter().rev().for_each(|(actions, paths)| draft.list(&format!("allow {actions}"), paths));
-        draft.list("cache", planner.caches.iter().map(|path| places.spell(path)));
 
-        let (dotenv, is_granted) = (places.workspace.join(".env"), |path: &Path| {
-            path.ancestors().any(|above| grants.contains_key(above))
-        });
+        let grants = planner.grants();
+        write_grants(&grants, places, draft);
+        draft.list("cache", planner.caches.iter().map(|path| places.spell(path)));
+        let is_granted = |path: &Path| path.ancestors().any(|above| grants.contains_key(above));
         draft.list(
             "private",
             planner.empty.iter().filter(|path| !is_granted(path)).map(|path| places.spell(path)),
         );
+
+        // What may hold a secret and lies inside a grant is denied, as is the project's `.env` if it went unused.
+        let dotenv = places.workspace.join(".env");
         let is_shown = |path: &PathBuf| path.exists() && is_granted(path);
         let outside =
             grants.keys().filter(|path| **path != places.workspace).flat_map(|path| secrets::files_in(path));
@@ -206,6 +182,7 @@ impl UsedFiles {
             "deny read",
             hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
         );
+
         if self.0.get(&dotenv).is_some_and(|used| used.access != Access::empty()) {
             draft.offer(
                 "deny read \"./.env\"".to_owned(),
@@ -218,6 +195,27 @@ impl UsedFiles {
         if self.0.keys().any(|path| path.to_string_lossy().starts_with("/dev/nvidia")) {
             draft.rule("allow gpu all".to_owned());
         }
+    }
+}
+
+/// Adds one `allow` rule for each set of rights, and leaves out the rights that a grant above already gives.
+fn write_grants(grants: &BTreeMap<PathBuf, Access>, places: &Places, draft: &mut Draft) {
+    let mut lists = BTreeMap::<_, Vec<_>>::new();
+    for (path, access) in grants {
+        let inherited = path
+            .ancestors()
+            .skip(1)
+            .filter_map(|above| grants.get(above))
+            .fold(Access::empty(), |all, one| all | *one | Access::READ);
+        // The other rights imply reading.
+        let needed = if *access == Access::READ { *access } else { *access - Access::READ };
+        let more = needed - (inherited - Access::SOCKET);
+        if more != Access::empty() {
+            lists.entry(Vec::from(more).join(", ")).or_default().push(places.spell(path));
+        }
+    }
+    for (actions, paths) in lists.into_iter().rev() {
+        draft.list(&format!("allow {actions}"), paths);
     }
 }
 
@@ -242,108 +240,139 @@ struct GrantPlanner<'a> {
     secrets: BTreeSet<PathBuf>,
 }
 
-impl GrantPlanner<'_> {
-    fn classify(&mut self, path: &Path, PathUse { access, is_new, is_link }: PathUse) {
-        let (places, is_ignored) =
-            (&self.base_policy.places, IGNORED_PATHS.iter().any(|idle| path.starts_with(idle)));
-        let allows = |action: &str, path: &Path| {
-            self.base_policy.allows(&format!("{action} {}", quote(&path.to_string_lossy())))
+impl<'a> GrantPlanner<'a> {
+    fn new(used: &'a UsedFiles, base_policy: &'a BasePolicy<'a>) -> Self {
+        Self {
+            used,
+            base_policy,
+            groups: BTreeMap::new(),
+            offers: BTreeMap::new(),
+            caches: BTreeSet::new(),
+            empty: BTreeSet::new(),
+            secrets: secrets::places(&base_policy.places.home),
+        }
+    }
+
+    /// Returns the grants for all that has been classified. The workspace can always be read.
+    fn grants(&self) -> BTreeMap<PathBuf, Access> {
+        let places = &self.base_policy.places;
+        let mut grants = BTreeMap::new();
+        if !self.base_policy.allows("read \".\"") {
+            grants.insert(places.workspace.clone(), Access::READ);
+        }
+        for (path, access) in self.groups.iter().flat_map(|(top, members)| widen(top, members, places)) {
+            *grants.entry(path).or_default() |= access;
+        }
+        grants
+    }
+
+    /// Decides which rule, if any, the use of `path` calls for.
+    fn classify(&mut self, path: &Path, used: PathUse) {
+        let places = &self.base_policy.places;
+        let Some(lacking) = self.lacking_access(path, used.access) else { return };
+        if path.starts_with(&places.workspace) {
+            return self.add(&places.workspace, &places.workspace, lacking - Access::SOCKET);
+        }
+        let mut caches = CACHES.iter().map(|cache| places.home.join(cache));
+        if let Some(cache) = caches.find(|cache| path.starts_with(cache)) {
+            self.caches.insert(cache);
+            return;
+        }
+
+        // Making a file takes a right to the nearest directory that the command did not make.
+        let was_made = |above: &&Path| self.used.0.get(*above).is_some_and(|used| used.is_new);
+        let made = path.ancestors().filter(was_made).last().or(used.is_new.then_some(path));
+        let subject = made.and_then(Path::parent).unwrap_or(path);
+        let is_private =
+            TEMPORARY.iter().any(|own| subject == Path::new(own)) || subject.starts_with(&places.home);
+        let secret_place = path.ancestors().find(|above| self.secrets.contains(*above));
+        let is_repository_around = |above: &&Path| {
+            path.starts_with(above) && !places.home.starts_with(above) && above.join(".git").exists()
         };
-        let each = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET]
+        if let Some(secret) = secret_place.or(Some(path).filter(|path| secrets::is_file(path))) {
+            self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
+        } else if lacking.contains(Access::SOCKET) && made.is_none() {
+            self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");
+        } else if let Some(top) = places.workspace.ancestors().find(is_repository_around) {
+            let why = "the repository above the workspace; better, learn again with --workspace there";
+            self.offer(top, lacking, why);
+        } else if !self.is_shared(subject) {
+            self.classify_unshared(path, subject, used, lacking);
+        } else if let Some(made) = made.filter(|made| is_private && made.exists()) {
+            self.classify_left_behind(made, lacking);
+        } else if used.access != Access::empty() && !(made.is_some() && is_private) {
+            // The sandbox's private home and /tmp accept new files, and the directories above a grant exist
+            // without a rule. Any other use of a shared directory is left to the user.
+            self.offer(subject, lacking, "used, but too wide to grant unasked");
+        }
+    }
+
+    /// Returns the part of `access` that the base policy does not give, or `None` if the use needs no rule.
+    /// The result is empty for a file that was only looked at, and that the base policy does not show.
+    fn lacking_access(&self, path: &Path, access: Access) -> Option<Access> {
+        let allows =
+            |action: &str| self.base_policy.allows(&format!("{action} {}", quote(&path.to_string_lossy())));
+        let lacking = [Access::READ, Access::WRITE, Access::EXEC, Access::SOCKET]
             .into_iter()
-            .filter(|one| access.contains(*one));
-        let lacking =
-            each.filter(|one| !allows(action(*one), path)).fold(Access::empty(), |all, one| all | one);
-        // Whoever lists a directory often looks at each entry, and needs none of them.
+            .filter(|one| access.contains(*one) && !allows(action(*one)))
+            .fold(Access::empty(), |all, one| all | one);
+        // A program that lists a directory often looks at each entry, and needs none of them.
         let is_in_a_list = access == Access::empty()
             && path
                 .parent()
                 .and_then(|above| self.used.0.get(above))
                 .is_some_and(|above| above.access.contains(Access::READ));
-        if is_ignored
+        let needs_no_rule = IGNORED_PATHS.iter().any(|ignored| path.starts_with(ignored))
             || is_in_a_list
             || path == Path::new("/etc")
             || path.starts_with("/dev")
-            || (lacking == Access::empty() && (access != Access::empty() || allows("read", path)))
-        {
-            return;
-        } else if path.starts_with(&places.workspace) {
-            return self.add(&places.workspace, &places.workspace, lacking - Access::SOCKET);
-        } else if let Some(cache) =
-            CACHES.iter().map(|cache| places.home.join(cache)).find(|cache| path.starts_with(cache))
-        {
-            self.caches.insert(cache);
-            return;
-        }
-        // Making a file takes a right to the nearest directory that the command did not make.
-        let was_made = |above: &&Path| self.used.0.get(*above).is_some_and(|used| used.is_new);
-        let made = path.ancestors().filter(was_made).last().or(is_new.then_some(path));
-        let subject = made.and_then(Path::parent).unwrap_or(path);
-        let is_private = |path: &Path| {
-            TEMPORARY.iter().any(|own| path == Path::new(own)) || path.starts_with(&places.home)
-        };
-        let place = path.ancestors().find(|above| self.secrets.contains(*above));
-        if let Some(secret) = place.or(Some(path).filter(|path| secrets::is_file(path))) {
-            return self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
-        } else if lacking.contains(Access::SOCKET) && made.is_none() {
-            return self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");
-        } else if let Some(top) = places.workspace.ancestors().find(|above| {
-            path.starts_with(above) && !places.home.starts_with(above) && above.join(".git").exists()
-        }) {
-            return self.offer(
-                top,
-                lacking,
-                "the repository above the workspace; better, learn again with --workspace there",
-            );
-        } else if let Some(made) =
-            made.filter(|made| self.is_shared(subject) && is_private(subject) && made.exists())
-        {
-            // The file could be made again in the sandbox's private home or /tmp, but would then be lost.
-            let is_hidden =
-                made.strip_prefix(&places.home).is_ok_and(|rest| rest.to_string_lossy().starts_with('.'));
-            match made.starts_with(&places.home) {
-                true if is_hidden => self.caches.extend(made.is_dir().then(|| made.to_owned())),
-                true => self.add(made, made, Access::WRITE | lacking & Access::EXEC),
-                false => self.offer(
-                    made,
-                    Access::WRITE,
-                    "left there; without this rule the sandbox writes to a directory of its own",
-                ),
+            || (lacking == Access::empty() && (access != Access::empty() || allows("read")));
+        (!needs_no_rule).then_some(lacking)
+    }
+
+    /// Classifies a file that the command made and left in a shared directory of the home, or in /tmp. It
+    /// could be made again in the sandbox's private copy of those, but would then be lost.
+    fn classify_left_behind(&mut self, made: &Path, lacking: Access) {
+        match made.strip_prefix(&self.base_policy.places.home) {
+            Ok(rest) if rest.to_string_lossy().starts_with('.') => {
+                if made.is_dir() {
+                    self.caches.insert(made.to_owned());
+                }
             }
-            return;
-        } else if self.is_shared(subject) {
-            // The sandbox's private home and /tmp accept new files, and the directories above a grant exist
-            // without a rule.
-            if access != Access::empty() && !(made.is_some() && is_private(subject)) {
-                self.offer(subject, lacking, "used, but too wide to grant unasked");
+            Ok(_) => self.add(made, made, Access::WRITE | lacking & Access::EXEC),
+            Err(_) => {
+                let why = "left there; without this rule the sandbox writes to a directory of its own";
+                self.offer(made, Access::WRITE, why);
             }
-            return;
         }
+    }
+
+    /// Classifies a path that belongs to one tool or place. `subject` is what a grant would have to cover.
+    fn classify_unshared(&mut self, path: &Path, subject: &Path, used: PathUse, lacking: Access) {
+        let PathUse { access, is_link, .. } = used;
         let Some(top) = subject.ancestors().take_while(|above| !self.is_shared(above)).last() else { return };
-        if lacking.contains(Access::WRITE)
-            && top.parent() == Some(&places.home.join(".cache"))
-            && top.is_dir()
-        {
+        let home = &self.base_policy.places.home;
+        if lacking.contains(Access::WRITE) && top.parent() == Some(&home.join(".cache")) && top.is_dir() {
             self.caches.insert(top.to_owned());
             return;
         }
         let leads_to_more =
             || self.used.0.range(path.to_owned()..).nth(1).is_some_and(|(next, _)| next.starts_with(path));
-        let leads_far = is_link && path.canonicalize().is_ok_and(|real| self.is_shared(&real));
+        let leads_to_shared = is_link && path.canonicalize().is_ok_and(|real| self.is_shared(&real));
         if access == Access::empty() && !is_link && path.is_dir() {
-            self.empty.extend((!leads_to_more()).then(|| path.to_owned()));
-        } else if !leads_far
+            if !leads_to_more() {
+                self.empty.insert(path.to_owned());
+            }
+        } else if !leads_to_shared
             && (access != Access::empty() || !leads_to_more())
             && subject.symlink_metadata().is_ok()
         {
             self.add(top, subject, lacking - Access::SOCKET);
-        } else if lacking.contains(Access::WRITE) {
+        } else if lacking.contains(Access::WRITE)
+            && let Some(above) = subject.parent().filter(|above| above.starts_with(top))
+        {
             // The file was removed, which takes write access to its directory.
-            subject
-                .parent()
-                .filter(|above| above.starts_with(top))
-                .into_iter()
-                .for_each(|above| self.add(top, above, lacking));
+            self.add(top, above, lacking);
         }
     }
 

@@ -16,6 +16,8 @@ use crate::BasePolicy;
 const MAX_PACKAGES: usize = 12;
 const MAX_PATHS: usize = 3;
 const MIN_TOKEN_BYTES: usize = 8;
+/// A path segment of this many hexadecimal digits and dashes is taken for an ID.
+const MIN_ID_BYTES: usize = 16;
 
 /// The connections and requests that the command has made.
 #[derive(Default)]
@@ -64,12 +66,10 @@ impl UsedNetwork {
                     _ => dial,
                 };
                 let by_address = matches!((dial.name, dial.address), (Some(_), Some((_, Scope::Local))));
-                self.connections.extend(
-                    [named]
-                        .into_iter()
-                        .chain(by_address.then_some(Dial { name: None, ..dial }))
-                        .map(|one| one.to_string()),
-                );
+                self.connections.insert(named.to_string());
+                if by_address {
+                    self.connections.insert(Dial { name: None, ..dial }.to_string());
+                }
             }
             Event::Seen(seen) => self.note_request(seen),
             _ => {}
@@ -144,60 +144,48 @@ impl UsedNetwork {
     pub fn write(&self, base_policy: &BasePolicy<'_>, draft: &mut Draft) -> BTreeSet<String> {
         let variable =
             |site: &str| self.credentials.get(site)?.clone().filter(|_| site.starts_with("https:"));
-        let (mut rules, mut advice) = (Vec::new(), Vec::new());
+        let mut rules = Vec::new();
+        let mut advice = Vec::new();
         for ((action, url), ServiceUse { site, modifier, names }) in &self.services {
             let request = format!("{action} \"{url}\"");
-            let is_given = |name: &String| base_policy.allows(&format!("{request} {modifier} {name}"));
-            if if names.is_empty() {
+            let is_allowed = if names.is_empty() {
                 base_policy.allows(&request) || *modifier == "refs"
             } else {
-                names.iter().all(is_given)
-            } {
+                names.iter().all(|name| base_policy.allows(&format!("{request} {modifier} {name}")))
+            };
+            if is_allowed {
                 continue;
             }
-            let hosts: Vec<_> = self
-                .downloads
-                .get(action)
-                .into_iter()
-                .flatten()
-                .filter(|host| *host != site)
-                .map(|host| quote(host))
-                .collect();
-            let files = if hosts.is_empty() { String::new() } else { format!(" files {}", hosts.join(", ")) };
-            let is_listed = !names.is_empty() && (names.len() <= MAX_PACKAGES || *modifier == "refs");
-            let listed = if is_listed {
-                format!(" {modifier} {}", Vec::from_iter(names.iter().cloned()).join(", "))
-            } else {
-                String::new()
-            };
-            advice.extend(
-                (!is_listed && !names.is_empty())
-                    .then(|| format!("allow {request}{files} locked \"./LOCKFILE\"")),
-            );
-            rules.push((format!("allow {request}{files}{listed}"), variable(site)));
+            let mut rule = format!("allow {request}{}", self.files_clause(action, site));
+            if names.len() > MAX_PACKAGES && *modifier != "refs" {
+                advice.push(format!("{rule} locked \"./LOCKFILE\""));
+            } else if !names.is_empty() {
+                rule += &format!(" {modifier} {}", Vec::from_iter(names.iter().cloned()).join(", "));
+            }
+            rules.push((rule, variable(site)));
         }
         for ((site, method), paths) in &self.paths {
             let mut urls = urls(site, paths);
             urls.retain(|url| !base_policy.allows(&format!("http {method} {url}")));
-            rules.extend(
-                (!urls.is_empty())
-                    .then(|| (format!("allow http {method} {}", urls.join(", ")), variable(site))),
-            );
+            if !urls.is_empty() {
+                rules.push((format!("allow http {method} {}", urls.join(", ")), variable(site)));
+            }
         }
         let secrets: BTreeSet<_> = rules.iter().filter_map(|(_, variable)| variable.clone()).collect();
-        secrets.iter().for_each(|variable| {
-            draft.rule(format!("secret {} = env {}", variable.to_lowercase(), quote(variable)))
-        });
+        for variable in &secrets {
+            draft.rule(format!("secret {} = env {}", variable.to_lowercase(), quote(variable)));
+        }
         for (rule, variable) in rules {
             draft.rule(
                 rule + &variable.map(|name| format!(" with {}", name.to_lowercase())).unwrap_or_default(),
             );
         }
-        self.connections
-            .iter()
-            .filter(|request| !base_policy.allows(request))
-            .for_each(|request| draft.rule(format!("allow {request}")));
-        advice.into_iter().for_each(|line| draft.offer(line, "narrower, if the project has a lockfile"));
+        for request in self.connections.iter().filter(|request| !base_policy.allows(request)) {
+            draft.rule(format!("allow {request}"));
+        }
+        for line in advice {
+            draft.offer(line, "narrower, if the project has a lockfile");
+        }
         for site in self.credentials.keys().filter(|site| variable(site).is_none()) {
             draft.offer(
                 "secret NAME = file \"PATH\"".to_owned(),
@@ -205,6 +193,13 @@ impl UsedNetwork {
             );
         }
         secrets
+    }
+
+    /// Returns the `files` clause that names a registry's download hosts, or nothing if `site` is the only one.
+    fn files_clause(&self, action: &str, site: &str) -> String {
+        let hosts = self.downloads.get(action).into_iter().flatten();
+        let hosts: Vec<_> = hosts.filter(|host| *host != site).map(|host| quote(host)).collect();
+        if hosts.is_empty() { String::new() } else { format!(" files {}", hosts.join(", ")) }
     }
 }
 
@@ -216,14 +211,17 @@ fn with_localhost(url: &str) -> String {
 /// Returns `*` for a path segment that is odd or looks like an ID, since it is likely to differ next time.
 fn segment_pattern(name: &str) -> String {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~@:+=,".contains(&byte));
-    let is_id = name.len() >= 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+    let is_id =
+        name.len() >= MIN_ID_BYTES && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
     if is_plain && !is_id { name } else { "*" }.to_owned()
 }
 
 /// Returns quoted URLs that cover `paths`. Many paths with one first segment become a single wildcard.
 fn urls(site: &str, paths: &BTreeSet<Vec<String>>) -> Vec<String> {
     let mut by_first = BTreeMap::<_, Vec<_>>::new();
-    paths.iter().for_each(|path| by_first.entry(path.first()).or_default().push(path));
+    for path in paths {
+        by_first.entry(path.first()).or_default().push(path);
+    }
     let url = |path: &[String]| format!("\"{site}/{}\"", path.join("/"));
     let widen = |paths: Vec<&Vec<String>>| {
         let Some(first) = paths.first().filter(|_| paths.len() > MAX_PATHS) else {

@@ -60,7 +60,8 @@ impl Unkept {
 /// `path`.
 fn collect(held: &Path, path: &Path, steps: &[MountStep], found: &mut BTreeSet<PathBuf>) {
     for entry in std::fs::read_dir(held).into_iter().flatten().flatten() {
-        let (Ok(kind), path) = (entry.file_type(), path.join(entry.file_name())) else { continue };
+        let Ok(kind) = entry.file_type() else { continue };
+        let path = path.join(entry.file_name());
         let next_step = steps.get(steps.partition_point(|step| step.path < path));
         match next_step.filter(|step| step.path.starts_with(&path)) {
             Some(step) if step.path != path && kind.is_dir() => collect(&entry.path(), &path, steps, found),

@@ -72,7 +72,8 @@ impl RequestFilter {
             }
             (Request, _) => return,
             (RequestEnd, _) => {
-                (self.state, self.held) = (Escape, vec![ESC]);
+                self.state = Escape;
+                self.held = vec![ESC];
                 return self.advance(byte, output);
             }
             (Text | Escape, ESC) => Escape,
@@ -94,7 +95,8 @@ impl RequestFilter {
             (Clipboard, _) if ![BEL, CAN, SUB, ESC].contains(&byte) => Clipboard,
             _ => {
                 output.append(&mut self.held);
-                (self.state, self.has_overflowed) = (Text, false);
+                self.state = Text;
+                self.has_overflowed = false;
                 return self.pass(&[byte], output);
             }
         };
@@ -128,7 +130,8 @@ impl ReplyFilter {
             if self.in_reply {
                 // Enter and Ctrl-C end a reply too, so that one that is cut short does not swallow the
                 // keyboard.
-                (self.in_reply, self.in_terminator) = (byte.is_ascii_graphic(), byte == ESC);
+                self.in_reply = byte.is_ascii_graphic();
+                self.in_terminator = byte == ESC;
             } else if !(in_terminator && byte == b'\\') {
                 self.pass_key(byte, input);
             }

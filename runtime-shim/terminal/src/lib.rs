@@ -28,6 +28,13 @@ use aee_output::{wait_for_writer, write_all};
 
 /// The relay checks this often whether it should take the keyboard.
 const TICK: Duration = Duration::from_millis(50);
+/// The size of the kernel's input buffer for a terminal, and so of the longest line.
+const N_TTY_BUF_SIZE: usize = 4096;
+const OUTPUT_BUFFER_BYTES: usize = 16 << 10;
+const MAX_TYPEAHEAD_LINES: usize = 64;
+/// `wait_for_output` checks this many times, at this interval, whether the output has been read.
+const OUTPUT_CHECKS: usize = 20;
+const OUTPUT_CHECK_EVERY: Duration = Duration::from_millis(5);
 
 /// Returns the standard stream on which the caller's terminal shows output.
 fn screen() -> Option<BorrowedFd<'static>> {
@@ -36,7 +43,8 @@ fn screen() -> Option<BorrowedFd<'static>> {
 
 /// Describes the pseudoterminal to make inside, if any standard stream is a terminal.
 pub fn describe() -> Option<aee_confine::Terminal> {
-    let (screen, streams) = (screen()?, [stdin(), stdout(), stderr()].map(|stream| stream.is_terminal()));
+    let screen = screen()?;
+    let streams = [stdin(), stdout(), stderr()].map(|stream| stream.is_terminal());
     let mut modes = tcgetattr(screen).ok()?;
     if !matches!(streams, [true, true, _]) {
         // Others write to the caller's terminal too, so that one keeps translating line ends.
@@ -86,23 +94,20 @@ impl Relay {
             fd.is_terminal() && fcntl_getfl(fd).is_ok_and(|flags| flags & OFlags::ACCMODE != OFlags::WRONLY)
         };
         let keyboard = [stdin(), stderr(), stdout()].into_iter().find(readable);
-        let (keyboard, has_input) = (keyboard.unwrap_or(stdin()), keyboard.is_some());
-        let (is_exclusive, initial_modes) =
-            (matches!(terminal.streams, [true, true, _]), terminal.modes.clone());
-        let (saved_modes, unread_since, pending_input, last_input) = Default::default();
+        let is_exclusive = matches!(terminal.streams, [true, true, _]);
         let mut relay = Self {
             master,
             output_done,
             replies: ReplyFilter::default(),
-            has_input,
+            keyboard: keyboard.unwrap_or(stdin()),
+            has_input: keyboard.is_some(),
             is_exclusive,
             wants_keyboard: is_exclusive,
-            initial_modes,
-            saved_modes,
-            unread_since,
-            pending_input,
-            last_input,
-            keyboard,
+            initial_modes: terminal.modes.clone(),
+            saved_modes: None,
+            unread_since: None,
+            pending_input: Vec::new(),
+            last_input: Vec::new(),
         };
         relay.take_keyboard();
         Ok(relay)
@@ -137,7 +142,7 @@ impl Relay {
             return self.take_keyboard();
         }
         if self.pending_input.is_empty() {
-            let mut buffer = [0; 4096];
+            let mut buffer = [0; N_TTY_BUF_SIZE];
             match read(self.keyboard, &mut buffer) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Ok(0) | Err(_) => self.has_input = false,
@@ -183,12 +188,12 @@ impl Relay {
     /// Reads the lines that were typed ahead while the terminal is still in canonical mode. Raw mode would
     /// turn a Ctrl-D among them into a NUL.
     fn keep_typeahead(&mut self, modes: &Termios) {
-        let mut line = [0; 4096];
+        let mut line = [0; N_TTY_BUF_SIZE];
         let keyboard = self.keyboard;
         let waiting = || {
             poll(&mut [PollFd::from_borrowed_fd(keyboard, PollFlags::IN)], Some(&Default::default())) == Ok(1)
         };
-        for _ in 0..64 {
+        for _ in 0..MAX_TYPEAHEAD_LINES {
             match waiting().then(|| read(self.keyboard, &mut line)) {
                 Some(Ok(0)) => self.pending_input.push(modes.special_codes[SpecialCodeIndex::VEOF]),
                 Some(Ok(length)) => {
@@ -210,8 +215,8 @@ impl Relay {
     /// Waits briefly for the command's last output, such as what a full-screen program prints before it
     /// stops.
     pub fn wait_for_output(&self) {
-        for _ in 0..20 {
-            std::thread::sleep(Duration::from_millis(5));
+        for _ in 0..OUTPUT_CHECKS {
+            std::thread::sleep(OUTPUT_CHECK_EVERY);
             if ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0) {
                 return;
             }
@@ -251,9 +256,12 @@ fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
 
 /// Copies the command's output to the caller's terminal, and at its end undoes the modes that it left set.
 fn copy_output(master: &OwnedFd) {
-    let (screen, mut buffer) = (screen().unwrap_or(stderr()), vec![0; 16 << 10]);
-    let (mut requests, mut modes) = (RequestFilter::default(), ScreenModes::default());
-    let (mut output, mut has_complained) = (Vec::new(), false);
+    let screen = screen().unwrap_or(stderr());
+    let mut buffer = vec![0; OUTPUT_BUFFER_BYTES];
+    let mut requests = RequestFilter::default();
+    let mut modes = ScreenModes::default();
+    let mut output = Vec::new();
+    let mut has_complained = false;
     loop {
         output.clear();
         match read(master, buffer.as_mut_slice()) {

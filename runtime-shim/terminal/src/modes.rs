@@ -14,6 +14,11 @@ const USUALLY_OFF: [u16; 19] =
 /// DEC private modes that start on: wrapping, and the visible cursor.
 const USUALLY_ON: [u16; 2] = [7, 25];
 
+/// The number of the ANSI mode IRM.
+const INSERT_MODE: u16 = 4;
+/// The number of xterm's key modifier option `modifyOtherKeys`.
+const MODIFY_OTHER_KEYS: u16 = 4;
+
 const KEYPAD_OFF: &str = "\x1b>";
 const ASCII_CHARACTERS: &str = "\x1b(B";
 const PLAIN_TEXT: &str = "\x1b[0m";
@@ -114,11 +119,13 @@ impl Perform for ModeChanges {
                     self.set_private(mode, action == 'h');
                 }
             }
-            (b"", 'h' | 'l') if first == 4 => self.note(INSERT_OFF, action == 'h'),
+            (b"", 'h' | 'l') if first == INSERT_MODE => self.note(INSERT_OFF, action == 'h'),
             (b"", 'm') => self.note(PLAIN_TEXT, numbers().any(|number| number != 0)),
             (b"", 'r') => self.note(WHOLE_SCREEN_SCROLLS, first != 0),
             (b" ", 'q') => self.note(USUAL_CURSOR, first != 0),
-            (b">", 'm') if first == 4 => self.note(OTHER_KEYS_OFF, numbers().nth(1).unwrap_or(0) != 0),
+            (b">", 'm') if first == MODIFY_OTHER_KEYS => {
+                self.note(OTHER_KEYS_OFF, numbers().nth(1).unwrap_or(0) != 0)
+            }
             (b"=", 'u') => self.note(KITTY_KEYS_OFF, first != 0),
             (b">", 'u') => *self.pushed() = self.pushed().saturating_add(1),
             (b"<", 'u') => *self.pushed() = self.pushed().saturating_sub(first.max(1)),

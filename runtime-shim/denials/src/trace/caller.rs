@@ -37,7 +37,8 @@ pub fn read_path(
     PathArgument { path, has_dirfd, usage }: PathArgument,
 ) -> Option<NamedPath> {
     let argument = |position: usize| call.arguments.get(position).copied();
-    let (memory, mut bytes) = (File::open(format!("{thread}/mem")).ok()?, [0; PATH_MAX]);
+    let memory = File::open(format!("{thread}/mem")).ok()?;
+    let mut bytes = [0; PATH_MAX];
     let length = memory.read_at(&mut bytes, argument(path)?).ok()?;
     let bytes = bytes.get(..length)?;
     let (bytes, (need, follows_links)) = match usage {
@@ -45,7 +46,8 @@ pub fn read_path(
         PathUsage::Name(need) => (bytes, (need, false)),
         PathUsage::Open => (bytes, need_of_open(argument(path + 1)?)),
         PathUsage::OpenHow => {
-            let mut flags = [0; 8];
+            // The flags are the first field of `struct open_how`.
+            let mut flags = [0; size_of::<u64>()];
             memory.read_exact_at(&mut flags, argument(path + 1)?).ok()?;
             (bytes, need_of_open(u64::from_ne_bytes(flags)))
         }
@@ -101,9 +103,13 @@ pub fn resolve(
     let mut remaining = names(path);
     while let Some(name) = remaining.pop() {
         match Path::new(&name).components().next()? {
-            Component::RootDir => (resolved.path, resolved.missing) = ("/".into(), 0),
+            Component::RootDir => {
+                resolved.path = "/".into();
+                resolved.missing = 0;
+            }
             Component::ParentDir => {
-                (_, resolved.missing) = (resolved.path.pop(), resolved.missing.saturating_sub(1))
+                resolved.path.pop();
+                resolved.missing = resolved.missing.saturating_sub(1);
             }
             Component::CurDir | Component::Prefix(_) => {}
             Component::Normal(name) if resolved.path == Path::new("/proc") && is_process(name) => {

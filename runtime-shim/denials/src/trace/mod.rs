@@ -25,6 +25,8 @@ use crate::command;
 use crate::learner::{CallLearner, FileNeed, FileUse};
 use crate::reporter::DenialReporter;
 
+const ANY_EXECUTE_BIT: u32 = Mode::XUSR.union(Mode::XGRP).union(Mode::XOTH).bits();
+
 /// Works out, for each observed call, whether the sandbox's mounts or grants will make it fail.
 pub struct Tracer {
     view: Arc<View>,
@@ -93,9 +95,9 @@ impl Tracer {
                 .filter(|_| named.need == FileNeed::Exec)
                 .and_then(|path| command::shebang_line(&path));
             let interpreter = script.and_then(|line| line.split_whitespace().next().map(PathBuf::from));
-            interpreter
-                .filter(|path| path.is_absolute())
-                .and_then(|path| self.observe_path(&NamedPath { path, ..named }));
+            if let Some(path) = interpreter.filter(|path| path.is_absolute()) {
+                self.observe_path(&NamedPath { path, ..named });
+            }
         }
         true
     }
@@ -105,8 +107,8 @@ impl Tracer {
     fn observe_path(&mut self, named: &NamedPath) -> Option<PathBuf> {
         let ResolvedPath { path, links, missing } =
             caller::resolve((self.root.as_ref()?, self.table.as_ref()), named)?;
-        let (creates, on_host) =
-            (matches!(named.need, FileNeed::Create | FileNeed::Make), path.symlink_metadata().ok());
+        let creates = matches!(named.need, FileNeed::Create | FileNeed::Make);
+        let on_host = path.symlink_metadata().ok();
         let private_access = path.ancestors().find_map(|above| self.mounts.get(above)).copied().flatten();
         let need = match (named.need, &on_host) {
             (FileNeed::Make, _) if missing == 0 => return None,
@@ -114,7 +116,7 @@ impl Tracer {
             (FileNeed::Make, Some(_)) => FileNeed::Write,
             // A shell looks for a program before it starts it.
             (FileNeed::Look, Some(file))
-                if missing > 0 && file.is_file() && file.permissions().mode() & 0o111 != 0 =>
+                if missing > 0 && file.is_file() && file.permissions().mode() & ANY_EXECUTE_BIT != 0 =>
             {
                 FileNeed::Exec
             }
@@ -134,19 +136,15 @@ impl Tracer {
         } else {
             path.parent()?
         };
-        let wanted = match need {
-            FileNeed::Look | FileNeed::Read => rustix::fs::Access::READ_OK,
-            FileNeed::Exec => rustix::fs::Access::EXEC_OK,
-            _ => rustix::fs::Access::WRITE_OK,
-        };
-        rustix::fs::access(subject, wanted).ok().filter(|()| on_host.is_some() || creates)?;
+
+        rustix::fs::access(subject, permission_for(need)).ok().filter(|()| on_host.is_some() || creates)?;
         let is_granted = self.view.access(&path).contains(access);
         let hidden_link =
             links.iter().find(|link| missing > creates.into() && is_granted && !self.view.shows_link(link));
         if hidden_link.is_none() && (is_granted || (need == FileNeed::Look && missing == 0)) {
-            self.learner.iter().for_each(|learner| {
-                learner.file(FileUse { path: &path, links: &links, need, is_new: on_host.is_none() })
-            });
+            if let Some(learner) = &self.learner {
+                learner.file(FileUse { path: &path, links: &links, need, is_new: on_host.is_none() });
+            }
             return Some(path);
         }
         // The broker reports its own denials, and may yet allow this access.
@@ -162,10 +160,21 @@ impl Tracer {
         let is_linked = missing > 0 && links.iter().any(|link| !self.view.shows_link(link));
         let grant =
             as_named.filter(|path| is_linked && !path.iter().any(|name| name == "..")).unwrap_or(subject);
-        let can_be_written =
-            |path: &&Path| path.to_str().is_some_and(|text| !text.contains(aee_plan::is_hidden));
-        let grant = grant.ancestors().find(can_be_written)?;
-        self.denials.report_kernel_denial(shown, access, grant);
+        self.denials.report_kernel_denial(shown, access, nearest_spellable(grant)?);
         None
     }
+}
+
+/// Returns the file permission that `need` takes, with or without a sandbox.
+fn permission_for(need: FileNeed) -> rustix::fs::Access {
+    match need {
+        FileNeed::Look | FileNeed::Read => rustix::fs::Access::READ_OK,
+        FileNeed::Exec => rustix::fs::Access::EXEC_OK,
+        _ => rustix::fs::Access::WRITE_OK,
+    }
+}
+
+/// Returns `path` or its nearest ancestor that a policy can spell: in UTF-8, with no invisible character.
+fn nearest_spellable(path: &Path) -> Option<&Path> {
+    path.ancestors().find(|path| path.to_str().is_some_and(|text| !text.contains(aee_plan::is_hidden)))
 }

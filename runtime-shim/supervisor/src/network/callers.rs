@@ -39,21 +39,22 @@ impl NamedPrograms {
         let mut programs = BTreeMap::new();
         for (origin, name) in lists.flat_map(|(origin, names)| names.iter().map(move |name| (origin, name))) {
             programs.entry(name.clone()).or_insert_with(|| {
-                let (written, mut start) = (programs::anchored(name, places), [0; 2]);
+                let written = programs::anchored(name, places);
                 let found = programs::find(&written, path);
-                let problem = match found
-                    .as_ref()
-                    .map(|found| std::fs::File::open(found).and_then(|mut file| file.read_exact(&mut start)))
-                {
+                let problem = match &found {
                     None if written.is_relative() => Some("is not on the sandbox's PATH; write its path"),
-                    Some(Ok(())) if &start == b"#!" => {
+                    Some(found) if is_script(found) => {
                         Some("is a script, whose connections are made by its interpreter; name that")
                     }
                     _ => None,
                 };
-                notices.extend(problem.map(|problem| {
-                    format!("{}: by {} matches nothing, since it {problem}", origin.rule, quote(name))
-                }));
+                if let Some(problem) = problem {
+                    notices.push(format!(
+                        "{}: by {} matches nothing, since it {problem}",
+                        origin.rule,
+                        quote(name)
+                    ));
+                }
                 found.or(written.is_absolute().then_some(written)).unwrap_or_default()
             });
         }
@@ -124,6 +125,11 @@ impl CallerFinder {
         Some(Caller { executable, known_as: named.map(|(name, _)| name.clone()).collect() })
             .filter(|_| !files.is_empty())
     }
+}
+
+fn is_script(path: &Path) -> bool {
+    let mut start = [0; 2];
+    std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && &start == b"#!"
 }
 
 /// Returns a file's device and inode.

@@ -82,8 +82,8 @@ impl RunningEbpf {
         network: &Network,
         recorder: Arc<Recorder>,
     ) -> io::Result<Self> {
-        let ((stop_reader, stop_writer), origins) =
-            (io::pipe()?, Arc::new(Mutex::new(RuleOrigins::new(network))));
+        let (stop_reader, stop_writer) = io::pipe()?;
+        let origins = Arc::new(Mutex::new(RuleOrigins::new(network)));
         let known = Arc::clone(&origins);
         let thread = std::thread::Builder::new()
             .name("ebpf-log".into())
@@ -95,7 +95,9 @@ impl RunningEbpf {
     /// longer allow.
     pub fn switch(&mut self, maps: Maps, network: &Network, init: Pid) -> Result<(), aee_direct::Error> {
         self.rules.switch()?;
-        self.origins.lock().into_iter().for_each(|mut origins| *origins = RuleOrigins::new(network));
+        if let Ok(mut origins) = self.origins.lock() {
+            *origins = RuleOrigins::new(network);
+        }
         let old = std::mem::replace(&mut self.maps, maps);
         // The programs drop such a connection's packets from here on. A reset also tells both of its ends.
         for stream in tcp_sockets(init) {
@@ -122,8 +124,8 @@ impl RunningEbpf {
 /// Returns a duplicate of each TCP socket that a process of the sandbox holds.
 fn tcp_sockets(init: Pid) -> impl Iterator<Item = TcpStream> {
     let of_process = |pid| {
-        let (handle, files) =
-            (pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?, Process::new(pid).ok()?.fd().ok()?);
+        let handle = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+        let files = Process::new(pid).ok()?.fd().ok()?;
         let sockets = files.flatten().filter(|file| matches!(file.target, FDTarget::Socket(_)));
         Some(sockets.filter_map(move |file| pidfd_getfd(&handle, file.fd, PidfdGetfdFlags::empty()).ok()))
     };
@@ -140,7 +142,25 @@ fn log_events(
     origins: &Mutex<RuleOrigins>,
     recorder: &Recorder,
 ) {
-    let log = |event, RuleOrigins { table, listening }: &RuleOrigins| match event {
+    loop {
+        let mut polled = [PollFd::new(stop_reader, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
+        let is_last =
+            rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err() || !polled[0].revents().is_empty();
+        while let Some(event) = events.next() {
+            if !origins.lock().is_ok_and(|origins| log_event(event, &origins, recorder)) {
+                events.close();
+            }
+        }
+        if is_last {
+            return;
+        }
+        std::thread::sleep(BATCH_TIME);
+    }
+}
+
+/// Returns false if the event had to be recorded and could not be.
+fn log_event(event: Event, RuleOrigins { table, listening }: &RuleOrigins, recorder: &Recorder) -> bool {
+    match event {
         Event::Outward { protocol, target, allowed } => {
             let dial = dial(protocol, target);
             let verdict = Some(table.decide(dial)).filter(|verdict| verdict.is_allowed() == allowed);
@@ -181,20 +201,6 @@ fn log_events(
                 message: &message,
             })
         }
-    };
-    loop {
-        let mut polled = [PollFd::new(stop_reader, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
-        let last =
-            rustix::io::retry_on_intr(|| poll(&mut polled, None)).is_err() || !polled[0].revents().is_empty();
-        while let Some(event) = events.next() {
-            if !origins.lock().is_ok_and(|origins| log(event, &origins)) {
-                events.close();
-            }
-        }
-        if last {
-            return;
-        }
-        std::thread::sleep(BATCH_TIME);
     }
 }
 

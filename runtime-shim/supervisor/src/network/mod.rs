@@ -80,7 +80,9 @@ impl GatewaySetup {
     pub fn open_for_landlock_only(&mut self, network: &aee_plan::Network) -> io::Result<Arc<Routes>> {
         let (routes, (tcp, udp, dns)) = Routes::open(network.host_loopback())?;
         let routes = Arc::new(routes);
-        (self.sockets.tcp, self.sockets.udp, self.sockets.dns) = (vec![tcp], vec![udp], vec![dns]);
+        self.sockets.tcp = vec![tcp];
+        self.sockets.udp = vec![udp];
+        self.sockets.dns = vec![dns];
         self.redirection = Redirection::Broker(Arc::clone(&routes));
         Ok(routes)
     }
@@ -95,13 +97,15 @@ impl GatewaySetup {
     pub fn start(
         self,
         plan: &Plan,
-        (pid, init): (Pid, Channel),
+        pid: Pid,
+        init: Channel,
         recorder: Arc<Recorder>,
     ) -> io::Result<RunningGateway> {
         raise_descriptor_limit();
         let tcp = self.sockets.tcp.iter().map(|socket| Ok((Protocol::Tcp, socket.local_addr()?)));
         let udp = self.sockets.udp.iter().map(|socket| Ok((Protocol::Udp, socket.local_addr()?)));
-        let (addresses, inspects) = (tcp.chain(udp).collect::<io::Result<_>>()?, self.inspection.is_some());
+        let addresses = tcp.chain(udp).collect::<io::Result<_>>()?;
+        let inspects = self.inspection.is_some();
         let callers = Mutex::new(self.programs.into_finder(pid));
         let link = Arc::new(GatewayLink {
             redirection: self.redirection,

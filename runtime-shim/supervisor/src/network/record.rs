@@ -10,9 +10,12 @@ use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
 use aee_gateway::{Approvals, Event, Judged, Question};
 use aee_history::History;
 use aee_output::{Notices, say};
-use aee_plan::{Dial, Effect, Network, Origin, Protocol, Resource, Scope, Verdict, WebRule, quote};
+use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
 
 use crate::options::{Learner, Options};
+
+const SSH_PORT: u16 = 22;
+const HTTPS_PORT: u16 = 443;
 
 /// Receives the events of the gateway, the MCP relay and the eBPF programs.
 pub struct Recorder {
@@ -22,7 +25,8 @@ pub struct Recorder {
     pub is_rehearsal: bool,
     pub best_effort: bool,
     /// These make sure that `limit upload` and `limit tokens` are each reported once.
-    over_limit: [Once; 2],
+    upload_limit_notice: Once,
+    token_limit_notice: Once,
     /// The rules that a denial may point to in place of a `connect` rule: the allows for git, and those for a
     /// registry that name no download host.
     narrower_rules: Mutex<Vec<WebRule>>,
@@ -35,22 +39,19 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>) -> Self {
-        let (is_rehearsal, learner, name) =
-            (options.probe.is_some(), options.learner.clone(), name.to_owned());
-        let notices = if is_rehearsal { Notices::silent() } else { Notices::default() };
-        let (narrower_rules, approvals, over_limit) =
-            (Mutex::default(), Arc::default(), [Once::new(), Once::new()]);
+        let is_rehearsal = options.probe.is_some();
         let recorder = Self {
             audit,
-            notices,
+            notices: if is_rehearsal { Notices::silent() } else { Notices::default() },
             is_rehearsal,
             best_effort: options.best_effort,
-            over_limit,
-            narrower_rules,
-            approvals,
-            learner,
+            upload_limit_notice: Once::new(),
+            token_limit_notice: Once::new(),
+            narrower_rules: Mutex::default(),
+            approvals: Arc::default(),
+            learner: options.learner.clone(),
             history,
-            name,
+            name: name.to_owned(),
         };
         recorder.set_rules(&options.plan.network);
         recorder
@@ -80,114 +81,113 @@ impl Recorder {
 
     /// Records an event, and tells the user if it is a denial.
     pub fn record(&self, event: &Event<'_>) -> bool {
-        self.learner.iter().for_each(|learner| learner.network(event));
-        let (dial, rule, refusal) = match *event {
-            Event::Seen(_) => return true,
+        if let Some(learner) = &self.learner {
+            learner.network(event);
+        }
+        match *event {
+            Event::Seen(_) => true,
             Event::Branches(repository, commits) => {
-                return self.update_history(|history| history.offered(repository, commits));
+                self.update_history(|history| history.offered(repository, commits))
             }
-            Event::Pushing(commits) => return self.update_history(|history| history.pushing(commits)),
-            Event::Held(id, Question { request, rule, .. }) => {
-                let name = &self.name;
-                let message = format!(
-                    "{request} waits for approval, by {rule}; within a minute, answer with `reject` or: aee-shim approve {name} {id}"
-                );
-                let decision = Decision {
-                    action: Action::Observed,
-                    request: request.clone(),
-                    rule: Some(rule),
-                    message: &message,
-                };
-                let recorded = self.audit.control(ControlActivity::Ask, &decision, Some(id));
-                recorded.then(|| self.notices.say(message));
-                return recorded;
-            }
-            Event::Withdrawn(id, Question { request, rule, .. }) => {
-                let message = &format!("denied {request}: it was withdrawn while it waited for approval");
-                let decision =
-                    Decision { action: Action::Denied, request: request.clone(), rule: Some(rule), message };
-                return self.audit.control(ControlActivity::Withdraw, &decision, Some(id));
-            }
+            Event::Pushing(commits) => self.update_history(|history| history.pushing(commits)),
+            Event::Held(id, question) => self.record_held(id, question),
+            Event::Withdrawn(id, question) => self.record_withdrawn(id, question),
+            Event::Decided(dial, verdict) => self.record_verdict(dial, verdict),
             Event::Unapproved(dial, origin, why) => {
-                (dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")))
+                self.record_connection(dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")))
+            }
+            Event::WrongServerName(dial, asked) => {
+                self.record_connection(dial, None, Some(server_name_denial(dial, asked)))
+            }
+            Event::Refused(dial, why) => {
+                self.refuse(dial.to_string(), &format!(": {why}"), |audit, decision| {
+                    audit.outbound(decision, dial)
+                })
             }
             Event::Inbound { port, peer, origin } => {
-                let decision = Decision {
-                    action: Action::Allowed,
-                    request: format!("listen {port}"),
-                    rule: Some(origin),
-                    message: "allowed",
-                };
-                return self.audit.inbound(&decision, peer, port);
+                let decision = decision(format!("listen {port}"), Some(origin), None);
+                self.audit.inbound(&decision, peer, port)
+            }
+            Event::Request(Judged { dial, method, url, request, rule, refusal, quiet, secret }) => self
+                .record_inspected(request, rule, refusal, quiet, |decision| {
+                    self.audit.request(decision, InspectedRequest { dial, method, url, secret })
+                }),
+            Event::Message { server, request, rule, refusal } => {
+                self.record_inspected(request, rule, refusal, false, |decision| {
+                    self.audit.message(decision, server)
+                })
             }
             Event::Unreachable(dial, error) => {
                 self.notices.say(format!("{dial} is permitted, but failed outside the sandbox: {error}"));
-                return true;
+                true
             }
             Event::Notice(ref text) => {
                 self.notices.say(text.clone());
-                return true;
-            }
-            Event::Refused(dial, why) => {
-                return self.refuse(dial.to_string(), &format!(": {why}"), |audit, decision| {
-                    audit.outbound(decision, dial)
-                });
-            }
-            Event::Request(Judged { dial, method, url, request, rule, refusal, quiet, secret }) => {
-                return self.record_inspected(request, rule, refusal, quiet, |decision| {
-                    self.audit.request(decision, InspectedRequest { dial, method, url, secret })
-                });
-            }
-            Event::Message { server, request, rule, refusal } => {
-                return self.record_inspected(request, rule, refusal, false, |decision| {
-                    self.audit.message(decision, server)
-                });
+                true
             }
             Event::OverLimit(quota, origin) => {
-                let message =
-                    format!("reached `{}` at {origin}; what would pass it is not sent", quota.statement());
-                let [upload, tokens] = &self.over_limit;
-                if quota.resource == Resource::Tokens { tokens } else { upload }.call_once(|| {
-                    self.audit.restraint(&Decision {
-                        action: Action::Denied,
-                        request: quota.statement(),
-                        rule: Some(origin),
-                        message: &message,
-                    });
-                    say(&message);
-                });
-                return true;
+                self.report_limit(quota, origin);
+                true
             }
-            Event::Decided(dial, Verdict::Allowed(origin)) => (dial, Some(origin), None),
-            Event::Decided(dial, Verdict::Denied(origin)) => {
-                (dial, Some(origin), Some(format!("denied {dial}{} by {origin}", address_and_program(dial))))
-            }
-            Event::Decided(dial, Verdict::Default) => {
-                (dial, None, Some(default_denial(dial, self.narrower_hint(dial))))
-            }
-            Event::WrongServerName(dial, Some(asked)) => (
-                dial,
-                None,
-                Some(format!(
-                    "denied {dial}: its TLS server name is {}; connect to that name instead",
-                    quote(asked)
-                )),
-            ),
-            Event::WrongServerName(dial, None) => (
-                dial,
-                None,
-                Some(format!("denied {dial}: it opens with TLS, and the server name cannot be read")),
-            ),
-        };
-        let action = if refusal.is_some() { Action::Denied } else { Action::Allowed };
+        }
+    }
+
+    /// Records that a request has begun to wait for approval, and tells the user how to answer.
+    fn record_held(&self, id: u64, Question { request, rule, .. }: &Question) -> bool {
+        let name = &self.name;
+        let message = format!(
+            "{request} waits for approval, by {rule}; within a minute, answer with `reject` or: aee-shim approve {name} {id}"
+        );
         let decision = Decision {
-            action,
-            request: dial.to_string(),
-            rule,
-            message: refusal.as_deref().unwrap_or("allowed"),
+            action: Action::Observed,
+            request: request.clone(),
+            rule: Some(rule),
+            message: &message,
         };
-        let recorded = self.audit.outbound(&decision, dial);
-        refusal.into_iter().for_each(|refusal| self.notices.say(refusal));
+        let recorded = self.audit.control(ControlActivity::Ask, &decision, Some(id));
+        if recorded {
+            self.notices.say(message);
+        }
+        recorded
+    }
+
+    fn record_withdrawn(&self, id: u64, Question { request, rule, .. }: &Question) -> bool {
+        let message = format!("denied {request}: it was withdrawn while it waited for approval");
+        let decision = decision(request.clone(), Some(rule), Some(&message));
+        self.audit.control(ControlActivity::Withdraw, &decision, Some(id))
+    }
+
+    /// Reports that `limit upload` or `limit tokens` was reached, the first time that each is.
+    fn report_limit(&self, quota: Quota, origin: &Origin) {
+        let message = format!("reached `{}` at {origin}; what would pass it is not sent", quota.statement());
+        let notice = if quota.resource == Resource::Tokens {
+            &self.token_limit_notice
+        } else {
+            &self.upload_limit_notice
+        };
+        notice.call_once(|| {
+            self.audit.restraint(&decision(quota.statement(), Some(origin), Some(&message)));
+            say(&message);
+        });
+    }
+
+    fn record_verdict(&self, dial: Dial<'_>, verdict: Verdict<'_>) -> bool {
+        let (rule, refusal) = match verdict {
+            Verdict::Allowed(origin) => (Some(origin), None),
+            Verdict::Denied(origin) => {
+                (Some(origin), Some(format!("denied {dial}{} by {origin}", address_and_program(dial))))
+            }
+            Verdict::Default => (None, Some(default_denial(dial, self.narrower_hint(dial)))),
+        };
+        self.record_connection(dial, rule, refusal)
+    }
+
+    /// Records an outbound connection, which was allowed unless there is a `refusal` to show.
+    fn record_connection(&self, dial: Dial<'_>, rule: Option<&Origin>, refusal: Option<String>) -> bool {
+        let recorded = self.audit.outbound(&decision(dial.to_string(), rule, refusal.as_deref()), dial);
+        if let Some(refusal) = refusal {
+            self.notices.say(refusal);
+        }
         recorded
     }
 
@@ -195,18 +195,19 @@ impl Recorder {
     fn narrower_hint(&self, dial: Dial<'_>) -> Option<String> {
         let name = dial.name.filter(|_| dial.protocol == Protocol::Tcp)?;
         self.narrower_rules.lock().ok()?.iter().find_map(|rule| match dial.port {
-            22 if rule.service.is_git()
-                && rule
-                    .urls
-                    .iter()
-                    .any(|url| url.is_at(Dial { port: url.endpoint.ports.0, ..dial }, true)) =>
+            SSH_PORT
+                if rule.service.is_git()
+                    && rule
+                        .urls
+                        .iter()
+                        .any(|url| url.is_at(Dial { port: url.endpoint.ports.0, ..dial }, true)) =>
             {
                 Some(format!(
                     " (for git, allow that repository's https URL instead, as {} does)",
                     rule.origin.rule
                 ))
             }
-            443 if rule.service.is_registry() => Some(format!(
+            HTTPS_PORT if rule.service.is_registry() => Some(format!(
                 " (if the downloads of {} are there, give that rule files \"https://{name}\" instead)",
                 rule.origin.rule
             )),
@@ -214,6 +215,7 @@ impl Recorder {
         })
     }
 
+    /// Records an inspected request or message through `log`, and shows its refusal unless that is `quiet`.
     fn record_inspected(
         &self,
         request: &str,
@@ -222,11 +224,10 @@ impl Recorder {
         quiet: bool,
         log: impl FnOnce(&Decision<'_>) -> bool,
     ) -> bool {
-        let action = if refusal.is_some() { Action::Denied } else { Action::Allowed };
-        let decision =
-            Decision { action, request: request.to_owned(), rule, message: refusal.unwrap_or("allowed") };
-        let recorded = log(&decision);
-        refusal.filter(|_| !quiet).into_iter().for_each(|refusal| self.notices.say(refusal.to_owned()));
+        let recorded = log(&decision(request.to_owned(), rule, refusal));
+        if !quiet && let Some(refusal) = refusal {
+            self.notices.say(refusal.to_owned());
+        }
         recorded
     }
 
@@ -251,6 +252,22 @@ impl Recorder {
             false => " to a caller that is not on the host's loopback".to_owned(),
         };
         self.refuse(format!("listen {port}"), &why, |audit, decision| audit.inbound(decision, peer, port))
+    }
+}
+
+/// Returns a decision that allows `request`, or that denies it if there is a `refusal`.
+fn decision<'a>(request: String, rule: Option<&'a Origin>, refusal: Option<&'a str>) -> Decision<'a> {
+    let action = if refusal.is_some() { Action::Denied } else { Action::Allowed };
+    Decision { action, request, rule, message: refusal.unwrap_or("allowed") }
+}
+
+/// Returns the message for a connection whose TLS server name is not the name that was dialled.
+fn server_name_denial(dial: Dial<'_>, asked: Option<&str>) -> String {
+    match asked {
+        Some(asked) => {
+            format!("denied {dial}: its TLS server name is {}; connect to that name instead", quote(asked))
+        }
+        None => format!("denied {dial}: it opens with TLS, and the server name cannot be read"),
     }
 }
 

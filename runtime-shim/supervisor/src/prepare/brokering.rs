@@ -88,7 +88,8 @@ impl Prepared {
     /// Returns the grants that the command opens for writing itself. Devices and /proc behave according to
     /// who opens them, so the broker leaves them alone where no rule narrows them.
     fn direct_writes(&self) -> Vec<PathBuf> {
-        let (sandbox, rules) = (&self.sandbox, &self.view.rules);
+        let sandbox = &self.sandbox;
+        let rules = &self.view.rules;
         let grants: Vec<_> = match &sandbox.landlock_only {
             Some(landlock_only) => {
                 landlock_only.grants.iter().map(|(path, access)| (path, *access)).collect()
@@ -110,7 +111,8 @@ impl Prepared {
     /// Returns the broker, for init to run, and the channels that lead to it.
     pub fn broker(&self, options: &Options) -> Result<(Service, BrokerChannels), Error> {
         let pair = || Channel::pair().step("create the broker's channel");
-        let ((questions, supervisor), places) = (pair()?, &self.view.places);
+        let places = &self.view.places;
+        let (questions, supervisor) = pair()?;
         let (forwarded, host) = self.sandbox.landlock_only.is_some().then(pair).transpose()?.unzip();
         let remotes =
             self.host.coverage.scope.history.then(|| aee_history::local_remotes(places)).transpose()?;
@@ -139,7 +141,8 @@ impl Prepared {
             },
             root: self.landlock_only_mode.as_ref().map(LandlockOnlyMode::root_setup),
         };
-        let (coverage, policy) = (self.host.coverage, options.plan.seccomp.program.clone());
+        let coverage = self.host.coverage;
+        let policy = options.plan.seccomp.program.clone();
         let service =
             Service::new(Setup { coverage, policy, is_observed: options.trace, files, supervisor, host });
         Ok((service, BrokerChannels { questions, forwarded }))

@@ -54,7 +54,8 @@ impl Prepared {
                 None => Error::Refused(why),
             });
         }
-        let (plan, sandbox) = (&options.plan, &mut self.sandbox);
+        let plan = &options.plan;
+        let sandbox = &mut self.sandbox;
         let root = aee_files::landlock_only_root(&self.view, &sandbox.steps, self.host.has_listener)
             .step("make the private directories in TMPDIR or /tmp")?;
         sandbox.landlock_only = Some(LandlockOnly {
@@ -64,7 +65,9 @@ impl Prepared {
             directory: root.table.real(&sandbox.directory),
         });
         // Outside a user namespace RLIMIT_NPROC would count the user's other processes too.
-        (sandbox.limits.processes, sandbox.limits.private_bytes) = (None, None);
+        sandbox.limits.processes = None;
+        // There is no tmpfs of the sandbox's own to give a size.
+        sandbox.limits.private_bytes = None;
         let routes =
             self.gateway_setup.open_for_landlock_only(&plan.network).step("open the gateway's sockets")?;
         if root.table.starting_at("/tmp".as_ref()).is_some_and(|mount| mount.access.contains(Access::WRITE)) {

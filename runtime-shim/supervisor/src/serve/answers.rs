@@ -5,7 +5,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_broker::{Asked, Question};
@@ -59,22 +59,22 @@ impl Answerer {
         // The run itself remembers what could not be saved, so the write may go ahead.
         let record = |note: &dyn Fn(&History) -> io::Result<()>| {
             answer_from_history(&|history| {
-                note(history).unwrap_or_else(|error| self.notices.say(history_error_notice(&error)));
+                if let Err(error) = note(history) {
+                    self.notices.say(history_error_notice(&error));
+                }
                 Ok(true)
             });
         };
         match &asked.question {
             Question::Aliases => {
-                let texts = |Alias { real, name }| (OsString::from(real), OsString::from(name));
-                asked.answer(&self.view.find_aliases().map(|all| Vec::from_iter(all.into_iter().map(texts))));
+                let portable = |Alias { real, name }| (OsString::from(real), OsString::from(name));
+                let aliases = self.view.find_aliases();
+                asked.answer(&aliases.map(|all| Vec::from_iter(all.into_iter().map(portable))));
             }
             Question::HardLinks => {
-                let found = self.view.find_hard_links();
-                asked.answer(
-                    &found.map(|all| {
-                        Vec::from_iter(all.into_iter().map(|(id, name)| (id, OsString::from(name))))
-                    }),
-                );
+                let portable = |(id, name): (_, PathBuf)| (id, OsString::from(name));
+                let links = self.view.find_hard_links();
+                asked.answer(&links.map(|all| Vec::from_iter(all.into_iter().map(portable))));
             }
             Question::HasFile { path, kind } => {
                 answer_from_history(&|history| history.has_file(Path::new(path), *kind, &asked.content))

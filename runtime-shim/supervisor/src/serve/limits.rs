@@ -38,8 +38,9 @@ pub struct LimitMonitor<'a> {
     processes_started: Option<u64>,
     /// The notice of the limit that ended the sandbox.
     fatal_notice: Option<Notice>,
-    /// Init's process ID and the function that has it stop its tracees, from which a pause can start a watch.
-    init: (Pid, TraceePauser),
+    init_pid: Pid,
+    /// This is kept so that a pause can start a watch where no limit needed one.
+    tracee_pauser: TraceePauser,
     /// The pause that is in force, and when it began.
     pause: Option<(PauseGuard, Instant)>,
     launched: Instant,
@@ -66,7 +67,8 @@ impl<'a> LimitMonitor<'a> {
             process_rlimit: quotas.by_rlimit(),
             processes_started: None,
             fatal_notice: None,
-            init: (init.pid, tracee_pauser),
+            init_pid: init.pid,
+            tracee_pauser,
             pause: None,
             launched: Instant::now(),
             paused_for: Duration::ZERO,
@@ -79,17 +81,21 @@ impl<'a> LimitMonitor<'a> {
     }
 
     pub fn pump(&mut self) {
-        self.watch.as_mut().map(Watch::take).into_iter().flatten().for_each(|notice| self.report(notice));
+        let Some(watch) = &mut self.watch else { return };
+        for notice in watch.take() {
+            self.report(notice);
+        }
     }
 
     /// Takes init's count of the processes that the command started. `None` means that the limit allowed no
     /// more, which is reported at once.
     pub fn note_process_count(&mut self, processes_started: Option<u64>) {
         self.processes_started = processes_started;
-        self.process_rlimit
-            .take_if(|_| processes_started.is_none())
-            .into_iter()
-            .for_each(|limit| self.report(limit.full));
+        if processes_started.is_none()
+            && let Some(limit) = self.process_rlimit.take()
+        {
+            self.report(limit.full);
+        }
     }
 
     /// Runs `sleep`, which suspends the shim. A watched limit holds only while the shim runs, so a sandbox
@@ -105,10 +111,12 @@ impl<'a> LimitMonitor<'a> {
 
     /// Stops every process of the sandbox. If some cannot be stopped, all are left running.
     pub fn pause(&mut self) -> Result<(), PauseError> {
-        let watch =
-            self.watch.take().map_or_else(|| Watch::idle(self.init.0, Arc::clone(&self.init.1)), Ok)?;
-        self.pause =
-            Some((self.watch.insert(watch).pause(), Instant::now())).filter(|(guard, _)| guard.is_whole);
+        let watch = match self.watch.take() {
+            Some(watch) => watch,
+            None => Watch::idle(self.init_pid, Arc::clone(&self.tracee_pauser))?,
+        };
+        let guard = self.watch.insert(watch).pause();
+        self.pause = guard.is_whole.then(|| (guard, Instant::now()));
         if self.is_paused() { Ok(()) } else { Err(PauseError::Incomplete) }
     }
 
@@ -138,16 +146,19 @@ impl<'a> LimitMonitor<'a> {
     /// Returns the notice of the limit that ended the sandbox, if one did, for the caller to print last.
     pub fn finish(&mut self, failed: bool) -> Option<Notice> {
         self.resume();
-        self.watch.take().map(Watch::finish).into_iter().flatten().for_each(|notice| self.report(notice));
-        let unseen = self
-            .process_rlimit
-            .take()
-            .zip(self.processes_started)
-            .filter(|_| failed && self.fatal_notice.is_none());
-        unseen
-            .and_then(|(limit, processes_started)| limit.suspicion(processes_started))
-            .into_iter()
-            .for_each(|text| self.notices.say(text));
+        if let Some(watch) = self.watch.take() {
+            for notice in watch.finish() {
+                self.report(notice);
+            }
+        }
+        if let Some(limit) = self.process_rlimit.take()
+            && let Some(started) = self.processes_started
+            && failed
+            && self.fatal_notice.is_none()
+            && let Some(warning) = limit.suspicion(started)
+        {
+            self.notices.say(warning);
+        }
         self.fatal_notice.take()
     }
 
@@ -156,7 +167,8 @@ impl<'a> LimitMonitor<'a> {
         if notice.fatal {
             stop_waiting_for_readers();
         }
-        let (request, rule) = (notice.quota.statement(), Some(&notice.origin));
+        let request = notice.quota.statement();
+        let rule = Some(&notice.origin);
         self.audit.restraint(&Decision { action: Action::Denied, request, rule, message: &notice.text });
         if notice.fatal {
             self.fatal_notice = Some(notice);

@@ -17,6 +17,8 @@ use aee_plan::{Effect, Network};
 use crate::network::Recorder;
 
 const MAX_LOG_LINE_BYTES: u64 = 16 << 10;
+const COPY_BUFFER_BYTES: usize = 8 << 10;
+const FINISH_CHECK_EVERY: Duration = Duration::from_millis(2);
 
 /// The relay to a confined MCP server, and the thread that copies its standard error.
 pub struct Server {
@@ -63,7 +65,8 @@ impl Server {
             io::stdin().as_fd().try_clone_to_owned()?.into(),
             io::stdout().as_fd().try_clone_to_owned()?.into(),
         );
-        let (approvals, recorder) = (Arc::clone(&recorder.approvals), Arc::clone(recorder));
+        let approvals = Arc::clone(&recorder.approvals);
+        let recorder = Arc::clone(recorder);
         let record = Arc::new(move |event: &aee_gateway::Event<'_>| recorder.record(event));
         let relay = McpRelay::start(server, network, client, (output, input), (record, approvals))?;
         Ok(Self {
@@ -77,7 +80,7 @@ impl Server {
         wait_for_reader(|_| {
             let is_finished = self.relay.is_finished() && self.log.is_finished();
             if !is_finished {
-                std::thread::sleep(Duration::from_millis(2));
+                std::thread::sleep(FINISH_CHECK_EVERY);
             }
             is_finished
         });
@@ -89,13 +92,14 @@ impl Server {
 fn show_log(mut log: File) {
     let identity = |stream| rustix::fs::fstat(stream).ok().map(|found| (found.st_dev, found.st_ino));
     if identity(io::stdout().as_fd()) != identity(io::stderr().as_fd()) {
-        let mut buffer = [0; 8192];
+        let mut buffer = [0; COPY_BUFFER_BYTES];
         while let Ok(length @ 1..) = log.read(&mut buffer) {
             let _ = write_all(io::stderr().as_fd(), buffer.get(..length).unwrap_or_default());
         }
         return;
     }
-    let (mut log, mut line) = (BufReader::new(log), Vec::new());
+    let mut log = BufReader::new(log);
+    let mut line = Vec::new();
     while let Ok(1..) = log.by_ref().take(MAX_LOG_LINE_BYTES).read_until(b'\n', &mut line) {
         say_and_wait(format!(
             "the server says: {}",

@@ -63,7 +63,7 @@ impl Networking {
     pub fn start_gateway(&mut self, plan: &Plan, init: Pid) -> io::Result<()> {
         if let Some((gateway_setup, socket_requests)) = self.idle.take() {
             self.gateway =
-                Some(gateway_setup.start(plan, (init, socket_requests), Arc::clone(&self.recorder))?);
+                Some(gateway_setup.start(plan, init, socket_requests, Arc::clone(&self.recorder))?);
         }
         Ok(())
     }

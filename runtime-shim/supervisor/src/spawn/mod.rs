@@ -86,7 +86,8 @@ impl Spawned {
                 }
                 (Report::Stores, descriptors) => {
                     let mut files = descriptors.into_iter().map(File::from);
-                    (stores.private, stores.segments) = (files.next(), files.next());
+                    stores.private = files.next();
+                    stores.segments = files.next();
                 }
                 (Report::Private(index), mut descriptors) => {
                     let path = prepared.sandbox.reported.get(index).cloned();

@@ -9,6 +9,8 @@ use std::time::Duration;
 use aee_confine::{WAIT_FOR_ALL, children};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 
+const KILL_ROUND_PAUSE: Duration = Duration::from_micros(100);
+
 /// Tells the sandbox's orphans from the shim's other children.
 pub struct Orphans {
     /// The children that the shim had before the sandbox existed.
@@ -38,7 +40,7 @@ impl Orphans {
             if !found {
                 return;
             }
-            std::thread::sleep(Duration::from_micros(100));
+            std::thread::sleep(KILL_ROUND_PAUSE);
         }
     }
 }

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use aee_confine::Context;
 use aee_files::{Controls, Places};
 use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
-use aee_plan::{Effect, Pattern};
+use aee_plan::{Effect, Pattern, WebRule};
 use aee_registries::Lock;
 
 use crate::error::Error;
@@ -32,31 +32,14 @@ pub fn prepare(
     environment: &mut Environment,
     controls: &mut Controls,
 ) -> Result<Option<Inspection>, Error> {
-    let (secrets, rules) =
-        (secrets::load(options, places, environment, controls)?, &options.plan.network.inspect);
+    let secrets = secrets::load(options, places, environment, controls)?;
+    let rules = &options.plan.network.inspect;
     // Trust stores are fixed at the launch, so a named sandbox gets them in case a reload adds such a rule.
     let may_be_reloaded = options.name.is_some() && !options.controls.is_empty();
     if rules.is_empty() && !may_be_reloaded && options.learner.is_none() {
         return Ok(None);
     }
-    let mut lockfiles = Vec::<Lockfile>::new();
-    for (rule, path) in rules.iter().flat_map(|rule| rule.locked.iter().map(move |path| (rule, path))) {
-        let Some(kind) = rule.service.registry() else { continue };
-        if lockfiles.iter().any(|known| (&known.path, known.lock.kind) == (path, kind)) {
-            continue;
-        }
-        let lock = Lock::read(&literal_path(places, path), kind).map_err(
-            |aee_registries::Error { file, reason }| {
-                Error::Refused(format!(
-                    "{}: cannot use the lockfile {}: {reason}",
-                    rule.origin.rule,
-                    places.spell(&file)
-                ))
-            },
-        )?;
-        controls.lockfiles.extend(lock.files.iter().map(|file| (rule.origin.clone(), file.clone())));
-        lockfiles.push(Lockfile { path: path.clone(), lock });
-    }
+    let lockfiles = read_lockfiles(rules, places, controls)?;
     let authority = Authority::new().step("create the certificate authority")?;
     let is_all_inspected =
         !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
@@ -70,6 +53,29 @@ pub fn prepare(
         workspace: text(&places.workspace),
         home: text(&places.home),
     }))
+}
+
+/// Reads the lockfiles that `locked` names, each once for a kind of registry, and adds them to `controls`.
+fn read_lockfiles(
+    rules: &[WebRule],
+    places: &Places,
+    controls: &mut Controls,
+) -> Result<Vec<Lockfile>, Error> {
+    let mut lockfiles = Vec::<Lockfile>::new();
+    for (rule, path) in rules.iter().flat_map(|rule| rule.locked.iter().map(move |path| (rule, path))) {
+        let Some(kind) = rule.service.registry() else { continue };
+        if lockfiles.iter().any(|known| (&known.path, known.lock.kind) == (path, kind)) {
+            continue;
+        }
+        let refused = |aee_registries::Error { file, reason }| {
+            let file = places.spell(&file);
+            Error::Refused(format!("{}: cannot use the lockfile {file}: {reason}", rule.origin.rule))
+        };
+        let lock = Lock::read(&literal_path(places, path), kind).map_err(refused)?;
+        controls.lockfiles.extend(lock.files.iter().map(|file| (rule.origin.clone(), file.clone())));
+        lockfiles.push(Lockfile { path: path.clone(), lock });
+    }
+    Ok(lockfiles)
 }
 
 /// Returns the file that a pattern with no wildcard names.

@@ -10,6 +10,8 @@ use aee_plan::{Effect, Host, Segment, Url, WebRule};
 use super::Environment;
 
 const SETTINGS: &str = "/dev/aee/git-remotes";
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
 
 /// Adds the file of settings, and the variables that make git include it, if any rule allows a repository.
 pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut Vec<Supplied>) {
@@ -37,7 +39,7 @@ fn config_section(url: &Url) -> Option<String> {
     let path = url.path.iter().map(spelt).collect::<Vec<_>>().join("/");
     let start: String =
         path.chars().take_while(|c| c.is_ascii_alphanumeric() || "-._~/".contains(*c)).collect();
-    let (scheme, usual) = if url.secure { ("https", 443) } else { ("http", 80) };
+    let (scheme, usual) = if url.secure { ("https", HTTPS_PORT) } else { ("http", HTTP_PORT) };
     let port =
         if url.endpoint.ports.contains(usual) { String::new() } else { format!(":{}", url.endpoint.ports.0) };
     let remotes = ["git@", ""].into_iter().flat_map(|user| {

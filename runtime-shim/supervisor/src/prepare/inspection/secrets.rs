@@ -26,7 +26,8 @@ pub fn load(
     environment: &mut Environment,
     controls: &mut Controls,
 ) -> Result<Vec<Secret>, Error> {
-    let (mut loaded, mut placeholders) = (Vec::<(&str, Secret)>::new(), Vec::new());
+    let mut loaded = Vec::<(&str, Secret)>::new();
+    let mut placeholders = Vec::new();
     for aee_plan::Secret { origin, name, source, variable } in &options.plan.secrets {
         if !loaded.iter().any(|(known, _)| known == name) {
             let refused = |why: String| Error::Refused(format!("{}: the secret `{name}` {why}", origin.rule));
@@ -44,9 +45,11 @@ pub fn load(
             }
             loaded.push((name, secret));
         }
-        let secret =
-            loaded.iter().find(|(known, _)| known == name).map(|(_, secret)| secret.placeholder().into());
-        placeholders.extend(variable.as_ref().map(Into::into).zip(secret));
+        if let Some(variable) = variable
+            && let Some((_, secret)) = loaded.iter().find(|(known, _)| known == name)
+        {
+            placeholders.push((variable.into(), secret.placeholder().into()));
+        }
     }
     environment.extend(placeholders);
     Ok(loaded.into_iter().map(|(_, secret)| secret).collect())

@@ -42,7 +42,10 @@ const JAVA_STORES: [&str; 3] =
     ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts", "/var/lib/ca-certificates/java-cacerts"];
 /// At most this much is read of a file that a variable names, since it may lie in the workspace.
 const MAX_GIVEN_BYTES: u64 = 4 << 20;
-const JAVA_MAGIC: u32 = 0xfeed_feed;
+/// A line of PEM has 64 characters of Base64, which encode this many bytes.
+const PEM_LINE_BYTES: usize = 48;
+const JKS_MAGIC: u32 = 0xfeed_feed;
+const JKS_VERSION: u32 = 2;
 const JAVA_PASSWORD: &str = "changeit";
 
 /// Adds the trust stores to `supplied`, and points the tools' variables at them.
@@ -68,13 +71,7 @@ pub fn supply(
     let extra: Vec<_> =
         [authority.clone()].into_iter().chain(given.filter(|one| !system.contains(one))).collect();
 
-    let java = crate::programs::find("java".as_ref(), environment.get(std::ffi::OsStr::new("PATH")));
-    let homes = java.and_then(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
-    let homes =
-        homes.into_iter().chain(environment.get(std::ffi::OsStr::new("JAVA_HOME")).map(PathBuf::from));
-    let stores = homes.flat_map(|home| ["lib", "jre/lib"].map(|lib| home.join(lib).join("security/cacerts")));
-    let stores = existing_files(stores.chain(JAVA_STORES.map(PathBuf::from)));
-
+    let stores = java_store_paths(environment);
     let store = LazyCell::new(|| java_store(&Vec::from_iter(extra.iter().chain(&*system))));
     let added = pem(&extra);
     let bundle = [&added[..], &system_text].concat();
@@ -88,14 +85,28 @@ pub fn supply(
     environment.extend(VARIABLES.map(|(name, path)| (name.into(), path.into())));
     // A `cafile` in npm's settings shuts out every other root, so it is overridden only where no other is
     // needed. The whole bundle there would slow each request.
-    environment.extend(is_all_inspected.then(|| ("npm_config_cafile".into(), EXTRA.into())));
+    if is_all_inspected {
+        environment.insert("npm_config_cafile".into(), EXTRA.into());
+    }
+}
+
+/// Returns the trust stores of the `java` on the sandbox's `PATH`, of `JAVA_HOME`, and of the system.
+fn java_store_paths(environment: &Environment) -> Vec<PathBuf> {
+    let variable = |name: &str| environment.get(std::ffi::OsStr::new(name));
+    let java = crate::programs::find("java".as_ref(), variable("PATH"));
+    let home = java.and_then(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
+    let homes = home.into_iter().chain(variable("JAVA_HOME").map(PathBuf::from));
+    let stores = homes.flat_map(|home| ["lib", "jre/lib"].map(|lib| home.join(lib).join("security/cacerts")));
+    existing_files(stores.chain(JAVA_STORES.map(PathBuf::from)))
 }
 
 /// Returns the regular files among `paths`, each once and with its links resolved.
 fn existing_files(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for real in paths.into_iter().filter_map(|path| path.canonicalize().ok()) {
-        found.extend((real.is_file() && !found.contains(&real)).then_some(real));
+        if real.is_file() && !found.contains(&real) {
+            found.push(real);
+        }
     }
     found
 }
@@ -104,7 +115,7 @@ fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     let mut text = String::new();
     for certificate in certificates {
         text += "-----BEGIN CERTIFICATE-----\n";
-        for line in certificate.chunks(48) {
+        for line in certificate.chunks(PEM_LINE_BYTES) {
             base64::engine::general_purpose::STANDARD.encode_string(line, &mut text);
             text.push('\n');
         }
@@ -117,10 +128,11 @@ fn pem(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
 fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
     const TRUSTED_CERTIFICATE: u32 = 2;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let mut store = [JAVA_MAGIC, 2, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    let mut store = [JKS_MAGIC, JKS_VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
     for (number, certificate) in certificates.iter().enumerate() {
-        let (alias, date, length) =
-            (text(&format!("aee-{number}")), 0u64.to_be_bytes(), (certificate.len() as u32).to_be_bytes());
+        let alias = text(&format!("aee-{number}"));
+        let date = 0u64.to_be_bytes();
+        let length = (certificate.len() as u32).to_be_bytes();
         store.extend(
             [&TRUSTED_CERTIFICATE.to_be_bytes()[..], &alias, &date, &text("X.509"), &length, certificate]
                 .concat(),
@@ -129,7 +141,9 @@ fn java_store(certificates: &[&CertificateDer<'_>]) -> Vec<u8> {
     // The format's checksum covers the password in UTF-16, a fixed phrase, and the entries.
     let password: Vec<_> = JAVA_PASSWORD.encode_utf16().flat_map(u16::to_be_bytes).collect();
     let mut checksum = Context::new(&SHA1_FOR_LEGACY_USE_ONLY);
-    [&password[..], b"Mighty Aphrodite", &store].into_iter().for_each(|part| checksum.update(part));
+    for part in [&password[..], b"Mighty Aphrodite", &store] {
+        checksum.update(part);
+    }
     store.extend(checksum.finish().as_ref());
     store
 }
