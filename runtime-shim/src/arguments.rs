@@ -247,17 +247,23 @@ pub enum Network {
     Direct,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum ArgumentError {
+    #[error(
+        "standard output is the command's, which could forge what is written there; name a file, or a pipe such as >(PROGRAM)"
+    )]
+    StandardOutput,
+    #[error("a name has only letters, digits, `-`, `_` and `.`")]
+    ServerName,
+}
+
 /// Parses an output path, and refuses `-`. The command shares standard output, so it could forge or garble
 /// whatever the shim wrote there.
 fn output_file() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().try_map(|path| match path.as_os_str() == "-" {
-        true => Err("standard output is the command's, which could forge what is written there; name a file, or a pipe such as >(PROGRAM)"),
-        false => Ok(path),
-    })
+    PathBufValueParser::new()
+        .try_map(|path| if path.as_os_str() == "-" { Err(ArgumentError::StandardOutput) } else { Ok(path) })
 }
 
-fn server_name(name: &str) -> Result<String, &'static str> {
-    aee_lang::is_server_name(name)
-        .then(|| name.to_owned())
-        .ok_or("a name has only letters, digits, `-`, `_` and `.`")
+fn server_name(name: &str) -> Result<String, ArgumentError> {
+    if aee_lang::is_server_name(name) { Ok(name.to_owned()) } else { Err(ArgumentError::ServerName) }
 }

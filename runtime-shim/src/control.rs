@@ -20,6 +20,14 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_COMMAND_CHARS: usize = 60;
 
+/// An order that the supervisor of the sandbox `name` did not carry out.
+#[derive(Debug, thiserror::Error)]
+#[error("{name}: {reason}")]
+struct OrderRefused<'a> {
+    name: &'a str,
+    reason: String,
+}
+
 /// Sends `request` to the named sandbox, prints the reply, and returns the exit status.
 pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
     let ask = || {
@@ -37,12 +45,10 @@ pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
         Ok(reply) if *format == Format::Json => report(*format, "", SafeJson::line(&reply), reply.ok),
         Ok(Reply { message, error, diagnostics, .. }) => {
             show_diagnostics(&diagnostics);
-            conclude(
-                *format,
-                message
-                    .map(|done| format!("{name}: {done}"))
-                    .ok_or(format!("{name}: {}", error.unwrap_or_default())),
-            )
+            match message {
+                Some(done) => conclude(*format, Ok::<_, OrderRefused>(format!("{name}: {done}"))),
+                None => conclude(*format, Err(OrderRefused { name, reason: error.unwrap_or_default() })),
+            }
         }
         Err(error) => conclude(*format, Err(error)),
     }

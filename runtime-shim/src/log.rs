@@ -119,8 +119,8 @@ fn verify(files: &[PathBuf], format: Format) -> u8 {
     let name = printable(&Vec::from_iter(files.iter().map(|file| file.to_string_lossy())).join(", "));
     let found = match aee_audit::verify(files) {
         Ok(found) => found,
-        Err((file, error)) => {
-            say(format!("cannot read {}: {error}", file.display()));
+        Err(error) => {
+            say(error.to_string());
             return BAD_USAGE;
         }
     };

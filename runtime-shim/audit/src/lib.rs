@@ -21,4 +21,4 @@ pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
 pub use crate::ocsf::{Action, ControlActivity, FileActivity};
 pub use crate::reader::Tail;
 pub use crate::stored::{RecordKind, StoredRecord};
-pub use crate::verify::{Verification, verify};
+pub use crate::verify::{ReadError, Verification, verify};

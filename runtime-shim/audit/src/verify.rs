@@ -36,7 +36,34 @@ pub struct Verification {
 pub struct Problem {
     pub file: String,
     pub line: u64,
-    pub message: &'static str,
+    pub message: String,
+}
+
+/// A file of the log that could not be opened or read.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {}: {cause}", path.display())]
+pub struct ReadError {
+    path: PathBuf,
+    cause: io::Error,
+}
+
+/// Why the chain does not hold.
+#[derive(Debug, thiserror::Error)]
+enum ChainError {
+    #[error("the log is empty")]
+    EmptyLog,
+    #[error("no record has a hash: an earlier release wrote them, or the hashes were removed")]
+    NoHashes,
+    #[error("it is not a whole record; a log has one a line, in UTF-8")]
+    NotARecord,
+    #[error("it does not end with its hash: it was added, changed or reformatted")]
+    MissingHash,
+    #[error("it was changed: its hash does not match")]
+    WrongHash,
+    #[error(
+        "it does not follow the record before it: one was removed, added, moved or rewritten, or the files of a rotated log are not all given, oldest first"
+    )]
+    BrokenLink,
 }
 
 #[derive(Default)]
@@ -50,20 +77,17 @@ struct ChainChecker {
     in_this_file: HashSet<String>,
 }
 
-/// Checks the files of one log, given oldest first. An error comes with the file that could not be read.
-pub fn verify(paths: &[PathBuf]) -> Result<Verification, (&Path, io::Error)> {
+/// Checks the files of one log, given oldest first.
+pub fn verify(paths: &[PathBuf]) -> Result<Verification, ReadError> {
     let mut checker = ChainChecker::default();
     for path in paths {
-        checker.check_file(path).map_err(|error| (path.as_path(), error))?;
+        checker.check_file(path).map_err(|cause| ReadError { path: path.clone(), cause })?;
     }
     let ChainChecker { mut verification, runs, .. } = checker;
     if verification.records == 0 && verification.problems.is_empty() {
-        let message = match verification.unchained {
-            0 => "the log is empty",
-            _ => "no record has a hash: an earlier release wrote them, or the hashes were removed",
-        };
+        let error = if verification.unchained == 0 { ChainError::EmptyLog } else { ChainError::NoHashes };
         let file = paths.first().map(|path| path.to_string_lossy().into_owned()).unwrap_or_default();
-        verification.problems.push(Problem { file, line: 1, message });
+        verification.problems.push(Problem { file, line: 1, message: error.to_string() });
     }
     let unfinished = runs.values().filter(|(_, ended)| !ended).count();
     Ok(Verification { ok: verification.problems.is_empty(), runs: runs.len(), unfinished, ..verification })
@@ -81,16 +105,16 @@ impl ChainChecker {
             number += 1;
             let line = line.as_deref().unwrap_or(trim_line(&lines.partial_line));
             if !line.is_empty()
-                && let Err(message) = self.check(line)
+                && let Err(error) = self.check(line)
             {
                 let file = path.to_string_lossy().into_owned();
-                self.verification.problems.push(Problem { file, line: number, message });
+                self.verification.problems.push(Problem { file, line: number, message: error.to_string() });
             }
         }
         Ok(())
     }
 
-    fn check(&mut self, line: &[u8]) -> Result<(), &'static str> {
+    fn check(&mut self, line: &[u8]) -> Result<(), ChainError> {
         let name = reference_to(line);
         let checked = self.check_record(line);
         if self.verification.records == 0 {
@@ -100,10 +124,10 @@ impl ChainChecker {
         checked
     }
 
-    fn check_record(&mut self, line: &[u8]) -> Result<(), &'static str> {
+    fn check_record(&mut self, line: &[u8]) -> Result<(), ChainError> {
         let record =
             serde_json::from_slice::<Value>(line).ok().filter(|record| record.get("class_uid").is_some());
-        let record = record.ok_or("it is not a whole record; a log has one a line, in UTF-8")?;
+        let record = record.ok_or(ChainError::NotARecord)?;
         let text = |pointer| record.pointer(pointer).and_then(Value::as_str);
         let number = |pointer| record.pointer(pointer).and_then(Value::as_u64);
         let Some(((body, own_hash), run)) = split_hash(line).zip(text("/metadata/correlation_uid")) else {
@@ -111,7 +135,7 @@ impl ChainChecker {
                 || split_hash(line).is_some()
                 || text("/unmapped/aee/hash").is_some()
             {
-                return Err("it does not end with its hash: it was added, changed or reformatted");
+                return Err(ChainError::MissingHash);
             }
             self.verification.unchained += 1;
             return Ok(());
@@ -142,12 +166,9 @@ impl ChainChecker {
             _ => false,
         };
         let follows = follows && text("/unmapped/aee/after").is_none_or(|other| self.earlier.contains(other));
-        match hash(body) == own_hash {
-            false => Err("it was changed: its hash does not match"),
-            true if follows => Ok(()),
-            true => Err(
-                "it does not follow the record before it: one was removed, added, moved or rewritten, or the files of a rotated log are not all given, oldest first",
-            ),
+        if hash(body) != own_hash {
+            return Err(ChainError::WrongHash);
         }
+        if follows { Ok(()) } else { Err(ChainError::BrokenLink) }
     }
 }

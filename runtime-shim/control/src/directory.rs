@@ -18,15 +18,16 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 const MAX_NAME_BYTES: usize = 64;
 const LOG_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// A name that is not safe to use as the name of a file.
+#[derive(Debug, thiserror::Error)]
+#[error("a name starts with a letter or digit, and has up to {MAX_NAME_BYTES} of those, `-`, `_` and `.`")]
+pub struct InvalidName;
+
 /// Returns `name` if it can name a sandbox, a layer or a snapshot.
-pub fn check_name(name: &str) -> Result<String, String> {
+pub fn check_name(name: &str) -> Result<String, InvalidName> {
     let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    (is_plain && name.len() <= MAX_NAME_BYTES).then(|| name.to_owned()).ok_or_else(|| {
-        format!(
-            "a name starts with a letter or digit, and has up to {MAX_NAME_BYTES} of those, `-`, `_` and `.`"
-        )
-    })
+    if is_plain && name.len() <= MAX_NAME_BYTES { Ok(name.to_owned()) } else { Err(InvalidName) }
 }
 
 /// Returns a random name for a sandbox that was given none.

@@ -79,7 +79,14 @@ pub struct PackedRef {
 
 /// The `packed-refs` of each git directory, read once.
 #[derive(Default)]
-pub struct PackedRefs(HashMap<PathBuf, (HashMap<String, String>, Timestamp)>);
+pub struct PackedRefs(HashMap<PathBuf, PackedRefsFile>);
+
+#[derive(Default)]
+struct PackedRefsFile {
+    /// The value of each ref, by its name.
+    values: HashMap<String, String>,
+    changed: Timestamp,
+}
 
 impl PackedRefs {
     /// Looks up the ref whose loose file would be at `path`. Returns `None` if that is not the path of a ref.
@@ -88,7 +95,7 @@ impl PackedRefs {
         if !self.0.contains_key(gitdir) {
             self.0.insert(gitdir.to_owned(), read_packed(&gitdir.join("packed-refs"))?);
         }
-        let packed = |(values, changed): &(HashMap<String, String>, Timestamp)| PackedRef {
+        let packed = |PackedRefsFile { values, changed }: &PackedRefsFile| PackedRef {
             value: values.get(&*name.to_string_lossy()).cloned(),
             changed: *changed,
         };
@@ -96,9 +103,10 @@ impl PackedRefs {
     }
 }
 
-fn read_packed(path: &Path) -> Result<(HashMap<String, String>, Timestamp)> {
+fn read_packed(path: &Path) -> Result<PackedRefsFile> {
     let Some(found) = lstat(path)?.filter(std::fs::Metadata::is_file) else { return Ok(Default::default()) };
     let bytes = std::fs::read(path).at("read", path)?;
     let entry = |line: &str| line.split_once(' ').map(|(value, name)| (name.to_owned(), value.to_owned()));
-    Ok((String::from_utf8_lossy(&bytes).lines().filter_map(entry).collect(), change_time(&found)))
+    let values = String::from_utf8_lossy(&bytes).lines().filter_map(entry).collect();
+    Ok(PackedRefsFile { values, changed: change_time(&found) })
 }

@@ -8,11 +8,13 @@ mod network;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use aee_denials::{CallLearner, FileUse, PROBED_CALLS};
 use aee_draft::Draft;
+use aee_files::{Places, try_resolve};
 use aee_lang::{Effect, Evaluator, File, Policy, Source};
 use aee_load::{Launch, LoadError, load_with};
 use aee_output::say;
@@ -29,6 +31,29 @@ pub struct LearnOptions {
     pub bases: Vec<PathBuf>,
     pub workspace: Option<PathBuf>,
     pub command: Vec<OsString>,
+}
+
+/// Why no policy was written.
+#[derive(Debug, thiserror::Error)]
+enum LearnError {
+    #[error(transparent)]
+    Policy(#[from] LoadError),
+    #[error("learn needs the source of its -p, and not a built plan")]
+    BuiltPlan,
+    #[error(transparent)]
+    Workspace(#[from] aee_supervisor::Error),
+    #[error(transparent)]
+    Lookup(#[from] aee_files::IoFault),
+    #[error(transparent)]
+    OutputPath(io::Error),
+    #[error("cannot write {}: it is no file in a directory that exists", .0.display())]
+    OutputNotAFile(PathBuf),
+    #[error("{} is one of the policies to build on; name a new file", .0.display())]
+    OutputIsBase(PathBuf),
+    #[error("{} exists, and learn did not write it; name a new file", .0.display())]
+    OutputExists(PathBuf),
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
 }
 
 #[derive(Default)]
@@ -70,10 +95,22 @@ impl Learner for Observer {
 /// The policy that the draft builds on. What it already allows needs no new rule.
 pub(crate) struct BasePolicy<'a> {
     evaluator: Evaluator<'a>,
-    places: aee_files::Places,
+    places: Places,
 }
 
-impl BasePolicy<'_> {
+impl<'a> BasePolicy<'a> {
+    fn new(policy: &'a Policy, places: Places) -> Self {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let as_text = aee_lang::Places {
+            workspace: text(&places.workspace),
+            home: text(&places.home),
+            repository: places.repository.directories().iter().map(|path| text(path)).collect(),
+            variables: Default::default(),
+        };
+        Self { evaluator: Evaluator::new(policy, as_text), places }
+    }
+
+    /// Returns whether the policy allows `request`, which is written as in an `expect` line.
     fn allows(&self, request: &str) -> bool {
         let requests = aee_lang::request(&Source::new("request", request));
         requests
@@ -84,101 +121,38 @@ impl BasePolicy<'_> {
 /// Runs the command, writes the policy, and returns the command's exit status. `show` is given each error in
 /// a policy.
 pub fn learn(options: &LearnOptions, show: impl Fn(&LoadError)) -> u8 {
-    let load = |text: String| {
-        let file = File {
-            id: "<learn>".to_owned(),
-            name: "learn".to_owned(),
-            bytes: format!("aee 1\n{text}").into(),
-        };
-        let launch = load_with(&options.bases, Some(file)).inspect_err(&show).map_err(|_| None)?;
-        let source_only = || Some("learn needs the source of its -p, and not a built plan".to_owned());
-        launch.policy.clone().map(|policy| (launch, policy)).ok_or_else(source_only)
-    };
-    run(options, &load).unwrap_or_else(|why| {
-        why.iter().for_each(say);
+    run(options).unwrap_or_else(|error| {
+        match error {
+            LearnError::Policy(error) => show(&error),
+            other => say(other.to_string()),
+        }
         SETUP_FAILED
     })
 }
 
-type Loaded = Result<(Launch, Policy), Option<String>>;
+fn run(options: &LearnOptions) -> Result<u8, LearnError> {
+    let workspace = aee_supervisor::workspace(options.workspace.as_deref())?;
+    let places = Places::new(workspace, try_resolve(&aee_supervisor::home())?.path);
+    places.repository.check()?;
+    let (Launch { controls, .. }, bases) = load(options, "")?;
+    let output = Output::check(&options.output, &controls)?;
+    let modules = modules_to_use(options, &bases);
+    let (_, policy) = load(options, modules)?;
+    let permissive = [modules, &files::permissive_rules(&places), &network::permissive_rules()].concat();
+    let (launch, _) = load(options, &permissive)?;
 
-fn run(options: &LearnOptions, load: &dyn Fn(String) -> Loaded) -> Result<u8, Option<String>> {
-    let workspace =
-        aee_supervisor::workspace(options.workspace.as_deref()).map_err(|error| error.to_string())?;
-    let resolve = |path: &Path| aee_files::try_resolve(path).map_err(|fault| fault.to_string());
-    let places = aee_files::Places::new(workspace, resolve(&aee_supervisor::home())?.path);
-    places.repository.check().map_err(|fault| fault.to_string())?;
-    let (Launch { controls, .. }, bases) = load(String::new())?;
-    let output = resolve(&std::path::absolute(&options.output).map_err(|error| error.to_string())?)?;
-    let folder = output.path.parent().filter(|folder| folder.is_dir() && !output.path.is_dir());
-    let folder = folder.ok_or_else(|| {
-        format!("cannot write {}: it is no file in a directory that exists", options.output.display())
-    })?;
-    let controls = controls.iter().map(|file| resolve(file)).collect::<Result<Vec<_>, _>>()?;
-    if controls.iter().any(|file| file.path == output.path) {
-        return Err(Some(format!(
-            "{} is one of the policies to build on; name a new file",
-            options.output.display()
-        )));
-    }
-    if std::fs::read_to_string(&output.path)
-        .is_ok_and(|text| !text.trim().is_empty() && !text.contains(HEADING))
-    {
-        return Err(Some(format!(
-            "{} exists, and learn did not write it; name a new file",
-            options.output.display()
-        )));
-    }
-    let modules = if options.bases.is_empty() {
-        "use std.base\nuse std.protect\n"
-    } else if bases
-        .rules
-        .iter()
-        .any(|rule| matches!(rule.kind, aee_lang::Kind::Syscalls { .. }) && rule.effect == Effect::Allow)
-    {
-        ""
-    } else {
-        "use std.base\n"
-    };
-    let (_, policy) = load(modules.to_owned())?;
-    let (Launch { plan, controls, .. }, _) =
-        load([modules, &files::permissive_rules(&places), &network::permissive_rules()].concat())?;
-
-    say(
-        "learning: only `deny` rules, such as std.protect's, confine the command, so run only what you trust",
-    );
-    let observer = Arc::new(Observer::default());
-    let (workspace, command, learner) =
-        (options.workspace.clone(), options.command.clone(), Some(Arc::clone(&observer) as _));
-    let status = aee_supervisor::run(&Options {
-        workspace,
-        command,
-        learner,
-        trace: true,
-        ..Options::new(plan, controls)
-    });
-    let observations = std::mem::take(&mut *observer.observations());
+    let (status, observations) = observe(options, launch);
     if observations.files.is_empty() {
         return Ok(status);
     }
 
-    let text = |path: &Path| path.to_string_lossy().into_owned();
-    let (workspace, home) = (text(&places.workspace), text(&places.home));
-    let repository = places.repository.directories().iter().map(|path| text(path)).collect();
-    let evaluator = Evaluator::new(
-        &policy,
-        aee_lang::Places { workspace, home, repository, variables: Default::default() },
-    );
-    let uses = options.bases.iter().map(|base| format!("use {}\n", use_target(folder, base)));
-    let written = draft_policy(
-        observations,
-        &BasePolicy { evaluator, places },
-        &options.command,
-        &uses.chain([modules.to_owned()]).collect::<String>(),
-    );
-    std::fs::write(&output.path, written.text.trim_end().to_owned() + "\n")
-        .map_err(|error| format!("cannot write {}: {error}", options.output.display()))?;
-    let Draft { rules, undecided, .. } = written;
+    let uses = options.bases.iter().map(|base| format!("use {}\n", use_target(&output.folder, base)));
+    let base_policy = BasePolicy::new(&policy, places);
+    let uses: String = uses.chain([modules.to_owned()]).collect();
+    let Draft { text, rules, undecided, .. } =
+        draft_policy(observations, &base_policy, &options.command, &uses);
+    std::fs::write(&output.path, text.trim_end().to_owned() + "\n")
+        .map_err(|cause| LearnError::Write { path: options.output.clone(), cause })?;
     say(format!(
         "wrote {} (rules: {rules}, left as comments for you to decide: {undecided})",
         options.output.display()
@@ -189,6 +163,77 @@ fn run(options: &LearnOptions, load: &dyn Fn(String) -> Loaded) -> Result<u8, Op
     Ok(status)
 }
 
+/// Compiles the base policies together with `more_rules`.
+fn load(options: &LearnOptions, more_rules: &str) -> Result<(Launch, Policy), LearnError> {
+    let file = File {
+        id: "<learn>".to_owned(),
+        name: "learn".to_owned(),
+        bytes: format!("aee 1\n{more_rules}").into(),
+    };
+    let launch = load_with(&options.bases, Some(file))?;
+    let policy = launch.policy.clone().ok_or(LearnError::BuiltPlan)?;
+    Ok((launch, policy))
+}
+
+/// The file to which the policy will be written, with its links resolved.
+struct Output {
+    path: PathBuf,
+    folder: PathBuf,
+}
+
+impl Output {
+    /// Checks, before the command runs, that writing to `given` would replace neither one of `base_files` nor
+    /// a file that `learn` did not write.
+    fn check(given: &Path, base_files: &[PathBuf]) -> Result<Self, LearnError> {
+        let path = try_resolve(&std::path::absolute(given).map_err(LearnError::OutputPath)?)?.path;
+        let folder = path.parent().filter(|folder| folder.is_dir() && !path.is_dir());
+        let folder = folder.ok_or_else(|| LearnError::OutputNotAFile(given.to_owned()))?.to_owned();
+        let base_files = base_files.iter().map(|file| try_resolve(file)).collect::<Result<Vec<_>, _>>()?;
+        if base_files.iter().any(|file| file.path == path) {
+            return Err(LearnError::OutputIsBase(given.to_owned()));
+        }
+        if std::fs::read_to_string(&path).is_ok_and(|text| !text.trim().is_empty() && !text.contains(HEADING))
+        {
+            return Err(LearnError::OutputExists(given.to_owned()));
+        }
+        Ok(Self { path, folder })
+    }
+}
+
+/// Returns the `use` lines that the result needs besides its bases. No command starts without system calls,
+/// so `std.base` is added unless the bases allow some.
+fn modules_to_use(options: &LearnOptions, bases: &Policy) -> &'static str {
+    let allows_syscalls = bases
+        .rules
+        .iter()
+        .any(|rule| matches!(rule.kind, aee_lang::Kind::Syscalls { .. }) && rule.effect == Effect::Allow);
+    if options.bases.is_empty() {
+        "use std.base\nuse std.protect\n"
+    } else if allows_syscalls {
+        ""
+    } else {
+        "use std.base\n"
+    }
+}
+
+/// Runs the command under the permissive policy. Returns its exit status, and what it used.
+fn observe(options: &LearnOptions, Launch { plan, controls, .. }: Launch) -> (u8, Observations) {
+    say(
+        "learning: only `deny` rules, such as std.protect's, confine the command, so run only what you trust",
+    );
+    let observer = Arc::new(Observer::default());
+    let status = aee_supervisor::run(&Options {
+        workspace: options.workspace.clone(),
+        command: options.command.clone(),
+        learner: Some(Arc::clone(&observer) as _),
+        trace: true,
+        ..Options::new(plan, controls)
+    });
+    let observations = std::mem::take(&mut *observer.observations());
+    (status, observations)
+}
+
+/// Returns the text of the learnt policy. `uses` holds its `use` lines.
 fn draft_policy(
     observations: Observations,
     base_policy: &BasePolicy<'_>,

@@ -17,6 +17,18 @@ use aee_output::Notices;
 
 use crate::network::history_error_notice;
 
+/// Why git's history could not answer a question. It travels to the broker as a plain string.
+#[derive(Debug, serde::Serialize, thiserror::Error)]
+#[serde(transparent)]
+#[error("{0}")]
+struct HistoryError(String);
+
+impl HistoryError {
+    fn new(cause: &io::Error) -> Self {
+        Self(format!("its history cannot be read: {cause}"))
+    }
+}
+
 /// What is needed to answer the broker's questions.
 pub struct Answerer {
     pub view: Arc<View>,
@@ -54,7 +66,7 @@ impl Answerer {
     fn answer(&self, asked: &Asked) {
         let answer_from_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
             let answer = self.history.as_deref().map_or(Ok(false), question);
-            asked.answer(&answer.map_err(|error| format!("its history cannot be read: {error}")));
+            asked.answer(&answer.map_err(|error| HistoryError::new(&error)));
         };
         // The run itself remembers what could not be saved, so the write may go ahead.
         let record = |note: &dyn Fn(&History) -> io::Result<()>| {
@@ -94,7 +106,7 @@ impl Answerer {
             Question::Settings { gitdir } => {
                 let settings = self.history.as_ref().map(|history| history.settings(gitdir.as_ref()));
                 // Where no record can be kept, the user is told at the first change that needs one.
-                asked.answer(&Ok::<_, String>(settings.and_then(Result::ok).unwrap_or_default()));
+                asked.answer(&Ok::<_, HistoryError>(settings.and_then(Result::ok).unwrap_or_default()));
             }
             Question::Call(call) => asked.answer(&self.denials.report_syscall(call, None)),
             Question::Impossible { call, path, obstacle } => {

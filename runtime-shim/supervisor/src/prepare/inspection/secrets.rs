@@ -18,6 +18,15 @@ const MIN_SEARCHED_BYTES: usize = 8;
 /// A larger file that a command names is taken for a program, and is not searched for the secret.
 const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;
 
+/// Why a secret could not be read. The text continues a sentence that names the secret.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot be taken from {from}: {cause}")]
+struct FetchError {
+    /// The secret's source, in words.
+    from: String,
+    cause: io::Error,
+}
+
 /// Fetches the plan's secrets. Wherever `environment` holds a secret's value, that is replaced by its
 /// placeholder.
 pub fn load(
@@ -31,8 +40,7 @@ pub fn load(
     for aee_plan::Secret { origin, name, source, variable } in &options.plan.secrets {
         if !loaded.iter().any(|(known, _)| known == name) {
             let refused = |why: String| Error::Refused(format!("{}: the secret `{name}` {why}", origin.rule));
-            let secret = fetch(name, source, places, controls)
-                .map_err(|(from, error)| refused(format!("cannot be taken from {from}: {error}")))?;
+            let secret = fetch(name, source, places, controls).map_err(|error| refused(error.to_string()))?;
             let value = secret.value();
             // Init's command line can be read inside, and the audit log holds it too.
             if options.command.iter().any(|word| contains_secret(word.as_bytes(), &value)) {
@@ -68,13 +76,13 @@ fn fetch(
     source: &Source,
     places: &Places,
     controls: &mut Controls,
-) -> Result<Secret, (String, io::Error)> {
+) -> Result<Secret, FetchError> {
     match source {
         Source::Env(variable) => {
             let value = std::env::var_os(variable).ok_or_else(|| io::Error::other("it is not set"));
             value
                 .and_then(|value| Secret::new(name, value.as_bytes()))
-                .map_err(|error| (format!("the variable {variable}"), error))
+                .map_err(|cause| FetchError { from: format!("the variable {variable}"), cause })
         }
         Source::File(pattern) => {
             let path = literal_path(places, pattern);
@@ -84,13 +92,12 @@ fn fetch(
                 }
                 Secret::from_file(name, &path)
             });
-            secret.map_err(|error| (format!("the file {pattern}"), error))
+            secret.map_err(|cause| FetchError { from: format!("the file {pattern}"), cause })
         }
         Source::Command(words) => {
             let output = run_command(words, places, controls).and_then(|output| Secret::new(name, &output));
-            output.map_err(|error| {
-                (format!("the command {}", quote(words.first().map_or("", String::as_str))), error)
-            })
+            let program = words.first().map_or("", String::as_str);
+            output.map_err(|cause| FetchError { from: format!("the command {}", quote(program)), cause })
         }
     }
 }
