@@ -37,6 +37,7 @@ pub struct LogSettings<'a> {
     pub plan: &'a Plan,
 }
 
+/// The log could not be opened, or its path is not safe to write to.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot open the audit log {}: {cause}", path.display())]
 pub struct OpenError {

@@ -165,7 +165,7 @@ impl UsedFiles {
             planner.empty.iter().filter(|path| !is_granted(path)).map(|path| places.spell(path)),
         );
 
-        // What may hold a secret and lies inside a grant is denied, as is the project's `.env` if it went unused.
+        // Whatever may hold a secret inside a grant is denied, and so is an unused `.env`.
         let dotenv = places.workspace.join(".env");
         let is_shown = |path: &PathBuf| path.exists() && is_granted(path);
         let outside =

@@ -195,7 +195,7 @@ impl UsedNetwork {
         secrets
     }
 
-    /// Returns the `files` clause that names a registry's download hosts, or nothing if `site` is the only one.
+    /// Returns the `files` clause for a registry's download hosts other than `site`, if it has any.
     fn files_clause(&self, action: &str, site: &str) -> String {
         let hosts = self.downloads.get(action).into_iter().flatten();
         let hosts: Vec<_> = hosts.filter(|host| *host != site).map(|host| quote(host)).collect();
