@@ -4,7 +4,7 @@ use lalrpop_util::ParseError;
 
 use crate::diagnostic::{Code, Diagnostic, Span};
 use crate::grammar::StatementParser;
-use crate::lexer::Spanned;
+use crate::lexer::SpannedToken;
 use crate::policy::Comparison;
 
 #[derive(Debug)]
@@ -45,15 +45,15 @@ pub enum ExprKind<'a> {
 
 impl Expr<'_> {
     /// This expression without the chains of one that precedence and parentheses leave around it.
-    pub fn bare(&self) -> &Self {
+    pub fn unwrapped(&self) -> &Self {
         match &self.kind {
-            ExprKind::Any(parts) | ExprKind::All(parts) if let [only] = parts.as_slice() => only.bare(),
+            ExprKind::Any(parts) | ExprKind::All(parts) if let [only] = parts.as_slice() => only.unwrapped(),
             _ => self,
         }
     }
 }
 
-pub fn parse(tokens: Vec<Spanned<'_>>) -> Result<Vec<Item<'_>>, Diagnostic> {
+pub fn parse(tokens: Vec<SpannedToken<'_>>) -> Result<Vec<Item<'_>>, Diagnostic> {
     let last = tokens.last().map_or(0..0, |&(start, _, end)| start..end);
     StatementParser::new().parse(tokens).map_err(|error| match error {
         ParseError::UnrecognizedToken { token: (start, _, end), .. }

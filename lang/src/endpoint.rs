@@ -106,7 +106,7 @@ impl Endpoint {
         self.ports.contains(other.ports.first)
             && self.ports.contains(other.ports.last)
             && match (&self.host, &other.host) {
-                (own, theirs) if own == theirs => true,
+                (ours, theirs) if ours == theirs => true,
                 (Host::Any, Host::Name(_) | Host::Subdomains(_)) => true,
                 (Host::Subdomains(parent), Host::Name(name) | Host::Subdomains(name)) => {
                     name.ends_with(&format!(".{parent}"))
@@ -120,9 +120,9 @@ impl Endpoint {
     }
 
     /// Whether, in an `allow` each, the two name a host and port in common.
-    pub(crate) fn meets(&self, other: &Self) -> bool {
-        let [own, theirs] = [self, other].map(|end| Self { host: end.host.clone(), ports: Ports::ALL });
-        self.ports.overlap(other.ports) && (own.covers(&theirs) || theirs.covers(&own))
+    pub(crate) fn intersects(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|end| Self { host: end.host.clone(), ports: Ports::ALL });
+        self.ports.overlap(other.ports) && (ours.covers(&theirs) || theirs.covers(&ours))
     }
 
     /// False only if no connection matches both.
@@ -169,15 +169,15 @@ fn parse_host(text: &str) -> Result<Host, (&'static str, String)> {
         }
         // Resolvers read names such as 127.1 and 0x7f000001 as addresses.
         _ if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) || plain.len() > 253 => {
-            Err(neither())
+            Err(not_a_host())
         }
-        _ if !plain.split('.').all(fits) => Err(neither()),
+        _ if !plain.split('.').all(fits) => Err(not_a_host()),
         _ if parent.is_some() => Ok(Host::Subdomains(plain.to_owned())),
         _ => Ok(Host::Name(name)),
     }
 }
 
-fn neither() -> (&'static str, String) {
+fn not_a_host() -> (&'static str, String) {
     let help = "write it like db.example, *.example.com, 192.0.2.7, 10.0.0.0/8 or [2001:db8::1]";
     ("this is neither a host name nor an address", help.into())
 }

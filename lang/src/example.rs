@@ -5,7 +5,7 @@ use crate::{Endpoint, Glob, Host, Name, Peer, Ports, Segment, Service, Url, Web,
 /// Stands where a pattern leaves the choice.
 const FILLER: &str = "example";
 
-fn filled(segments: &[Segment]) -> Vec<Segment> {
+fn fill_wildcards(segments: &[Segment]) -> Vec<Segment> {
     let name = |segment: &Segment| match segment {
         Segment::Name(glob) => glob.0.join(FILLER),
         Segment::AnyDepth => FILLER.to_owned(),
@@ -27,13 +27,13 @@ impl Endpoint {
 
     /// `None` for a pattern.
     pub fn peer(&self) -> Option<Peer> {
-        Peer::of(&self.host)
+        Peer::from_host(&self.host)
     }
 }
 
 impl Url {
     pub fn example(&self) -> Self {
-        Self { secure: self.secure, endpoint: self.endpoint.example(), path: filled(&self.path) }
+        Self { secure: self.secure, endpoint: self.endpoint.example(), path: fill_wildcards(&self.path) }
     }
 
     /// As a client takes it, for a URL that is no pattern.
@@ -46,7 +46,7 @@ impl Web {
     /// A request to `url` for each of the rule's methods or operations, and each name that it lists or excepts.
     pub fn examples(&self, url: &Url) -> Vec<WebRequest> {
         let listed = self.names.iter().flat_map(|names| names.list.iter().chain(&names.except));
-        let mut names: Vec<_> = listed.map(|name| Some(Name(filled(&name.0)))).collect();
+        let mut names: Vec<_> = listed.map(|name| Some(Name(fill_wildcards(&name.0)))).collect();
         if names.is_empty() {
             let any: &[&str] = if self.service.is_git() { &["refs", "heads", FILLER] } else { &[FILLER] };
             let segments = any.iter().map(|name| Segment::Name(Glob(vec![(*name).to_owned()])));

@@ -17,11 +17,11 @@ struct Line<'a> {
 pub fn format(name: &str, bytes: &[u8]) -> (Source, Result<String, Vec<Diagnostic>>) {
     let (source, parsed) = modules::parse(name, bytes, 0);
     let errors: Vec<_> = parsed.diagnostics.into_iter().filter(Diagnostic::is_error).collect();
-    let text = if errors.is_empty() { Ok(join(&lines(&source))) } else { Err(errors) };
+    let text = if errors.is_empty() { Ok(render(&split_lines(&source))) } else { Err(errors) };
     (source, text)
 }
 
-fn lines(source: &Source) -> Vec<Line<'_>> {
+fn split_lines(source: &Source) -> Vec<Line<'_>> {
     let mut lines: Vec<_> =
         source.text.split('\n').map(|text| Line { comment: text.trim(), ..Line::default() }).collect();
     for tokens in lexer::statements(source).flatten() {
@@ -35,8 +35,8 @@ fn lines(source: &Source) -> Vec<Line<'_>> {
                 .flatten()
                 .for_each(|line| line.is_inside_statement = true);
             let Some(line) = lines.get_mut(number - 1) else { continue };
-            let is_joined = matches!(token, Token::Comma | Token::Close)
-                || matches!(previous, Some((_, Token::Open | Token::Not)));
+            let is_joined = matches!(token, Token::Comma | Token::CloseParen)
+                || matches!(previous, Some((_, Token::OpenParen | Token::Not)));
             if line.code.is_empty() {
                 line.is_inside_statement &= token != Token::CloseBrace;
             } else if !is_joined {
@@ -52,7 +52,7 @@ fn lines(source: &Source) -> Vec<Line<'_>> {
 }
 
 /// The comments at the ends of neighbouring lines start in one column.
-fn join(lines: &[Line<'_>]) -> String {
+fn render(lines: &[Line<'_>]) -> String {
     let is_annotated = |line: &Line<'_>| !line.code.is_empty() && !line.comment.is_empty();
     let indented =
         |line: &Line<'_>| [if line.is_inside_statement { INDENT } else { "" }, &line.code].concat();

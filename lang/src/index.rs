@@ -14,7 +14,7 @@ use crate::policy::{Kind, Peer, Policy, Rule, Targets};
 use crate::url::Url;
 
 #[derive(PartialEq, Eq, Hash)]
-pub enum Key {
+pub enum IndexKey {
     /// The components before a pattern's first wildcard.
     Path(Vec<String>),
     /// The last plain name of a pattern that starts with `**`.
@@ -29,68 +29,70 @@ pub enum Key {
     Route,
 }
 
-pub struct Index(HashMap<Key, Vec<usize>>);
+pub struct RuleIndex(HashMap<IndexKey, Vec<usize>>);
 
-impl Index {
+impl RuleIndex {
     pub fn new(policy: &Policy, places: &Places) -> Self {
         let mut index = HashMap::<_, Vec<_>>::new();
         for (position, rule) in policy.rules.iter().enumerate() {
-            for key in keys(&rule.kind, places).into_iter().chain(socket_variables(&rule.kind)) {
+            for key in rule_keys(&rule.kind, places).into_iter().chain(socket_variable_keys(&rule.kind)) {
                 index.entry(key).or_default().push(position);
             }
         }
         Self(index)
     }
 
-    pub fn find(&self, keys: impl IntoIterator<Item = Key>) -> BTreeSet<usize> {
+    pub fn find(&self, keys: impl IntoIterator<Item = IndexKey>) -> BTreeSet<usize> {
         keys.into_iter().filter_map(|key| self.0.get(&key)).flatten().copied().collect()
     }
 }
 
-fn keys(kind: &Kind, places: &Places) -> Vec<Key> {
+fn rule_keys(kind: &Kind, places: &Places) -> Vec<IndexKey> {
     match kind {
         Kind::HarmfulWrites(_) => Vec::new(),
         Kind::Files { paths: Targets { list: paths, .. }, .. } | Kind::Directories { paths, .. } => {
             paths.iter().flat_map(|path| pattern_keys(path, places)).collect()
         }
         Kind::Env(names) => {
-            names.list.iter().map(|name| Key::Variable(name.literal().map(str::to_owned))).collect()
+            names.list.iter().map(|name| IndexKey::Variable(name.literal().map(str::to_owned))).collect()
         }
-        Kind::Syscalls { calls, .. } => calls.iter().map(|call| Key::Syscall(call.name)).collect(),
-        Kind::Connect { endpoints, .. } => endpoints.list.iter().map(|e| Key::Host(e.host.clone())).collect(),
-        Kind::Listen(_) => vec![Key::Listen],
-        Kind::Gpu(_) => vec![Key::Gpu],
-        Kind::Stdio(servers, _) => servers.iter().cloned().map(Key::Server).collect(),
-        Kind::Route(_) => vec![Key::Route],
+        Kind::Syscalls { calls, .. } => calls.iter().map(|call| IndexKey::Syscall(call.name)).collect(),
+        Kind::Connect { endpoints, .. } => {
+            endpoints.list.iter().map(|e| IndexKey::Host(e.host.clone())).collect()
+        }
+        Kind::Listen(_) => vec![IndexKey::Listen],
+        Kind::Gpu(_) => vec![IndexKey::Gpu],
+        Kind::Stdio(servers, _) => servers.iter().cloned().map(IndexKey::Server).collect(),
+        Kind::Route(_) => vec![IndexKey::Route],
         Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Secret(_) => Vec::new(),
     }
 }
 
-fn pattern_keys(path: &PathPattern, places: &Places) -> Vec<Key> {
+fn pattern_keys(path: &PathPattern, places: &Places) -> Vec<IndexKey> {
     if let [Segment::AnyDepth, rest @ ..] = path.segments.as_slice()
         && let Some(name) = rest.iter().rev().find_map(Segment::literal)
     {
-        return vec![Key::Name(name.to_owned())];
+        return vec![IndexKey::Name(name.to_owned())];
     }
     let names = path.segments.iter().map_while(|segment| segment.literal().map(str::to_owned));
     places
-        .of(&path.anchor)
+        .paths_of(&path.anchor)
         .into_iter()
-        .map(|start| Key::Path(start.into_iter().chain(names.clone()).collect()))
+        .map(|start| IndexKey::Path(start.into_iter().chain(names.clone()).collect()))
         .collect()
 }
 
-fn socket_variables(kind: &Kind) -> Vec<Key> {
+fn socket_variable_keys(kind: &Kind) -> Vec<IndexKey> {
     let Kind::Files { paths, .. } = kind else { return Vec::new() };
-    paths.variables().map(|name| Key::Variable(Some(name.to_owned()))).collect()
+    paths.variables().map(|name| IndexKey::Variable(Some(name.to_owned()))).collect()
 }
 
-pub fn path_keys(path: &[String]) -> impl Iterator<Item = Key> {
-    let starts = (0..=path.len()).map(|depth| Key::Path(path.iter().take(depth).cloned().collect()));
-    starts.chain(path.iter().cloned().map(Key::Name))
+pub fn path_keys(path: &[String]) -> impl Iterator<Item = IndexKey> {
+    let starts = (0..=path.len()).map(|depth| IndexKey::Path(path.iter().take(depth).cloned().collect()));
+    starts.chain(path.iter().cloned().map(IndexKey::Name))
 }
 
-pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = Key> {
+pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = IndexKey> {
     let mut hosts = vec![Host::Any, Host::Localhost];
     if let Peer::Name(name) | Peer::Resolved { name, .. } = peer {
         hosts.push(Host::Name(name.clone()));
@@ -103,7 +105,7 @@ pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = Key> {
         let blocks = std::iter::successors(Some(IpNet::from(IpAddr::to_canonical(address))), IpNet::supernet);
         hosts.extend(blocks.map(Host::Block));
     }
-    hosts.into_iter().map(Key::Host)
+    hosts.into_iter().map(IndexKey::Host)
 }
 
 /// Rules by the host of their URLs, and by the plain names that their paths start with.
@@ -130,7 +132,7 @@ impl UrlIndex {
     }
 
     /// The rules on this host or a wider one, whose paths lie above or under this one.
-    pub fn near(&self, url: &Url) -> BTreeSet<usize> {
+    pub fn rules_near(&self, url: &Url) -> BTreeSet<usize> {
         let peers = match &url.endpoint.host {
             Host::Name(name) => vec![Peer::Name(name.clone())],
             Host::Subdomains(parent) => vec![Peer::Name(format!("*.{parent}"))],
@@ -140,7 +142,7 @@ impl UrlIndex {
         };
         let (stem, mut found) = (url.stem(), BTreeSet::new());
         for key in peers.iter().flat_map(peer_keys) {
-            let Key::Host(host) = key else { continue };
+            let IndexKey::Host(host) = key else { continue };
             let Some(paths) = self.0.get(&host) else { continue };
             found.extend((0..stem.len()).filter_map(|depth| paths.get(stem.get(..depth)?)).flatten());
             found.extend(

@@ -10,7 +10,7 @@ use crate::policy::Comparison;
 
 pub const MAX_NESTING: usize = 64;
 /// The tests in one condition. Cedar takes about 13 KB to parse each.
-const MAX_TERMS: usize = 10_000;
+const MAX_TESTS: usize = 10_000;
 /// The words, strings and signs of one statement. A file of host names in one list has room.
 const MAX_TOKENS: usize = 1_000_000;
 
@@ -48,9 +48,9 @@ pub enum Token<'a> {
     #[token("}")]
     CloseBrace,
     #[token("(")]
-    Open,
+    OpenParen,
     #[token(")")]
-    Close,
+    CloseParen,
     #[token("&&")]
     And,
     #[token("||")]
@@ -63,13 +63,13 @@ pub enum Token<'a> {
     Newline,
 }
 
-pub type Spanned<'a> = (usize, Token<'a>, usize);
+pub type SpannedToken<'a> = (usize, Token<'a>, usize);
 
 /// The tokens of each statement, or the first reason that it has none.
-pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<Spanned<'_>>, Diagnostic>> {
+pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<SpannedToken<'_>>, Diagnostic>> {
     let mut tokens = Token::lexer(&source.text).spanned().peekable();
     std::iter::from_fn(move || {
-        let (mut current, mut at_line_start) = (Statement::default(), false);
+        let (mut current, mut at_line_start) = (StatementBuilder::default(), false);
         while let Some((token, span)) = tokens.peek().cloned() {
             let is_newline = token == Ok(Token::Newline);
             if !is_newline && at_line_start && current.has_begun() && !current.continues_with(token.ok()) {
@@ -86,11 +86,11 @@ pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<Spanned<'_
 }
 
 #[derive(Default)]
-struct Statement<'a> {
+struct StatementBuilder<'a> {
     /// Those before the first error.
-    tokens: Vec<Spanned<'a>>,
+    tokens: Vec<SpannedToken<'a>>,
     /// The `&&` and `||` so far.
-    joins: usize,
+    logical_operators: usize,
     after_comma: bool,
     error: Option<Diagnostic>,
     in_braces: bool,
@@ -98,7 +98,7 @@ struct Statement<'a> {
     nesting: Vec<Token<'a>>,
 }
 
-impl<'a> Statement<'a> {
+impl<'a> StatementBuilder<'a> {
     fn has_begun(&self) -> bool {
         !self.tokens.is_empty() || self.error.is_some()
     }
@@ -126,10 +126,10 @@ impl<'a> Statement<'a> {
             Some(Token::OpenBrace) => self.in_braces = true,
             Some(Token::CloseBrace) => self.in_braces = false,
             _ if self.error.is_some() => {}
-            Some(opener @ (Token::Open | Token::Not)) => self.nesting.push(opener),
-            Some(Token::Close) => while self.nesting.pop() == Some(Token::Not) {},
+            Some(opener @ (Token::OpenParen | Token::Not)) => self.nesting.push(opener),
+            Some(Token::CloseParen) => while self.nesting.pop() == Some(Token::Not) {},
             Some(Token::And | Token::Or) => {
-                self.joins += 1;
+                self.logical_operators += 1;
                 while self.nesting.pop_if(|top| *top == Token::Not).is_some() {}
             }
             _ => {}
@@ -139,17 +139,17 @@ impl<'a> Statement<'a> {
                 None => Some(bad_character(source, span.start)),
                 Some(Token::BadQuotes) => Some(bad_quotes(source, span.clone())),
                 Some(Token::String(raw)) if let Some(error) = bad_escape(raw, span.start + 1) => Some(error),
-                _ => self.past_a_limit(&span),
+                _ => self.limit_error(&span),
             };
             self.tokens.extend(token.map(|token| (span.start, token, span.end)));
         }
     }
 
-    fn past_a_limit(&self, span: &Span) -> Option<Diagnostic> {
+    fn limit_error(&self, span: &Span) -> Option<Diagnostic> {
         let (code, message) = if self.nesting.len() > MAX_NESTING {
             (Code::TooDeep, format!("this condition nests more than {MAX_NESTING} deep"))
-        } else if self.joins >= MAX_TERMS {
-            (Code::TooLarge, format!("this condition has more than {MAX_TERMS} tests"))
+        } else if self.logical_operators >= MAX_TESTS {
+            (Code::TooLarge, format!("this condition has more than {MAX_TESTS} tests"))
         } else if self.tokens.len() >= MAX_TOKENS {
             (Code::TooLarge, format!("this statement has more than {MAX_TOKENS} words, strings and signs"))
         } else {
@@ -158,7 +158,7 @@ impl<'a> Statement<'a> {
         Some(Diagnostic::new(code, span.clone(), message, "split it into several rules"))
     }
 
-    fn finish(self) -> Option<Result<Vec<Spanned<'a>>, Diagnostic>> {
+    fn finish(self) -> Option<Result<Vec<SpannedToken<'a>>, Diagnostic>> {
         match self.error {
             Some(error) => Some(Err(error)),
             None => (!self.tokens.is_empty()).then_some(Ok(self.tokens)),

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
 use crate::check::import::{Exception, Import, Module};
-use crate::check::{self, Parsed};
+use crate::check::{self, CheckedFile};
 use crate::cross_checks;
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
 use crate::lexer::MAX_NESTING;
@@ -63,24 +63,25 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
     let mut loader = Loader {
         files,
         checked: Checked { policy: Policy::default(), diagnostics: Vec::new() },
-        units: HashMap::new(),
+        loaded_by_id: HashMap::new(),
         added: HashSet::new(),
         stack: Vec::new(),
-        useful: BTreeMap::new(),
+        sources_changed: BTreeMap::new(),
         work: 0,
     };
     for root in roots {
-        let unit = loader.unit(root);
-        loader.add(&unit, &[]);
+        let loaded = loader.load_file(root);
+        loader.add_rules(&loaded, &[]);
     }
     // A policy that uses the module itself, perhaps with an `except`, has it as written.
     let grants_gpu = |rule: &&Rule| rule.effect == Effect::Allow && matches!(rule.kind, Kind::Gpu(_));
     if let Some(origin) = loader.checked.policy.rules.iter().find(grants_gpu).map(|rule| rule.origin.clone())
-        && let Some(module) = File::built_in("std.gpu").filter(|file| !loader.units.contains_key(&file.id))
+        && let Some(module) =
+            File::built_in("std.gpu").filter(|file| !loader.loaded_by_id.contains_key(&file.id))
     {
-        let unit = loader.unit(module);
-        loader.checked.policy.modules.insert(unit.source, origin);
-        loader.add(&unit, &[]);
+        let loaded = loader.load_file(module);
+        loader.checked.policy.modules.insert(loaded.source, origin);
+        loader.add_rules(&loaded, &[]);
     }
     loader.finish()
 }
@@ -96,33 +97,33 @@ pub fn load_text(text: &str) -> Checked {
     load(vec![File { id: "policy".into(), name: "policy".into(), bytes: text.into() }], &mut NoFiles)
 }
 
-struct Unit {
+struct LoadedFile {
     id: String,
     name: String,
     source: usize,
     size: usize,
-    parsed: Parsed,
-    imported: std::cell::OnceCell<Vec<Option<Rc<Unit>>>>,
+    parsed: CheckedFile,
+    imported: std::cell::OnceCell<Vec<Option<Rc<LoadedFile>>>>,
 }
 
 /// Where an `except` target was written: source, start and end.
-type Place = (usize, usize, usize);
+type ExceptLocation = (usize, usize, usize);
 
 struct Loader<'a> {
     files: &'a mut dyn Files,
     checked: Checked,
-    units: HashMap<String, Rc<Unit>>,
-    added: HashSet<(usize, Vec<Place>)>,
-    stack: Vec<Rc<Unit>>,
+    loaded_by_id: HashMap<String, Rc<LoadedFile>>,
+    added: HashSet<(usize, Vec<ExceptLocation>)>,
+    stack: Vec<Rc<LoadedFile>>,
     /// For each `except` target, the sources that it took something from.
-    useful: BTreeMap<Place, BTreeSet<usize>>,
+    sources_changed: BTreeMap<ExceptLocation, BTreeSet<usize>>,
     work: usize,
 }
 
 impl Loader<'_> {
-    fn unit(&mut self, file: File) -> Rc<Unit> {
-        if let Some(unit) = self.units.get(&file.id) {
-            return Rc::clone(unit);
+    fn load_file(&mut self, file: File) -> Rc<LoadedFile> {
+        if let Some(loaded) = self.loaded_by_id.get(&file.id) {
+            return Rc::clone(loaded);
         }
         let index = self.checked.policy.sources.len();
         let (source, mut parsed) = parse(&file.name, &file.bytes, index);
@@ -130,7 +131,7 @@ impl Loader<'_> {
         self.checked.policy.expects.append(&mut parsed.expects);
         self.checked.diagnostics.append(&mut parsed.diagnostics);
         let File { id, name, bytes } = file;
-        let unit = Rc::new(Unit {
+        let loaded = Rc::new(LoadedFile {
             id: id.clone(),
             name,
             source: index,
@@ -138,11 +139,11 @@ impl Loader<'_> {
             parsed,
             imported: Default::default(),
         });
-        self.units.insert(id, Rc::clone(&unit));
-        unit
+        self.loaded_by_id.insert(id, Rc::clone(&loaded));
+        loaded
     }
 
-    fn open(&mut self, from: &Unit, import: &Import) -> Option<Rc<Unit>> {
+    fn open_import(&mut self, from: &LoadedFile, import: &Import) -> Option<Rc<LoadedFile>> {
         let file = match &import.module {
             Module::Std(name) => File::built_in(name)?,
             Module::File(path) => match self.files.read(&from.id, &from.name, path) {
@@ -160,47 +161,54 @@ impl Loader<'_> {
                 }
             },
         };
-        Some(self.unit(file))
+        Some(self.load_file(file))
     }
 
-    fn add(&mut self, unit: &Rc<Unit>, except: &[(&Exception, Place)]) {
-        if !self.added.insert((unit.source, except.iter().map(|(_, place)| *place).collect())) {
+    fn add_rules(&mut self, loaded: &Rc<LoadedFile>, except: &[(&Exception, ExceptLocation)]) {
+        if !self.added.insert((loaded.source, except.iter().map(|(_, location)| *location).collect())) {
             return;
         }
-        self.work += (unit.size + 64) * (1 + except.len());
-        self.stack.push(Rc::clone(unit));
-        let imports = &unit.parsed.imports;
-        let imported =
-            unit.imported.get_or_init(|| imports.iter().map(|import| self.open(unit, import)).collect());
+        self.work += (loaded.size + 64) * (1 + except.len());
+        self.stack.push(Rc::clone(loaded));
+        let imports = &loaded.parsed.imports;
+        let imported = loaded
+            .imported
+            .get_or_init(|| imports.iter().map(|import| self.open_import(loaded, import)).collect());
         for (import, used) in imports.iter().zip(imported) {
             let Some(used) = used else { continue };
-            let own = import
+            let own_exceptions = import
                 .except
                 .iter()
-                .map(|(exception, span)| (exception, (unit.source, span.start, span.end)));
-            let except: Vec<_> = except.iter().copied().chain(own).collect();
-            if self.may_enter(unit, import, used, except.len()) {
-                for (_, place) in &except {
-                    self.useful.entry(*place).or_default();
+                .map(|(exception, span)| (exception, (loaded.source, span.start, span.end)));
+            let except: Vec<_> = except.iter().copied().chain(own_exceptions).collect();
+            if self.may_import(loaded, import, used, except.len()) {
+                for (_, location) in &except {
+                    self.sources_changed.entry(*location).or_default();
                 }
                 if matches!(import.module, Module::Std(_)) {
-                    let origin = Origin { source: unit.source, span: import.span.clone() };
+                    let origin = Origin { source: loaded.source, span: import.span.clone() };
                     self.checked.policy.modules.entry(used.source).or_insert(origin);
                 }
-                self.add(used, &except);
+                self.add_rules(used, &except);
             }
         }
         self.stack.pop();
-        for rule in &unit.parsed.rules {
+        for rule in &loaded.parsed.rules {
             let mut rule = Some(rule.clone());
-            for (_, place) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut rule)) {
-                self.useful.entry(*place).or_default().insert(unit.source);
+            for (_, location) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut rule)) {
+                self.sources_changed.entry(*location).or_default().insert(loaded.source);
             }
             self.checked.policy.rules.extend(rule);
         }
     }
 
-    fn may_enter(&mut self, from: &Unit, import: &Import, used: &Unit, exceptions: usize) -> bool {
+    fn may_import(
+        &mut self,
+        from: &LoadedFile,
+        import: &Import,
+        used: &LoadedFile,
+        exceptions: usize,
+    ) -> bool {
         let (code, message, help) = if let Some(start) = self.stack.iter().position(|open| open.id == used.id)
         {
             let names: Vec<_> = self.stack.iter().skip(start).map(|open| open.name.as_str()).collect();
@@ -232,18 +240,18 @@ impl Loader<'_> {
         false
     }
 
-    fn report(&mut self, unit: &Unit, span: &Span, code: Code, message: String, help: &str) {
+    fn report(&mut self, loaded: &LoadedFile, span: &Span, code: Code, message: String, help: &str) {
         self.checked
             .diagnostics
-            .push(Diagnostic::new(code, span.clone(), message, help).in_source(unit.source));
+            .push(Diagnostic::new(code, span.clone(), message, help).in_source(loaded.source));
     }
 
     fn finish(mut self) -> Checked {
         let conflicts = cross_checks::conflicts(&self.checked.policy);
         self.checked.diagnostics.extend(conflicts);
         if !self.checked.has_errors() {
-            self.checked.diagnostics.extend(cross_checks::review(&self.checked.policy));
-            for (&(source, start, end), changed) in &self.useful {
+            self.checked.diagnostics.extend(cross_checks::check_complete_policy(&self.checked.policy));
+            for (&(source, start, end), changed) in &self.sources_changed {
                 let (message, help) = if changed.is_empty() {
                     (
                         "no rule of that module names this, so the exception has no effect",
@@ -270,7 +278,7 @@ impl Loader<'_> {
 }
 
 /// Checks one file by itself, as the source with this index.
-pub(crate) fn parse(name: &str, bytes: &[u8], index: usize) -> (Source, Parsed) {
+pub(crate) fn parse(name: &str, bytes: &[u8], index: usize) -> (Source, CheckedFile) {
     match decode(bytes) {
         Ok(text) => {
             let source = Source::new(name, text);
@@ -280,7 +288,7 @@ pub(crate) fn parse(name: &str, bytes: &[u8], index: usize) -> (Source, Parsed) 
         Err((readable, mut error)) => {
             let source = Source::new(name, readable);
             error.span = source.text.len()..source.text.len();
-            (source, Parsed { diagnostics: vec![error.in_source(index)], ..Parsed::default() })
+            (source, CheckedFile { diagnostics: vec![error.in_source(index)], ..CheckedFile::default() })
         }
     }
 }

@@ -42,7 +42,7 @@ impl PathPattern {
             "" => Anchor::Root,
             "." => Anchor::Workspace,
             "~" => Anchor::Home,
-            ".." => return Err(climbs(span)),
+            ".." => return Err(parent_dir_error(span)),
             "$HOME" => {
                 return bad("variables are not expanded in a path", format!("write \"~/{rest}\""));
             }
@@ -66,10 +66,10 @@ impl PathPattern {
                 return bad("this path does not say where it starts", help);
             }
         };
-        Self::under(anchor, rest, span)
+        Self::parse_relative(anchor, rest, span)
     }
 
-    pub(crate) fn under(anchor: Anchor, raw: &str, span: &Span) -> Result<Self, Diagnostic> {
+    pub(crate) fn parse_relative(anchor: Anchor, raw: &str, span: &Span) -> Result<Self, Diagnostic> {
         if raw.len() > MAX_PATH_BYTES {
             let message = format!("this path is longer than {MAX_PATH_BYTES} bytes");
             return Err(Diagnostic::new(Code::TooLarge, span.clone(), message, "name a directory above it"));
@@ -97,8 +97,12 @@ impl PathPattern {
         Ok(Self { anchor, segments })
     }
 
-    pub(crate) fn refuse_climbing(self, span: &Span) -> Result<Self, Diagnostic> {
-        if self.segments.iter().any(|s| s.literal() == Some("..")) { Err(climbs(span)) } else { Ok(self) }
+    pub(crate) fn refuse_parent_dir(self, span: &Span) -> Result<Self, Diagnostic> {
+        if self.segments.iter().any(|s| s.literal() == Some("..")) {
+            Err(parent_dir_error(span))
+        } else {
+            Ok(self)
+        }
     }
 
     pub fn is_literal(&self) -> bool {
@@ -116,7 +120,7 @@ impl PathPattern {
 }
 
 /// The numbers of leading components of `path` that `segments` can match in full.
-pub(crate) fn depths(segments: &[Segment], path: &[impl AsRef<str>]) -> Vec<usize> {
+pub(crate) fn matching_depths(segments: &[Segment], path: &[impl AsRef<str>]) -> Vec<usize> {
     segments.iter().fold(vec![0], |depths, segment| match segment {
         Segment::AnyDepth => depths.first().map_or_else(Vec::new, |&least| (least..=path.len()).collect()),
         Segment::Name(glob) => {
@@ -126,7 +130,7 @@ pub(crate) fn depths(segments: &[Segment], path: &[impl AsRef<str>]) -> Vec<usiz
     })
 }
 
-fn climbs(span: &Span) -> Diagnostic {
+fn parent_dir_error(span: &Span) -> Diagnostic {
     let help = "write the path from \"/\" or \"~/\" instead";
     Diagnostic::new(
         Code::BadPath,

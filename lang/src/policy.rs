@@ -27,27 +27,28 @@ pub struct Policy {
 
 impl Policy {
     /// The author's own line behind `origin`: itself, or the `use` of its built-in module.
-    pub fn written<'a>(&'a self, origin: &'a Origin) -> &'a Origin {
-        self.modules.get(&origin.source).map_or(origin, |used| self.written(used))
+    pub fn authored_origin<'a>(&'a self, origin: &'a Origin) -> &'a Origin {
+        self.modules.get(&origin.source).map_or(origin, |used| self.authored_origin(used))
     }
 
     /// The built-in module that the author named, if `origin` is in one.
     pub fn module(&self, origin: &Origin) -> Option<&'static str> {
         let source = self.sources.get(origin.source)?;
-        let own = crate::STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
-        self.modules.get(&origin.source).and_then(|used| self.module(used)).or(Some(own.0))
+        let built_in =
+            crate::STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
+        self.modules.get(&origin.source).and_then(|used| self.module(used)).or(Some(built_in.0))
     }
 
     pub(crate) fn without_approval(&self) -> Option<Self> {
-        let refused = |rule: &Rule| match &rule.kind {
+        let ask_as_deny = |rule: &Rule| match &rule.kind {
             _ if !rule.asks => rule.clone(),
             Kind::Web(web) => {
-                Rule { effect: Effect::Deny, kind: Kind::Web(Box::new(web.holding())), ..rule.clone() }
+                Rule { effect: Effect::Deny, kind: Kind::Web(Box::new(web.for_approval())), ..rule.clone() }
             }
             _ => Rule { effect: Effect::Deny, ..rule.clone() },
         };
         let asks = self.rules.iter().any(|rule| rule.asks);
-        asks.then(|| Self { rules: self.rules.iter().map(refused).collect(), ..Self::default() })
+        asks.then(|| Self { rules: self.rules.iter().map(ask_as_deny).collect(), ..Self::default() })
     }
 
     /// `file:line`.
@@ -168,7 +169,7 @@ pub struct Targets<T> {
 }
 
 impl<T> Targets<T> {
-    pub(crate) fn cover(&self, matches: impl Fn(&T) -> bool) -> bool {
+    pub(crate) fn contains_match(&self, matches: impl Fn(&T) -> bool) -> bool {
         self.list.iter().any(&matches) && !self.except.iter().any(&matches)
     }
 }
@@ -267,7 +268,7 @@ pub enum Peer {
 
 impl Peer {
     /// `None` for a pattern.
-    pub(crate) fn of(host: &Host) -> Option<Self> {
+    pub(crate) fn from_host(host: &Host) -> Option<Self> {
         match host {
             Host::Name(_) | Host::Localhost => Some(Self::Name(host.to_string())),
             Host::Block(block) if block.prefix_len() == block.max_prefix_len() => {

@@ -52,7 +52,7 @@ pub fn group(name: &str) -> Option<impl Iterator<Item = Syscall> + use<>> {
 }
 
 /// The call of this name, or the calls of this group.
-pub(crate) fn called(name: &str) -> impl Iterator<Item = Syscall> + use<> {
+pub(crate) fn expand(name: &str) -> impl Iterator<Item = Syscall> + use<> {
     group(name).into_iter().flatten().chain(Syscall::named(name))
 }
 

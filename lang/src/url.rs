@@ -62,19 +62,20 @@ impl Url {
         Ok(Self {
             secure,
             endpoint,
-            path: segments(path, Code::BadUrl, span)?.into_iter().map(decode).collect(),
+            path: parse_segments(path, Code::BadUrl, span)?.into_iter().map(percent_decode).collect(),
         })
     }
 
     /// Everything on a host.
-    pub(crate) fn whole(secure: bool, endpoint: Endpoint) -> Self {
+    pub(crate) fn whole_host(secure: bool, endpoint: Endpoint) -> Self {
         Self { secure, endpoint, path: vec![Segment::AnyDepth] }
     }
 
     /// Whether servers could disagree on which path this is. The gateway refuses such a request.
     pub fn is_ambiguous(&self) -> bool {
-        let names: Vec<_> = split(&self.path).iter().map(|segment| text(segment, "*")).collect();
-        names.iter().any(|name| is_odd(name))
+        let names: Vec<_> =
+            split_decoded(&self.path).iter().map(|segment| segment_text(segment, "*")).collect();
+        names.iter().any(|name| is_ambiguous_name(name))
             || names.iter().rev().skip(1).any(|name| name.is_empty() || name.starts_with(';'))
     }
 
@@ -125,7 +126,7 @@ impl Url {
     }
 
     /// `URL/*/**`: what is beneath this URL, without the URL itself.
-    pub(crate) fn inside(&self) -> Self {
+    pub(crate) fn descendants(&self) -> Self {
         let mut url = self.join("**");
         url.path.insert(url.path.len() - 1, Segment::Name(Glob(vec![String::new(); 2])));
         url
@@ -135,34 +136,35 @@ impl Url {
     pub(crate) fn covers(&self, other: &Self) -> bool {
         self.secure == other.secure
             && self.endpoint.covers(&other.endpoint)
-            && covers(&self.path, &other.path)
-            && covers(&split(&self.path), &split(&other.path))
+            && path_covers(&self.path, &other.path)
+            && path_covers(&split_decoded(&self.path), &split_decoded(&other.path))
     }
 
     /// Whether anything that `other` names surely matches.
-    pub(crate) fn meets(&self, other: &Self) -> bool {
+    pub(crate) fn intersects(&self, other: &Self) -> bool {
         self.secure == other.secure
-            && (self.endpoint.meets(&other.endpoint))
-            && meet(&self.path, &other.path)
-            && meet(&split(&self.path), &split(&other.path))
+            && (self.endpoint.intersects(&other.endpoint))
+            && paths_intersect(&self.path, &other.path)
+            && paths_intersect(&split_decoded(&self.path), &split_decoded(&other.path))
     }
 
-    /// As `covers` if `wholly`, and else as `meets`, but in any one reading.
-    pub(crate) fn possibly(&self, other: &Self, wholly: bool) -> bool {
+    /// As `covers` if `wholly`, and else as `intersects`, but in any one reading.
+    pub(crate) fn possibly_matches(&self, other: &Self, wholly: bool) -> bool {
         let (paths, hosts): (fn(&_, &_) -> _, fn(&_, &_) -> _) =
-            if wholly { (covers, Endpoint::covers) } else { (meet, Endpoint::meets) };
+            if wholly { (path_covers, Endpoint::covers) } else { (paths_intersect, Endpoint::intersects) };
         let trim = |mut path: Vec<Segment>| {
             path.pop_if(|last| last.literal() == Some(""));
             path
         };
-        let cut =
+        let cut_at_delimiter =
             |segment: &Segment| match segment.literal().and_then(|name| name.split_once([';', '?', '#'])) {
                 Some((name, _)) => Segment::Name(Glob(vec![name.to_owned()])),
                 None => segment.clone(),
             };
-        let reads = |(own, theirs): (Vec<_>, Vec<_>)| {
-            let (own, theirs) = (lower(&own), lower(&theirs));
-            paths(&own[..], &theirs[..]) || paths(&trim(own), &trim(theirs.iter().map(cut).collect()))
+        let matches_in_reading = |(ours, theirs): (Vec<_>, Vec<_>)| {
+            let (ours, theirs) = (lowercase(&ours), lowercase(&theirs));
+            paths(&ours[..], &theirs[..])
+                || paths(&trim(ours), &trim(theirs.iter().map(cut_at_delimiter).collect()))
         };
         let everywhere = self.endpoint.host == Host::Any;
         let other_end = Endpoint {
@@ -170,14 +172,17 @@ impl Url {
             ..other.endpoint
         };
         hosts(&self.endpoint, &other_end)
-            && [(self.path.clone(), other.path.clone()), (split(&self.path), split(&other.path))]
-                .into_iter()
-                .any(reads)
+            && [
+                (self.path.clone(), other.path.clone()),
+                (split_decoded(&self.path), split_decoded(&other.path)),
+            ]
+            .into_iter()
+            .any(matches_in_reading)
     }
 
     /// False only if no request matches both.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.possibly(other, false) || other.possibly(self, false)
+        self.possibly_matches(other, false) || other.possibly_matches(self, false)
     }
 
     /// The scheme, host and port.
@@ -196,7 +201,7 @@ impl Url {
             let name = segment.literal()?.split([';', '?', '#']).next()?.trim_end_matches(".git");
             (!name.is_empty()).then(|| name.to_owned())
         };
-        lower(&split(&self.path)).iter().map_while(plain).collect()
+        lowercase(&split_decoded(&self.path)).iter().map_while(plain).collect()
     }
 }
 
@@ -222,7 +227,7 @@ fn usual_port(secure: bool) -> Ports {
 }
 
 /// Splits a pattern at its slashes.
-pub(crate) fn segments(raw: &str, code: Code, span: &Span) -> Result<Vec<Segment>, Diagnostic> {
+pub(crate) fn parse_segments(raw: &str, code: Code, span: &Span) -> Result<Vec<Segment>, Diagnostic> {
     let segment = |part: &str| match Glob::parse(part) {
         _ if part == "**" => Ok(Segment::AnyDepth),
         glob if glob.0.iter().skip(1).rev().skip(1).any(String::is_empty) => {
@@ -237,7 +242,7 @@ pub(crate) fn segments(raw: &str, code: Code, span: &Span) -> Result<Vec<Segment
     raw.split('/').map(segment).collect()
 }
 
-pub(crate) fn decode(segment: Segment) -> Segment {
+pub(crate) fn percent_decode(segment: Segment) -> Segment {
     let Segment::Name(Glob(pieces)) = segment else { return segment };
     Segment::Name(Glob(
         pieces.iter().map(|piece| percent_decode_str(piece).decode_utf8_lossy().into()).collect(),
@@ -245,7 +250,7 @@ pub(crate) fn decode(segment: Segment) -> Segment {
 }
 
 /// Whether servers could read a decoded name as something else than a name.
-pub(crate) fn is_odd(name: &str) -> bool {
+pub(crate) fn is_ambiguous_name(name: &str) -> bool {
     matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..")
         || name.contains(|c: char| {
             c.is_control() || "\\\u{fffd}\u{2024}\u{2025}\u{ff0e}\u{ff0f}\u{ff3c}".contains(c)
@@ -253,12 +258,12 @@ pub(crate) fn is_odd(name: &str) -> bool {
         || percent_decode_str(name).ne(name.bytes())
 }
 
-pub(crate) fn text(segment: &Segment, star: &str) -> String {
+pub(crate) fn segment_text(segment: &Segment, star: &str) -> String {
     if let Segment::Name(glob) = segment { glob.0.join(star) } else { star.to_owned() }
 }
 
 /// As a server reads it that decodes before it splits.
-pub(crate) fn split(path: &[Segment]) -> Vec<Segment> {
+pub(crate) fn split_decoded(path: &[Segment]) -> Vec<Segment> {
     let parts = |segment: &Segment| match segment {
         Segment::AnyDepth => vec![Segment::AnyDepth],
         Segment::Name(Glob(pieces)) => {
@@ -271,7 +276,7 @@ pub(crate) fn split(path: &[Segment]) -> Vec<Segment> {
     path.iter().flat_map(parts).collect()
 }
 
-pub(crate) fn lower(path: &[Segment]) -> Vec<Segment> {
+pub(crate) fn lowercase(path: &[Segment]) -> Vec<Segment> {
     let fold = |segment: &Segment| match segment {
         Segment::Name(Glob(pieces)) => {
             Segment::Name(Glob(pieces.iter().map(|piece| piece.to_ascii_lowercase()).collect()))
@@ -282,11 +287,11 @@ pub(crate) fn lower(path: &[Segment]) -> Vec<Segment> {
 }
 
 /// True only if `wide` matches all that `narrow` does.
-pub(crate) fn covers(wide: &[Segment], narrow: &[Segment]) -> bool {
+pub(crate) fn path_covers(wide: &[Segment], narrow: &[Segment]) -> bool {
     let step = |depths: Vec<usize>, segment: &Segment| match segment {
         Segment::AnyDepth => depths.first().map_or_else(Vec::new, |&least| (least..=narrow.len()).collect()),
         Segment::Name(glob) => {
-            let fits = |at: &usize| matches!(narrow.get(*at), Some(name @ Segment::Name(_)) if glob.matches(&text(name, "\0")));
+            let fits = |at: &usize| matches!(narrow.get(*at), Some(name @ Segment::Name(_)) if glob.matches(&segment_text(name, "\0")));
             depths.into_iter().filter(fits).map(|at| at + 1).collect()
         }
     };
@@ -294,7 +299,7 @@ pub(crate) fn covers(wide: &[Segment], narrow: &[Segment]) -> bool {
 }
 
 /// Whether some path matches both.
-pub(crate) fn meet(one: &[Segment], other: &[Segment]) -> bool {
+pub(crate) fn paths_intersect(one: &[Segment], other: &[Segment]) -> bool {
     let (mut waiting, mut seen) = (vec![(0, 0)], std::collections::HashSet::new());
     while let Some((a, b)) = waiting.pop() {
         let next: &[_] = match (one.get(a), other.get(b)) {

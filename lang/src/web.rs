@@ -29,7 +29,7 @@ pub struct Web {
 impl Web {
     /// The rule of an `ask` as it holds requests.
     #[must_use]
-    pub fn holding(&self) -> Self {
+    pub fn for_approval(&self) -> Self {
         let mut web = self.clone();
         web.urls.list.append(&mut web.beneath);
         web
@@ -68,13 +68,13 @@ impl Name {
     /// Whether servers could disagree on which resource this decoded URI is. The shim refuses such a request.
     pub fn is_ambiguous_resource(&self) -> bool {
         let parts: Vec<_> =
-            self.0.iter().map(|segment| url::text(segment, "*").to_ascii_lowercase()).collect();
+            self.0.iter().map(|segment| url::segment_text(segment, "*").to_ascii_lowercase()).collect();
         let whole = parts.join("/");
         let odd_file = whole.strip_prefix("file:").is_some_and(|rest| match rest.strip_prefix("//") {
             Some(rest) => rest.starts_with("localhost") || rest.contains("//"),
             None => !rest.is_empty(),
         });
-        odd_file || whole.trim() != whole || parts.iter().any(|part| url::is_odd(part))
+        odd_file || whole.trim() != whole || parts.iter().any(|part| url::is_ambiguous_name(part))
     }
 }
 
@@ -137,13 +137,13 @@ pub struct WebRequest {
 impl fmt::Display for WebRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.service == Service::Mcp {
-            return mcp(f, &self.url, self.verb, self.name.as_ref(), &self.values);
+            return write_mcp_request(f, &self.url, self.verb, self.name.as_ref(), &self.values);
         }
         write!(f, "{} {}", format!("{} {}", self.service.action(), self.verb).trim_end(), self.url)?;
         if let Some((word, name)) = self.service.row().names.zip(self.name.as_ref()) {
             write!(f, " {word} {name}")?;
         }
-        condition(f, &self.values)
+        write_condition(f, &self.values)
     }
 }
 
@@ -158,11 +158,17 @@ pub struct StdioRequest {
 
 impl fmt::Display for StdioRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        mcp(f, &format_args!("\"{}\"", self.server), self.verb, self.name.as_ref(), &self.values)
+        write_mcp_request(
+            f,
+            &format_args!("\"{}\"", self.server),
+            self.verb,
+            self.name.as_ref(),
+            &self.values,
+        )
     }
 }
 
-fn mcp(
+fn write_mcp_request(
     f: &mut fmt::Formatter<'_>,
     server: &dyn fmt::Display,
     kind: &str,
@@ -171,10 +177,10 @@ fn mcp(
 ) -> fmt::Result {
     write!(f, "mcp {server} {kind}")?;
     name.iter().try_for_each(|name| write!(f, " {name}"))?;
-    condition(f, values)
+    write_condition(f, values)
 }
 
-fn condition(f: &mut fmt::Formatter<'_>, values: &[(Vec<String>, Value)]) -> fmt::Result {
+fn write_condition(f: &mut fmt::Formatter<'_>, values: &[(Vec<String>, Value)]) -> fmt::Result {
     let tests = values.iter().map(|(path, value)| format!("{} == {value}", path.join(".")));
     match tests.collect::<Vec<_>>().join(" && ").as_str() {
         "" => Ok(()),

@@ -7,9 +7,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 /// Each file is named by its path, and made by this function.
-struct Made(fn(&str) -> String);
+struct GeneratedFiles(fn(&str) -> String);
 
-impl Files for Made {
+impl Files for GeneratedFiles {
     fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
         Ok(File { id: path.into(), name: path.into(), bytes: format!("aee 1\n{}", self.0(path)).into() })
     }
@@ -18,7 +18,7 @@ impl Files for Made {
 fn load(rules: &str, files: fn(&str) -> String) -> Checked {
     aee_lang::load(
         vec![File { id: String::new(), name: "p".into(), bytes: format!("aee 1\n{rules}").into() }],
-        &mut Made(files),
+        &mut GeneratedFiles(files),
     )
 }
 
@@ -28,7 +28,7 @@ fn evaluator(policy: &Policy) -> Evaluator<'_> {
 }
 
 #[track_caller]
-fn holds_with(rules: &str, files: fn(&str) -> String) {
+fn assert_expects_with(rules: &str, files: fn(&str) -> String) {
     let Checked { policy, diagnostics } = load(rules, files);
     assert_eq!(diagnostics, []);
     let variables = [("AGENT".to_owned(), "/run/agent".to_owned())].into();
@@ -53,13 +53,13 @@ fn holds_with(rules: &str, files: fn(&str) -> String) {
 }
 
 #[track_caller]
-fn holds(rules: &str) {
-    holds_with(rules, |_| String::new());
+fn assert_expects(rules: &str) {
+    assert_expects_with(rules, |_| String::new());
 }
 
 #[test]
 fn deny_beats_ask_and_ask_beats_allow() {
-    holds(
+    assert_expects(
         r#"allow http ANY "https://a.example/**"
 ask http POST "https://a.example/admin/**"
 deny http POST "https://a.example/admin/keys"
@@ -84,13 +84,15 @@ expect allow mcp "files" tool "write" when { args.size == 1 }"#,
 #[test]
 fn gpus() {
     const A: &str = "\"GPU-0a1b2c3d-0000-1111-2222-333344445555\"";
-    holds("expect deny gpu all\nexpect deny write \"/dev/nvidiactl\", \"/proc\"");
-    holds(
+    assert_expects("expect deny gpu all\nexpect deny write \"/dev/nvidiactl\", \"/proc\"");
+    assert_expects(
         "allow gpu 0, 2\nexpect allow gpu 0, 2\nexpect deny gpu 1\nexpect allow write \"/dev/nvidiactl\"\nexpect deny read \"/dev/nvidia1\"",
     );
-    holds(&format!("allow gpu all except 1\ndeny gpu {}\nexpect deny gpu 1, {A}", A.to_uppercase()));
-    holds("allow gpu 0\nuse std.gpu except \"/proc\"\nexpect deny write \"/proc\"");
-    holds_with("use \"all\" except gpu 3\nexpect allow gpu 0\nexpect deny gpu 3", |_| "allow gpu all".into());
+    assert_expects(&format!("allow gpu all except 1\ndeny gpu {}\nexpect deny gpu 1, {A}", A.to_uppercase()));
+    assert_expects("allow gpu 0\nuse std.gpu except \"/proc\"\nexpect deny write \"/proc\"");
+    assert_expects_with("use \"all\" except gpu 3\nexpect allow gpu 0\nexpect deny gpu 3", |_| {
+        "allow gpu all".into()
+    });
 
     // Only the host knows whether that UUID is GPU 0.
     let Checked { policy, .. } = load(&format!("allow gpu 0\nexpect allow gpu {A}, all"), |_| String::new());
@@ -112,13 +114,13 @@ fn quantities() {
         ("processes 512", Limit::Processes(512)),
         ("gpu compute 50%", Limit::GpuCompute(50)),
     ] {
-        assert!(matches!(read(text).policy.rules[0].kind, Kind::Limit(found) if found == expected), "{text}");
+        assert!(matches!(read(text).policy.rules[0].kind, Kind::Limit(limit) if limit == expected), "{text}");
     }
     let wrong = "memory 4G|memory 4Gi|memory 4096|memory 0GiB|memory -1GiB|memory 1e3MiB|memory 99999999999999999999TiB|memory 4 GiB|\
                  cpu 1,5|memory 1,5GiB|processes 1,024|cpu 0|cpu inf|cpu 1e2|cpu 50%|processes 0|processes 1.5|processes 99999999999|gpu compute 0%|gpu compute 101%|gpu compute 50";
     for text in wrong.split('|') {
         assert_eq!(
-            read(text).diagnostics.iter().map(|found| found.code).collect::<Vec<_>>(),
+            read(text).diagnostics.iter().map(|diagnostic| diagnostic.code).collect::<Vec<_>>(),
             [Code::BadQuantity],
             "{text}"
         );
@@ -127,7 +129,7 @@ fn quantities() {
 
 #[test]
 fn paths() {
-    holds(
+    assert_expects(
         r#"allow write "./a/*/c", "./b/**/d", "./lit\*", "./q[x]"
         expect allow read, write "./a/.b/c/under", "./b/d", "./b/1/2/d", "./lit\*", "./q[x]", "~/w\*/b/d"
         expect deny read "./a/c", "./a/1/2/c", "./a/b/cc", "./lit1", "./qx", "~/wx/b/d", "./b/d/../e", "."
@@ -138,7 +140,7 @@ fn paths() {
 
 #[test]
 fn actions_include_and_deny_each_other() {
-    holds(
+    assert_expects(
         r#"deny read "./r"
         deny write "./w"
         deny exec "./x"
@@ -157,7 +159,7 @@ fn actions_include_and_deny_each_other() {
 
 #[test]
 fn an_exception_subtracts_from_its_own_rule_only() {
-    holds(
+    assert_expects(
         r#"allow write "." except "./a", "./b"
         allow read "./a"
         deny read "./**/.env*" except "./**/.env.example", "./b/.env"
@@ -169,7 +171,7 @@ fn an_exception_subtracts_from_its_own_rule_only() {
 
 #[test]
 fn a_private_directory_hides_the_grants_above_it() {
-    holds(
+    assert_expects(
         r#"use std.agent
         allow read "/", "~/.config/tool"
         expect allow read "/opt/x", "./file", "~/.config/tool/x"
@@ -182,7 +184,7 @@ fn a_private_directory_hides_the_grants_above_it() {
 #[test]
 fn a_part_left_out_means_every_value() {
     let rules = "allow connect \"a.test:*\", \"b.test:1-9\", \"b.test:10-65535\", \"c.test:443\"\nallow syscall read, ioctl\ndeny syscall ioctl when { arg1 == 1 }\n";
-    holds(&format!(
+    assert_expects(&format!(
         "{rules}expect allow connect \"a.test\", \"b.test\"\nexpect deny connect \"d.test\", \"c.test:1-442\"\nexpect allow syscall read"
     ));
     let Checked { policy, .. } =
@@ -196,7 +198,7 @@ fn a_part_left_out_means_every_value() {
 
 #[test]
 fn no_word_is_reserved_and_statements_continue() {
-    holds(
+    assert_expects(
         "allow syscall read, listen,\n  socket # why\n\n  # more\n  when {\n arg0 == 1 ||\n (arg0 & 0xf0) == 0x20 }\n because \"a # b\"\n\
          expect allow syscall listen, read when { arg0 == 0x21 }\nexpect deny syscall socket when { arg0 == 2 }",
     );
@@ -215,7 +217,7 @@ fn use_except_reaches_every_kind_of_rule_through_nested_modules() {
         expect allow listen 3000
         expect deny syscall ptrace
         expect allow syscall kcmp"#;
-    holds_with(rules, |path| {
+    assert_expects_with(rules, |path| {
         match path {
         "outer" => "use \"inner\"".into(),
         _ => "allow read \"/\"\nallow env \"*\"\nallow connect \"*.test:1\"\nallow listen 3000-3001\nallow syscall @debug".into(),
@@ -294,20 +296,24 @@ proptest! {
         1 => any::<char>().prop_map(String::from),
     ], 0..24)) {
         let Checked { policy, diagnostics } = load(&words.join(" "), |_| String::new());
-        for found in diagnostics {
-            prop_assert!(policy.sources[found.source].text.get(found.span.clone()).is_some() && !found.help.is_empty(), "{:?}", found);
+        for diagnostic in diagnostics {
+            prop_assert!(policy.sources[diagnostic.source].text.get(diagnostic.span.clone()).is_some() && !diagnostic.help.is_empty(), "{:?}", diagnostic);
         }
     }
 }
 
 fn codes(rules: &str) -> Vec<Code> {
     let secrets = "secret a = env \"A\"\nsecret b = env \"B\"\n";
-    load(&format!("{secrets}{rules}"), |_| String::new()).diagnostics.iter().map(|found| found.code).collect()
+    load(&format!("{secrets}{rules}"), |_| String::new())
+        .diagnostics
+        .iter()
+        .map(|diagnostic| diagnostic.code)
+        .collect()
 }
 
 #[test]
 fn inspected_rules() {
-    holds(
+    assert_expects(
         r#"allow git fetch "https://forge.example/acme/*.git"
         allow git push "https://Forge.example.:443/acme/app" refs "refs/heads/**" except "refs/heads/main"
         allow http GET, HEAD "https://*.docs.example/guide/**" by "/usr/bin/curl"
@@ -330,14 +336,14 @@ fn inspected_rules() {
         expect allow npm install "https://packages.example" packages "@acme/tool"
         expect deny npm install "https://packages.example" packages "@evil/tool""#,
     );
-    holds(
+    assert_expects(
         r#"allow connect "forge.example:443"
         deny http POST "https://forge.example/acme/**"
         expect allow http ANY "https://forge.example/other"
         expect allow git push "https://forge.example/other/app"
         expect deny git fetch "https://forge.example/acme/app""#,
     );
-    holds_with(
+    assert_expects_with(
         r#"use "team" except "https://a.example/private/**", "b.example"
         expect allow http GET "https://a.example/public"
         expect deny http GET "https://a.example/private/a", "https://b.example/public""#,
@@ -389,8 +395,8 @@ fn rules_clash_where_one_request_could_get_two_secrets() {
         ),
         (false, r#"http GET "https://a.example/b/x*""#, r#"http GET "https://a.example/b/y*""#),
     ] {
-        let found = codes(&format!("allow {one} with a\nallow {other} with b"));
-        assert_eq!(found.contains(&Code::Conflict), clashes, "{one} and {other}");
+        let reported = codes(&format!("allow {one} with a\nallow {other} with b"));
+        assert_eq!(reported.contains(&Code::Conflict), clashes, "{one} and {other}");
         assert!(!codes(&format!("allow {one} with a\nallow {other} with a")).contains(&Code::Conflict));
     }
     assert_eq!(codes("secret a = env \"C\"\nset env \"B\" = \"1\""), [Code::Conflict; 2]);

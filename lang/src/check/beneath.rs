@@ -16,7 +16,7 @@ pub fn extend(rule: &mut Rule) {
     // `URL except URL/*/**` is the page alone. As a pattern, that exception would also spare it with a final slash.
     let mut pages = HashSet::new();
     if stops && !except.is_empty() {
-        let inner: HashMap<_, _> = list.iter().map(|url| (url.inside(), url)).collect();
+        let inner: HashMap<_, _> = list.iter().map(|url| (url.descendants(), url)).collect();
         pages.extend(except.iter().filter_map(|url| inner.get(url).copied().cloned()));
         if pages.len() == list.len() && pages.iter().all(|page| page.subtree().is_some()) {
             except.retain(|url| !inner.contains_key(url));

@@ -10,8 +10,8 @@ pub struct Cursor<'a> {
     source: &'a Source,
     rest: &'a [Item<'a>],
     /// The item taken last.
-    pub last: Span,
-    pub whole: Span,
+    pub last_span: Span,
+    pub statement_span: Span,
     /// Mistakes that did not stop the reading of this statement.
     pub errors: Vec<Diagnostic>,
     pub warning: Option<Diagnostic>,
@@ -19,8 +19,16 @@ pub struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     pub fn new(source: &'a Source, items: &'a [Item<'a>]) -> Self {
-        let whole = items.first().map_or(0, |i| i.span.start)..items.last().map_or(0, |i| i.span.end);
-        Self { source, rest: items, last: whole.clone(), whole, errors: Vec::new(), warning: None }
+        let statement_span =
+            items.first().map_or(0, |i| i.span.start)..items.last().map_or(0, |i| i.span.end);
+        Self {
+            source,
+            rest: items,
+            last_span: statement_span.clone(),
+            statement_span,
+            errors: Vec::new(),
+            warning: None,
+        }
     }
 
     pub fn peek(&self) -> Option<&'a ItemKind<'a>> {
@@ -29,7 +37,7 @@ impl<'a> Cursor<'a> {
 
     pub fn next(&mut self) -> Option<&'a ItemKind<'a>> {
         let (item, rest) = self.rest.split_first()?;
-        (self.rest, self.last) = (rest, item.span.clone());
+        (self.rest, self.last_span) = (rest, item.span.clone());
         Some(&item.kind)
     }
 
@@ -49,7 +57,7 @@ impl<'a> Cursor<'a> {
         match self.next() {
             Some(ItemKind::Word(word)) => Ok(word),
             Some(ItemKind::String(raw)) => {
-                Err(self.fix(Code::Syntax, format!("{what} takes no quotes"), raw))
+                Err(self.error_with_fix(Code::Syntax, format!("{what} takes no quotes"), raw))
             }
             found => Err(self.expected(found, what, example)),
         }
@@ -58,12 +66,12 @@ impl<'a> Cursor<'a> {
     /// A string that names something.
     pub fn string(&mut self, what: &str, example: &str) -> Result<&'a str> {
         let raw = self.free_text(what, example)?;
-        self.check_filled_in(raw, &self.last.clone()).map(|()| raw)
+        self.check_filled_in(raw, &self.last_span.clone()).map(|()| raw)
     }
 
     pub fn check_filled_in(&mut self, raw: &str, span: &Span) -> Result<()> {
-        placeholder::refuse(raw, span)?;
-        self.warn(placeholder::in_a_name(raw, span));
+        placeholder::refuse_interpolation(raw, span)?;
+        self.warn(placeholder::warning_for_name(raw, span));
         Ok(())
     }
 
@@ -76,9 +84,11 @@ impl<'a> Cursor<'a> {
     pub fn free_text(&mut self, what: &str, example: &str) -> Result<&'a str> {
         match self.next() {
             Some(ItemKind::String(raw)) => Ok(raw),
-            Some(ItemKind::Word(word)) => {
-                Err(self.fix(Code::Syntax, format!("{what} goes in quotes"), &format!("\"{word}\"")))
-            }
+            Some(ItemKind::Word(word)) => Err(self.error_with_fix(
+                Code::Syntax,
+                format!("{what} goes in quotes"),
+                &format!("\"{word}\""),
+            )),
             found => Err(self.expected(found, what, example)),
         }
     }
@@ -90,7 +100,7 @@ impl<'a> Cursor<'a> {
         }
         let message = format!("`{word}` is not {what}");
         Err(match nearest(word, known.iter().copied()) {
-            Some(near) => self.fix(Code::UnknownWord, message, near),
+            Some(near) => self.error_with_fix(Code::UnknownWord, message, near),
             None => self.error(Code::UnknownWord, message, format!("use one of: {}", known.join(", "))),
         })
     }
@@ -113,18 +123,20 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn error(&self, code: Code, message: impl Into<String>, help: impl Into<String>) -> Diagnostic {
-        Diagnostic::new(code, self.last.clone(), message, help)
+        Diagnostic::new(code, self.last_span.clone(), message, help)
     }
 
     /// An error whose help is the line with the last item replaced.
-    pub fn fix(&self, code: Code, message: String, replacement: &str) -> Diagnostic {
-        let line = self.source.line_span(self.last.start);
+    pub fn error_with_fix(&self, code: Code, message: String, replacement: &str) -> Diagnostic {
+        let line = self.source.line_span(self.last_span.start);
         // Quoting a very long line for each of its mistakes would cost the square of its length.
         if line.len() > 400 {
             return self.error(code, message, format!("did you mean: {replacement}"));
         }
-        let (before, after) =
-            (self.source.slice(line.start..self.last.start), self.source.slice(self.last.end..line.end));
+        let (before, after) = (
+            self.source.slice(line.start..self.last_span.start),
+            self.source.slice(self.last_span.end..line.end),
+        );
         self.error(
             code,
             message,
@@ -133,7 +145,7 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn last_text(&self) -> &'a str {
-        self.source.slice(self.last.clone())
+        self.source.slice(self.last_span.clone())
     }
 
     pub fn unsupported(&self, what: &str) -> Diagnostic {

@@ -27,7 +27,7 @@ pub enum Module {
 pub enum Exception {
     Path(PathPattern),
     /// A bare word in quotes can be both a variable and a host.
-    Named(Option<Glob>, Option<Endpoint>),
+    VariableOrHost(Option<Glob>, Option<Endpoint>),
     Ports(Ports),
     Syscalls(Vec<Syscall>),
     Gpu(Gpu),
@@ -37,14 +37,15 @@ pub enum Exception {
 pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
     let module = match c.next() {
         Some(ItemKind::String(raw)) => {
-            placeholder::refuse(raw, &c.last)?;
+            placeholder::refuse_interpolation(raw, &c.last_span)?;
             Module::File(unescape(raw))
         }
         Some(ItemKind::Word(word)) => Module::Std(built_in(c, word)?),
         other => return Err(c.expected(other, "a module", "use std.base")),
     };
-    let span = c.last.clone();
-    let (_, except) = modifiers::read(c, &["except", "because"], |c| Ok((exception(c)?, c.last.clone())))?;
+    let span = c.last_span.clone();
+    let (_, except) =
+        modifiers::read(c, &["except", "because"], |c| Ok((exception(c)?, c.last_span.clone())))?;
     Ok(Import { module, span, except })
 }
 
@@ -54,9 +55,9 @@ fn built_in(c: &Cursor<'_>, word: &str) -> Result<&'static str> {
         let message = format!("`{word}` is not a built-in module");
         match nearest(word, names()).or_else(|| nearest(&format!("std.{word}"), names())) {
             _ if word.contains('/') || word.ends_with(".aee") => {
-                c.fix(Code::UnknownModule, message, &format!("\"{word}\""))
+                c.error_with_fix(Code::UnknownModule, message, &format!("\"{word}\""))
             }
-            Some(near) => c.fix(Code::UnknownModule, message, near),
+            Some(near) => c.error_with_fix(Code::UnknownModule, message, near),
             None => c.error(
                 Code::UnknownModule,
                 message,
@@ -76,16 +77,16 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
             target::ports(c).map(Exception::Ports)
         }
         Some(ItemKind::Word(word)) if !word.contains(['/', '.']) => {
-            target::syscall_word(c).map(|word| Exception::Syscalls(crate::syscalls::called(word).collect()))
+            target::syscall_word(c).map(|word| Exception::Syscalls(crate::syscalls::expand(word).collect()))
         }
         Some(ItemKind::String(raw)) if raw.contains("://") && raw.starts_with(char::is_alphabetic) => {
             web::url(c).map(Exception::Url)
         }
         Some(ItemKind::String(raw)) if target::is_variable_pattern(raw) => {
-            Ok(Exception::Named(Some(Glob::parse(raw)), target::endpoint(c, false).ok()))
+            Ok(Exception::VariableOrHost(Some(Glob::parse(raw)), target::endpoint(c, false).ok()))
         }
         Some(ItemKind::String(raw)) if !raw.starts_with(['.', '~', '/']) && !raw.starts_with("**") => {
-            target::endpoint(c, false).map(|endpoint| Exception::Named(None, Some(endpoint)))
+            target::endpoint(c, false).map(|endpoint| Exception::VariableOrHost(None, Some(endpoint)))
         }
         _ => target::path(c).map(Exception::Path),
     }
@@ -97,24 +98,29 @@ impl Exception {
         let allows = rule.as_ref().is_some_and(|rule| rule.effect == Effect::Allow);
         match (self, rule.as_mut().map(|rule| &mut rule.kind)) {
             (Self::Path(path), Some(Kind::Files { paths, .. } | Kind::HarmfulWrites(paths))) => {
-                add(paths, path, PathPattern::may_overlap)
+                add_exception(paths, path, PathPattern::may_overlap)
             }
             (Self::Path(path), Some(Kind::Directories { paths, .. })) => {
                 let covered = |directory: &mut PathPattern| {
                     let names: Vec<_> = directory.segments.iter().filter_map(|s| s.literal()).collect();
-                    directory.anchor == path.anchor && !path::depths(&path.segments, &names).is_empty()
+                    directory.anchor == path.anchor
+                        && !path::matching_depths(&path.segments, &names).is_empty()
                 };
                 paths.extract_if(.., covered).count() > 0
             }
-            (Self::Named(Some(glob), _), Some(Kind::Env(names))) => add(names, glob, Glob::may_overlap),
-            (Self::Named(Some(glob), _), Some(Kind::SetEnv { name, .. })) => {
+            (Self::VariableOrHost(Some(glob), _), Some(Kind::Env(names))) => {
+                add_exception(names, glob, Glob::may_overlap)
+            }
+            (Self::VariableOrHost(Some(glob), _), Some(Kind::SetEnv { name, .. })) => {
                 glob.matches(name) && rule.take().is_some()
             }
-            (Self::Named(_, Some(endpoint)), Some(Kind::Connect { endpoints, .. })) => {
-                add(endpoints, endpoint, Endpoint::may_overlap)
+            (Self::VariableOrHost(_, Some(endpoint)), Some(Kind::Connect { endpoints, .. })) => {
+                add_exception(endpoints, endpoint, Endpoint::may_overlap)
             }
-            (Self::Named(_, Some(endpoint)), Some(Kind::Web(web))) => [true, false]
-                .map(|secure| add(&mut web.urls, &Url::whole(secure, endpoint.clone()), Url::overlaps))
+            (Self::VariableOrHost(_, Some(endpoint)), Some(Kind::Web(web))) => [true, false]
+                .map(|secure| {
+                    add_exception(&mut web.urls, &Url::whole_host(secure, endpoint.clone()), Url::overlaps)
+                })
                 .contains(&true),
             (Self::Url(url), Some(Kind::Web(web))) => {
                 let url = match web.service {
@@ -125,32 +131,40 @@ impl Exception {
                 // Of a `deny`, only a target that was written the same way is lifted with what is beneath it.
                 let is_wanted = |subtree: &Url| allows || web.urls.list.contains(subtree);
                 let each = beneath::patterns(&url, web.service, is_wanted);
-                each.iter().filter(|url| add(&mut web.urls, *url, Url::overlaps)).count() > 0
+                each.iter().filter(|url| add_exception(&mut web.urls, *url, Url::overlaps)).count() > 0
             }
-            (Self::Named(Some(glob), _), Some(Kind::Stdio(servers, _))) => {
+            (Self::VariableOrHost(Some(glob), _), Some(Kind::Stdio(servers, _))) => {
                 servers.extract_if(.., |server| glob.matches(server)).count() > 0
             }
-            (Self::Named(_, Some(endpoint)), Some(Kind::Stdio(servers, _))) => {
+            (Self::VariableOrHost(_, Some(endpoint)), Some(Kind::Stdio(servers, _))) => {
                 servers
                     .extract_if(.., |server| endpoint.host.to_string().eq_ignore_ascii_case(server))
                     .count()
                     > 0
             }
-            (Self::Named(_, Some(endpoint)), Some(Kind::Route(route))) => {
+            (Self::VariableOrHost(_, Some(endpoint)), Some(Kind::Route(route))) => {
                 endpoint.may_overlap(&route.to.endpoint) && rule.take().is_some()
             }
             (Self::Url(url), Some(Kind::Route(route))) => url.overlaps(&route.to) && rule.take().is_some(),
-            (Self::Ports(ports), Some(Kind::Listen(list))) => add(list, ports, |a, b| a.overlap(*b)),
+            (Self::Ports(ports), Some(Kind::Listen(list))) => {
+                add_exception(list, ports, |a, b| a.overlap(*b))
+            }
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
                 gone.iter().filter(|call| calls.remove(call)).count() > 0
             }
-            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => add(list, gpu, |a, b| gpu_covers(a, b) != Some(false)),
+            (Self::Gpu(gpu), Some(Kind::Gpu(list))) => {
+                add_exception(list, gpu, |a, b| gpu_covers(a, b) != Some(false))
+            }
             _ => false,
         }
     }
 }
 
-fn add<T: Clone>(targets: &mut Targets<T>, exception: &T, overlap: impl Fn(&T, &T) -> bool) -> bool {
+fn add_exception<T: Clone>(
+    targets: &mut Targets<T>,
+    exception: &T,
+    overlap: impl Fn(&T, &T) -> bool,
+) -> bool {
     let applies = targets.list.iter().any(|target| overlap(target, exception));
     if applies {
         targets.except.push(exception.clone());

@@ -7,10 +7,10 @@ use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::Limit;
 
-const DIGITS: &str = "write a fraction with a point, as in 1.5, and thousands with no mark, as in 1024";
+const NUMBER_HELP: &str = "write a fraction with a point, as in 1.5, and thousands with no mark, as in 1024";
 /// The most process IDs that Linux has.
 const MAX_PROCESSES: u32 = 4 << 20;
-const SIZES: [(&str, u64); 9] = [
+const SIZE_UNITS: [(&str, u64); 9] = [
     ("B", 1),
     ("KiB", 1 << 10),
     ("MiB", 1 << 20),
@@ -29,7 +29,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
             "upload" => Limit::Upload(size(c, "1B", 1)?),
             "tokens" => Limit::Tokens(tokens(c)?),
             "cpu" => Limit::Cpu(cores(c)?),
-            "processes" => Limit::Processes(count(c)?),
+            "processes" => Limit::Processes(process_count(c)?),
             "time" => Limit::Time(duration(c)?),
             _ => match c.keyword("a GPU limit", &["memory", "compute"])? {
                 "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
@@ -37,24 +37,24 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
             },
         };
     if c.eat_comma() {
-        return Err(c.error(Code::BadQuantity, "a limit is one number, with no comma in it", DIGITS));
+        return Err(c.error(Code::BadQuantity, "a limit is one number, with no comma in it", NUMBER_HELP));
     }
     Ok(limit)
 }
 
 /// Digits with at most one point, and what follows them.
-fn number(word: &str) -> Option<(f64, &str)> {
+fn split_number(word: &str) -> Option<(f64, &str)> {
     let end = word.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(word.len());
     let (digits, rest) = word.split_at_checked(end)?;
     Some((digits.parse().ok()?, rest))
 }
 
 /// `4GiB`, `1.5GiB` or `500MB`.
-fn size(c: &mut Cursor<'_>, spelt: &str, least: u64) -> Result<u64> {
+fn size(c: &mut Cursor<'_>, least_text: &str, least: u64) -> Result<u64> {
     let word = c.word("a size", "4GiB")?;
     let scale =
-        |unit: &str| SIZES.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|size| size.1);
-    if let Some((amount, unit)) = number(word) {
+        |unit: &str| SIZE_UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|size| size.1);
+    if let Some((amount, unit)) = split_number(word) {
         if let Some(bytes) = scale(unit).map(|scale| (amount * scale as f64) as u64)
             && (least..=1 << 50).contains(&bytes)
         {
@@ -64,17 +64,17 @@ fn size(c: &mut Cursor<'_>, spelt: &str, least: u64) -> Result<u64> {
         let meant = format!("{}iB", unit.trim_end_matches('i').to_ascii_uppercase());
         if scale(&meant).is_some() {
             let message = format!("`{word}` needs its whole unit, such as GiB or GB");
-            return Err(c.fix(Code::BadQuantity, message, &format!("{amount}{meant}")));
+            return Err(c.error_with_fix(Code::BadQuantity, message, &format!("{amount}{meant}")));
         }
     }
     if c.eat_comma() {
-        return Err(c.error(Code::BadQuantity, "a size has no comma in it", DIGITS));
+        return Err(c.error(Code::BadQuantity, "a size has no comma in it", NUMBER_HELP));
     }
     let message = match c.peek() {
         Some(ItemKind::Word(unit)) if scale(unit).is_some() => {
             "a size has no space before its unit".to_owned()
         }
-        _ => format!("`{word}` is not a size from {spelt} to 1024TiB"),
+        _ => format!("`{word}` is not a size from {least_text} to 1024TiB"),
     };
     let help = "write a number and its unit (MiB, GiB, TiB, MB, GB or TB), as in: 4GiB";
     Err(c.error(Code::BadQuantity, message, help))
@@ -84,15 +84,17 @@ fn size(c: &mut Cursor<'_>, spelt: &str, least: u64) -> Result<u64> {
 fn cores(c: &mut Cursor<'_>) -> Result<u32> {
     let word = c.word("a number of CPUs", "1.5")?;
     let message = format!("`{word}` is not a number of CPUs from 0.01 to 8192");
-    match number(word) {
+    match split_number(word) {
         Some((cores, "")) if (0.01..=8192.0).contains(&cores) => Ok((cores * 1000.0).round() as u32),
-        Some((share, "%")) => Err(c.fix(Code::BadQuantity, message, &(share / 100.0).to_string())),
-        Some((milli, "m")) => Err(c.fix(Code::BadQuantity, message, &(milli / 1000.0).to_string())),
+        Some((share, "%")) => Err(c.error_with_fix(Code::BadQuantity, message, &(share / 100.0).to_string())),
+        Some((milli, "m")) => {
+            Err(c.error_with_fix(Code::BadQuantity, message, &(milli / 1000.0).to_string()))
+        }
         _ => Err(c.error(Code::BadQuantity, message, "for one and a half CPUs, write: limit cpu 1.5")),
     }
 }
 
-fn count(c: &mut Cursor<'_>) -> Result<u32> {
+fn process_count(c: &mut Cursor<'_>) -> Result<u32> {
     let word = c.word("a number of processes", "512")?;
     word.parse().ok().filter(|count| (1..=MAX_PROCESSES).contains(count)).ok_or_else(|| {
         let message = format!("`{word}` is not a whole number from 1 to {MAX_PROCESSES}");
@@ -105,9 +107,9 @@ fn tokens(c: &mut Cursor<'_>) -> Result<u64> {
     let message = format!("`{word}` is not a whole number of tokens, of at least 1");
     let scale =
         |unit: &str| [("k", 1e3), ("m", 1e6)].into_iter().find(|(name, _)| name.eq_ignore_ascii_case(unit));
-    match (word.parse(), number(word).and_then(|(amount, unit)| Some(amount * scale(unit)?.1))) {
+    match (word.parse(), split_number(word).and_then(|(amount, unit)| Some(amount * scale(unit)?.1))) {
         (Ok(count @ 1..), _) => Ok(count),
-        (_, Some(meant)) => Err(c.fix(Code::BadQuantity, message, &meant.round().to_string())),
+        (_, Some(meant)) => Err(c.error_with_fix(Code::BadQuantity, message, &meant.round().to_string())),
         _ => Err(c.error(Code::BadQuantity, message, "for example: limit tokens 2000000")),
     }
 }

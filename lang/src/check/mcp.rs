@@ -2,7 +2,7 @@
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{target, test, web};
+use super::{request_condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::lexer::MODIFIERS;
@@ -12,7 +12,7 @@ use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Name, Service, StdioRequest, Web, WebRequest};
 
-const KINDS: [&str; 4] = ["tool", "resource", "prompt", "sampling"];
+const REQUEST_KINDS: [&str; 4] = ["tool", "resource", "prompt", "sampling"];
 const EXAMPLE: &str = "mcp \"files\" tool \"read_*\"";
 const MAX_SERVER_BYTES: usize = 128;
 
@@ -25,9 +25,10 @@ enum Server {
 /// One rule for each kind of request, and for each of the two transports.
 pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modifiers<'a>)> {
     let allows = effect == Effect::Allow;
-    let servers = web::with_exceptions(c, |c| server(c, |c| web::pattern(c, Service::Mcp)));
-    let ((list, mut named), (except, spared)) = (split(servers.list), split(servers.except));
-    named.retain(|name| !spared.contains(name));
+    let servers = web::with_exceptions(c, |c| server(c, |c| web::url_pattern(c, Service::Mcp)));
+    let ((list, mut stdio_names), (except, excepted_names)) =
+        (partition_servers(servers.list), partition_servers(servers.except));
+    stdio_names.retain(|name| !excepted_names.contains(name));
     let kinds = kinds(c, allows)?;
     let has_names = has_names(c, &kinds, allows)?;
     let patterns = has_names.then(|| web::with_exceptions(c, |c| names(c, &kinds, true)));
@@ -35,52 +36,61 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
     let mut accepted = vec!["because", "optional"];
     accepted.extend(kinds.first().map(|_| "when"));
     accepted.extend(allows.then_some("trusted"));
-    accepted.extend(named.is_empty().then_some("by"));
-    accepted.extend((allows && named.is_empty()).then_some("with"));
-    let found = modifiers::plain(c, &accepted)?;
-    web::only_over_https(&found, &list)?;
-    let when = found.when.map(|expr| test::check(expr, Service::Mcp)).transpose()?;
+    accepted.extend(stdio_names.is_empty().then_some("by"));
+    accepted.extend((allows && stdio_names.is_empty()).then_some("with"));
+    let modifiers = modifiers::read_without_except(c, &accepted)?;
+    web::require_https_for_secret(&modifiers, &list)?;
+    let when = modifiers.when.map(|expr| request_condition::check(expr, Service::Mcp)).transpose()?;
 
     let mut rules = Vec::new();
     for position in 0..kinds.len().max(1) {
-        let own = |lists: &[Vec<Name>]| lists.iter().filter_map(|each| each.get(position).cloned()).collect();
+        let of_this_kind =
+            |lists: &[Vec<Name>]| lists.iter().filter_map(|each| each.get(position).cloned()).collect();
         let web = |list, except| Web {
             service: Service::Mcp,
             verbs: kinds.get(position).copied().into_iter().collect(),
             urls: Targets { list, except },
             beneath: Vec::new(),
-            names: patterns.as_ref().map(|all| Targets { list: own(&all.list), except: own(&all.except) }),
+            names: patterns
+                .as_ref()
+                .map(|all| Targets { list: of_this_kind(&all.list), except: of_this_kind(&all.except) }),
             files: Vec::new(),
             locked: Vec::new(),
-            with: found.with.clone().map(|(name, _)| name),
+            with: modifiers.with.clone().map(|(name, _)| name),
             when: when.clone(),
         };
         rules.extend((!list.is_empty()).then(|| Kind::Web(Box::new(web(list.clone(), except.clone())))));
         rules.extend(
-            (!named.is_empty()).then(|| Kind::Stdio(named.clone(), Box::new(web(Vec::new(), Vec::new())))),
+            (!stdio_names.is_empty())
+                .then(|| Kind::Stdio(stdio_names.clone(), Box::new(web(Vec::new(), Vec::new())))),
         );
     }
-    Ok((rules, found))
+    Ok((rules, modifiers))
 }
 
 /// One request for each server, kind and name.
 pub fn requests<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Request>, Modifiers<'a>)> {
-    let servers = c.list(|c| server(c, |c| Ok(web::asked(c, Service::Mcp)?.0)));
+    let servers = c.list(|c| server(c, |c| Ok(web::request_url(c, Service::Mcp)?.0)));
     let kinds = kinds(c, false)?;
     let asked: Vec<_> = match has_names(c, &kinds, false)? {
         true => {
             let names = c.list(|c| names(c, &kinds, false));
             names.into_iter().flat_map(|each| kinds.iter().copied().zip(each.into_iter().map(Some))).collect()
         }
-        false => {
-            (if kinds.is_empty() { &KINDS } else { &kinds[..] }).iter().map(|kind| (*kind, None)).collect()
-        }
+        false => (if kinds.is_empty() { &REQUEST_KINDS } else { &kinds[..] })
+            .iter()
+            .map(|kind| (*kind, None))
+            .collect(),
     };
     if servers.len() * asked.len() > web::MAX_REQUESTS {
-        return Err(web::too_many(c));
+        return Err(web::too_many_requests(c));
     }
-    let found = modifiers::plain(c, &["by", "when", "because"])?;
-    let given = found.when.map(|expr| test::values(expr, Service::Mcp)).transpose()?.unwrap_or_default();
+    let modifiers = modifiers::read_without_except(c, &["by", "when", "because"])?;
+    let given = modifiers
+        .when
+        .map(|expr| request_condition::values(expr, Service::Mcp))
+        .transpose()?
+        .unwrap_or_default();
     let mut requests = Vec::new();
     for server in &servers {
         requests.extend(asked.iter().cloned().map(|(verb, name)| match (server.clone(), given.clone()) {
@@ -90,7 +100,7 @@ pub fn requests<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Request>, Modifiers<'a>)>
             (Server::Stdio(server), values) => Request::Stdio(StdioRequest { server, verb, name, values }),
         }));
     }
-    Ok((requests, found))
+    Ok((requests, modifiers))
 }
 
 /// Whether `name` can follow `aee-shim mcp --server`.
@@ -102,7 +112,7 @@ pub fn is_server_name(name: &str) -> bool {
 fn server(c: &mut Cursor<'_>, url: impl Fn(&mut Cursor<'_>) -> Result<Url>) -> Result<Server> {
     match c.peek() {
         Some(ItemKind::String(raw)) if raw.contains("://") => url(c).map(Server::Url),
-        Some(ItemKind::Word(word)) if KINDS.contains(word) => Err(c.expected(None, "a server", EXAMPLE)),
+        Some(ItemKind::Word(word)) if REQUEST_KINDS.contains(word) => Err(c.expected(None, "a server", EXAMPLE)),
         _ => match c.string("a server", EXAMPLE)? {
             name if is_server_name(name) => Ok(Server::Stdio(name.to_owned())),
             _ => Err(c.error(
@@ -114,7 +124,7 @@ fn server(c: &mut Cursor<'_>, url: impl Fn(&mut Cursor<'_>) -> Result<Url>) -> R
     }
 }
 
-fn split(servers: Vec<Server>) -> (Vec<Url>, Vec<String>) {
+fn partition_servers(servers: Vec<Server>) -> (Vec<Url>, Vec<String>) {
     let (mut urls, mut names) = (Vec::new(), Vec::new());
     servers.into_iter().for_each(|server| match server {
         Server::Url(url) => urls.push(url),
@@ -133,7 +143,7 @@ fn kinds(c: &mut Cursor<'_>, needed: bool) -> Result<Vec<&'static str>> {
         };
     }
     loop {
-        let kind = c.keyword("a kind of MCP request", &KINDS)?;
+        let kind = c.keyword("a kind of MCP request", &REQUEST_KINDS)?;
         kinds.extend((!kinds.contains(&kind)).then_some(kind));
         if !c.eat_comma() {
             return Ok(kinds);
@@ -158,7 +168,7 @@ fn has_names(c: &mut Cursor<'_>, kinds: &[&str], needed: bool) -> Result<bool> {
 
 /// One string, as each of the kinds reads it.
 fn names(c: &mut Cursor<'_>, kinds: &[&str], is_pattern: bool) -> Result<Vec<Name>> {
-    if matches!(c.peek(), Some(ItemKind::Word(word)) if KINDS.contains(word)) {
+    if matches!(c.peek(), Some(ItemKind::Word(word)) if REQUEST_KINDS.contains(word)) {
         c.next();
         return Err(c.error(
             Code::Syntax,
@@ -176,32 +186,34 @@ fn names(c: &mut Cursor<'_>, kinds: &[&str], is_pattern: bool) -> Result<Vec<Nam
             _ => Name(vec![Segment::Name(Glob::parse(raw))]),
         };
         let is_one = name.0.iter().all(|segment| segment.literal().is_some());
-        if is_pattern || is_one { Ok(name) } else { Err(target::not_one(c, kind)) }
+        if is_pattern || is_one { Ok(name) } else { Err(target::pattern_not_allowed(c, kind)) }
     };
     kinds.iter().map(read).collect()
 }
 
 fn resource(c: &Cursor<'_>, raw: &str, is_pattern: bool) -> Result<Name> {
     let read = |text: &str| {
-        let segments = url::segments(
+        let segments = url::parse_segments(
             if text == "*" { "**" } else { text.trim_end_matches('/') },
             Code::BadName,
-            &c.last,
+            &c.last_span,
         )?;
-        Ok(Name(url::split(&segments.into_iter().map(url::decode).collect::<Vec<_>>())))
+        Ok(Name(url::split_decoded(&segments.into_iter().map(url::percent_decode).collect::<Vec<_>>())))
     };
     let (whole, bare) = (read(raw)?, raw.split(['?', '#']).next().unwrap_or(raw));
     match (is_pattern, whole.is_ambiguous_resource()) {
         (false, true) => Ok(whole),
-        (true, _) if raw.starts_with('/') => {
-            Err(c.fix(Code::BadName, "a resource is named by its URI".into(), &format!("\"file://{raw}\"")))
-        }
+        (true, _) if raw.starts_with('/') => Err(c.error_with_fix(
+            Code::BadName,
+            "a resource is named by its URI".into(),
+            &format!("\"file://{raw}\""),
+        )),
         (true, true) => Err(c.error(
             Code::BadName,
             "servers disagree on such a URI, so no request for it passes",
             "write it with no `.` or `..`, backslash or double encoding, and a file as \"file:///PATH\"",
         )),
-        (true, _) if bare != raw => Err(c.fix(
+        (true, _) if bare != raw => Err(c.error_with_fix(
             Code::BadName,
             "a resource is matched without its query or fragment".into(),
             &format!("\"{bare}\""),

@@ -1,7 +1,6 @@
 //! Gives meaning to one file's statements, and reports every mistake in it.
 
 mod beneath;
-mod condition;
 mod cursor;
 pub mod import;
 mod limit;
@@ -9,11 +8,12 @@ mod mcp;
 mod modifiers;
 mod placeholder;
 mod request;
+mod request_condition;
 mod route;
 mod rule;
 mod secret;
+mod syscall_condition;
 mod target;
-mod test;
 mod web;
 
 use self::cursor::{Cursor, Result};
@@ -30,7 +30,7 @@ use crate::policy::{Effect, Expect, Kind, Origin, Request, Rule};
 const MAX_ERRORS: usize = 1000;
 
 #[derive(Default)]
-pub struct Parsed {
+pub struct CheckedFile {
     pub imports: Vec<Import>,
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
@@ -39,8 +39,8 @@ pub struct Parsed {
     pub warnings: Vec<Diagnostic>,
 }
 
-pub fn file(source: &Source, index: usize) -> Parsed {
-    let mut parsed = Parsed::default();
+pub fn file(source: &Source, index: usize) -> CheckedFile {
+    let mut parsed = CheckedFile::default();
     let hidden = source.text.char_indices().filter(|(_, c)| lexer::is_hidden(*c));
     parsed.diagnostics.extend(hidden.take(MAX_ERRORS).map(|(at, _)| lexer::bad_character(source, at)));
 
@@ -78,11 +78,11 @@ pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnos
     requests.ok().filter(|_| c.errors.is_empty()).ok_or(c.errors)
 }
 
-impl Parsed {
+impl CheckedFile {
     fn statement(&mut self, source: &Source, index: usize, items: &[Item<'_>], first: bool) {
         let mut c = Cursor::new(source, items);
         if first && !matches!(c.peek(), Some(ItemKind::Word("aee"))) {
-            self.diagnostics.push(missing_version(c.whole.clone()));
+            self.diagnostics.push(missing_version(c.statement_span.clone()));
         }
         let result = self.read(&mut c, index, first);
         let is_sound = c.errors.is_empty() && result.is_ok();
@@ -91,49 +91,55 @@ impl Parsed {
     }
 
     fn read(&mut self, c: &mut Cursor<'_>, source: usize, first: bool) -> Result<()> {
-        let origin = Origin { source, span: c.whole.clone() };
+        let origin = Origin { source, span: c.statement_span.clone() };
         let known = [
             "allow", "ask", "deny", "use", "private", "cache", "set", "limit", "secret", "route", "expect",
             "aee",
         ];
         let word = c.keyword("a statement", &known)?;
         let effect = effect(word);
-        let plain = |c: &mut _, kind| Ok((vec![kind], modifiers::plain(c, &["because", "optional"])?));
-        let (kinds, found) = match word {
-            "aee" => return version(c, first),
-            "use" => return import::read(c).map(|import| self.imports.push(import)),
-            "expect" => {
-                let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
-                let (effect, asks) = (self::effect(verdict), verdict == "ask");
-                return request::read(c)
-                    .map(|requests| self.expects.push(Expect { origin, effect, asks, requests }));
-            }
-            "allow" | "ask" | "deny" => match rule::action(c)? {
-                Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
-                Action::Mcp => mcp::rules(c, effect)?,
-                Action::Syscall => rule::syscalls(c, effect).map(|(kind, found)| (vec![kind], found))?,
-                Action::Plain(action) => {
-                    rule::allow_or_deny(c, effect, action).map(|(kind, found)| (vec![kind], found))?
+        let plain =
+            |c: &mut _, kind| Ok((vec![kind], modifiers::read_without_except(c, &["because", "optional"])?));
+        let (kinds, modifiers) =
+            match word {
+                "aee" => return version(c, first),
+                "use" => return import::read(c).map(|import| self.imports.push(import)),
+                "expect" => {
+                    let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
+                    let (effect, asks) = (self::effect(verdict), verdict == "ask");
+                    return request::read(c)
+                        .map(|requests| self.expects.push(Expect { origin, effect, asks, requests }));
                 }
-            },
-            "route" => route::read(c).map(|(route, found)| (vec![Kind::Route(Box::new(route))], found))?,
-            "secret" => (vec![Kind::Secret(secret::read(c)?)], modifiers::plain(c, &["because"])?),
-            _ => {
-                let kind = match word {
-                    "set" => rule::set(c)?,
-                    "limit" => Kind::Limit(limit::read(c)?),
-                    _ => rule::directories(c, word == "cache"),
-                };
-                plain(c, kind)?
-            }
-        };
+                "allow" | "ask" | "deny" => match rule::action(c)? {
+                    Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
+                    Action::Mcp => mcp::rules(c, effect)?,
+                    Action::Syscall => {
+                        rule::syscalls(c, effect).map(|(kind, modifiers)| (vec![kind], modifiers))?
+                    }
+                    Action::Simple(action) => rule::allow_or_deny(c, effect, action)
+                        .map(|(kind, modifiers)| (vec![kind], modifiers))?,
+                },
+                "route" => route::read(c)
+                    .map(|(route, modifiers)| (vec![Kind::Route(Box::new(route))], modifiers))?,
+                "secret" => {
+                    (vec![Kind::Secret(secret::read(c)?)], modifiers::read_without_except(c, &["because"])?)
+                }
+                _ => {
+                    let kind = match word {
+                        "set" => rule::set(c)?,
+                        "limit" => Kind::Limit(limit::read(c)?),
+                        _ => rule::directories(c, word == "cache"),
+                    };
+                    plain(c, kind)?
+                }
+            };
         let asks = word == "ask";
-        if asks && !kinds.iter().all(can_wait) {
+        if asks && !kinds.iter().all(can_await_approval) {
             let help = "write `allow` or `deny`; `ask` is for connect, http, git, graphql, registries, mcp, a2a and model";
             let message = "only a request that the sandbox sends through the gateway can wait for approval";
             return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
         }
-        let Modifiers { by, because, optional, trusted, unless, instead, .. } = found;
+        let Modifiers { by, because, optional, trusted, unless, instead, .. } = modifiers;
         for kind in kinds {
             let (origin, by, because) = (origin.clone(), by.clone(), because.clone());
             let (unless, instead) = (unless.clone(), instead.clone());
@@ -146,7 +152,7 @@ impl Parsed {
     }
 }
 
-fn can_wait(kind: &Kind) -> bool {
+fn can_await_approval(kind: &Kind) -> bool {
     match kind {
         Kind::Web(web) | Kind::Stdio(_, web) => !web.verbs.contains(&"sampling"),
         other => matches!(other, Kind::Connect { .. }),
@@ -166,7 +172,7 @@ fn version(c: &mut Cursor<'_>, first: bool) -> Result<()> {
         ));
     }
     match c.word("the version", "aee 1")? {
-        "1" => modifiers::plain(c, &[]).map(drop),
+        "1" => modifiers::read_without_except(c, &[]).map(drop),
         other => Err(c.error(
             Code::UnknownVersion,
             format!("this release reads version 1 of the language, not `{other}`"),

@@ -32,14 +32,14 @@ pub fn read<'a, T>(
     read_with(c, accepted, except, |_, _| {})
 }
 
-/// `own` reads what follows a modifier that only some services have, such as `refs`.
+/// `service_modifier` reads what follows a modifier that only some services have, such as `refs`.
 pub fn read_with<'a, T>(
     c: &mut Cursor<'a>,
     accepted: &[&str],
     mut except: impl FnMut(&mut Cursor<'a>) -> Result<T>,
-    mut own: impl FnMut(&mut Cursor<'a>, &str),
+    mut service_modifier: impl FnMut(&mut Cursor<'a>, &str),
 ) -> Result<(Modifiers<'a>, Vec<T>)> {
-    let (mut found, mut exceptions, mut seen) = (Modifiers::default(), Vec::new(), Vec::new());
+    let (mut modifiers, mut exceptions, mut seen) = (Modifiers::default(), Vec::new(), Vec::new());
     while let Some(next) = c.peek() {
         if let ItemKind::String(_) = next {
             c.next();
@@ -79,30 +79,30 @@ pub fn read_with<'a, T>(
             }
             "except" => exceptions.extend(c.list(&mut except)),
             "because" => {
-                found.because = Some(unescape(c.free_text("the reason", "because \"it holds keys\"")?))
+                modifiers.because = Some(unescape(c.free_text("the reason", "because \"it holds keys\"")?))
             }
-            "optional" => found.optional = true,
-            "trusted" => found.trusted = true,
-            "with" => found.with = Some((secret::name(c)?, c.last.clone())),
-            "by" => found.by = c.list(target::program),
+            "optional" => modifiers.optional = true,
+            "trusted" => modifiers.trusted = true,
+            "with" => modifiers.with = Some((secret::name(c)?, c.last_span.clone())),
+            "by" => modifiers.by = c.list(target::program),
             "if" | "unless" if seen.contains(&"if") && seen.contains(&"unless") => {
                 return Err(c.error(Code::BadModifier, "a rule takes `if` or `unless`", "keep one of them"));
             }
-            "if" => found.if_harmful = c.keyword("a condition", &["harmful"]).map(|_| true)?,
-            "unless" => found.unless = BTreeSet::from_iter(c.list(unless)).into_iter().collect(),
-            "instead" if c.eat_word("empty") => found.instead = Some(StandIn::Empty),
-            "instead" => found.instead = Some(StandIn::File(target::file(c, "\"./.env.example\"")?)),
+            "if" => modifiers.if_harmful = c.keyword("a condition", &["harmful"]).map(|_| true)?,
+            "unless" => modifiers.unless = BTreeSet::from_iter(c.list(unless)).into_iter().collect(),
+            "instead" if c.eat_word("empty") => modifiers.instead = Some(StandIn::Empty),
+            "instead" => modifiers.instead = Some(StandIn::File(target::file(c, "\"./.env.example\"")?)),
             "when" => match c.next() {
                 Some(ItemKind::Block(expr)) => {
                     check_strings(c, expr)?;
-                    found.when = Some(expr);
+                    modifiers.when = Some(expr);
                 }
                 other => return Err(c.expected(other, "a condition in braces", "when { arg0 == 1 }")),
             },
-            _ => own(c, word),
+            _ => service_modifier(c, word),
         }
     }
-    Ok((found, exceptions))
+    Ok((modifiers, exceptions))
 }
 
 fn unless(c: &mut Cursor<'_>) -> Result<Unless> {
@@ -128,6 +128,6 @@ fn check_strings(c: &mut Cursor<'_>, expr: &Expr<'_>) -> Result<()> {
 }
 
 /// For a statement that takes no `except`.
-pub fn plain<'a>(c: &mut Cursor<'a>, accepted: &[&str]) -> Result<Modifiers<'a>> {
-    read(c, accepted, |_| Ok(())).map(|(found, _)| found)
+pub fn read_without_except<'a>(c: &mut Cursor<'a>, accepted: &[&str]) -> Result<Modifiers<'a>> {
+    read(c, accepted, |_| Ok(())).map(|(modifiers, _)| modifiers)
 }

@@ -17,7 +17,7 @@ fn starts_with_variable(rest: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_uppercase()) && !name.contains(|c: char| c.is_ascii_lowercase())
 }
 
-pub fn refuse(raw: &str, span: &Span) -> Result<(), Diagnostic> {
+pub fn refuse_interpolation(raw: &str, span: &Span) -> Result<(), Diagnostic> {
     let Some(rest) = after_dollars(raw).find(|rest| rest.starts_with('{')) else { return Ok(()) };
     let instead =
         if rest.starts_with("{HOME}") { "a path in the home starts with ~/" } else { "write the value" };
@@ -26,7 +26,7 @@ pub fn refuse(raw: &str, span: &Span) -> Result<(), Diagnostic> {
 }
 
 /// A variable's value may be meant for a shell inside, so this is a warning.
-pub fn in_a_value(raw: &str, span: &Span) -> Option<Diagnostic> {
+pub fn warning_for_value(raw: &str, span: &Span) -> Option<Diagnostic> {
     after_dollars(raw).find(|rest| rest.starts_with('{') || starts_with_variable(rest))?;
     let message = "nothing fills in a variable here: the command gets the text as it stands";
     Some(Diagnostic::new(
@@ -38,7 +38,7 @@ pub fn in_a_value(raw: &str, span: &Span) -> Option<Diagnostic> {
 }
 
 /// The placeholders of shells, templates and API manuals. Real names can look the same, so this is a warning.
-pub fn in_a_name(raw: &str, span: &Span) -> Option<Diagnostic> {
+pub fn warning_for_name(raw: &str, span: &Span) -> Option<Diagnostic> {
     let is_url = raw.contains("://");
     let is_from_a_manual = |name: &str| {
         let is_word = |word: &str| word.starts_with(char::is_alphabetic) && !word.contains([',', ' ']);

@@ -11,11 +11,11 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Route, Modifiers<'a>)> {
     c.keyword("something to route", &["model"])?;
     let models = web::with_exceptions(c, |c| web::name(c, Service::Model));
     if !c.eat_word("to") {
-        let found = c.next();
-        return Err(c.expected(found, "`to`", EXAMPLE));
+        let next = c.next();
+        return Err(c.expected(next, "`to`", EXAMPLE));
     }
-    let to = Some(web::pattern(c, Service::Model)?).filter(|url| url.is_literal());
-    let to = to.ok_or_else(|| target::not_one(c, "URL"))?;
+    let to = Some(web::url_pattern(c, Service::Model)?).filter(|url| url.is_literal());
+    let to = to.ok_or_else(|| target::pattern_not_allowed(c, "URL"))?;
     let mut model = None;
     if c.eat_word("as") {
         let name = web::name(c, Service::Model)?;
@@ -23,11 +23,11 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Route, Modifiers<'a>)> {
             name.0
                 .first()
                 .and_then(|only| only.literal())
-                .ok_or_else(|| target::not_one(c, "model"))?
+                .ok_or_else(|| target::pattern_not_allowed(c, "model"))?
                 .to_owned(),
         );
     }
-    let found = modifiers::plain(c, &["with", "because", "trusted"])?;
-    web::only_over_https(&found, std::slice::from_ref(&to))?;
-    Ok((Route { models, to, model, with: found.with.clone().map(|(name, _)| name) }, found))
+    let modifiers = modifiers::read_without_except(c, &["with", "because", "trusted"])?;
+    web::require_https_for_secret(&modifiers, std::slice::from_ref(&to))?;
+    Ok((Route { models, to, model, with: modifiers.with.clone().map(|(name, _)| name) }, modifiers))
 }

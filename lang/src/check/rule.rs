@@ -4,25 +4,25 @@ use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{condition, placeholder, target, web};
+use super::{placeholder, syscall_condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
 use crate::text::unescape;
 use crate::web::Service;
 
-const USUAL: &[&str] = &["except", "because", "optional"];
+const COMMON_MODIFIERS: &[&str] = &["except", "because", "optional"];
 const MAX_LISTEN_PORTS: u16 = 256;
 
 pub enum Action {
-    Plain(Plain),
+    Simple(SimpleAction),
     Syscall,
     Mcp,
     /// With its methods or operations. Those of a push hold `fetch` if that is named too.
     Web(Service, Vec<&'static str>),
 }
 
-pub enum Plain {
+pub enum SimpleAction {
     Files(Vec<FileAction>),
     Socket,
     Env,
@@ -41,20 +41,20 @@ pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
         Some(Service::Mcp) => Ok(Action::Mcp),
         Some(service) => web::action(c, service).map(|(service, verbs)| Action::Web(service, verbs)),
         None if word == "syscall" => Ok(Action::Syscall),
-        None => plain(c, word).map(Action::Plain),
+        None => simple_action(c, word).map(Action::Simple),
     }
 }
 
-fn plain(c: &mut Cursor<'_>, word: &str) -> Result<Plain> {
+fn simple_action(c: &mut Cursor<'_>, word: &str) -> Result<SimpleAction> {
     let file_action = |word| match word {
         "read" => FileAction::Read,
         "write" => FileAction::Write,
         _ => FileAction::Exec,
     };
     Ok(match word {
-        "socket" => Plain::Socket,
-        "env" => Plain::Env,
-        "gpu" => Plain::Gpu,
+        "socket" => SimpleAction::Socket,
+        "env" => SimpleAction::Env,
+        "gpu" => SimpleAction::Gpu,
         "listen" if c.eat_word("udp") => {
             return Err(c.error(
                 Code::Syntax,
@@ -62,48 +62,60 @@ fn plain(c: &mut Cursor<'_>, word: &str) -> Result<Plain> {
                 "a server inside can bind a UDP port with no rule",
             ));
         }
-        "listen" => Plain::Listen,
-        "connect" if c.eat_word("udp") => Plain::Connect(Protocol::Udp),
+        "listen" => SimpleAction::Listen,
+        "connect" if c.eat_word("udp") => SimpleAction::Connect(Protocol::Udp),
         "connect" if c.eat_word("tcp") => {
-            return Err(c.fix(Code::Syntax, "`connect` means TCP unless it says `udp`".into(), ""));
+            return Err(c.error_with_fix(
+                Code::Syntax,
+                "`connect` means TCP unless it says `udp`".into(),
+                "",
+            ));
         }
-        "connect" => Plain::Connect(Protocol::Tcp),
+        "connect" => SimpleAction::Connect(Protocol::Tcp),
         first => {
             let mut actions = vec![file_action(first)];
             while c.eat_comma() {
                 actions.push(file_action(c.keyword("a file action", &["read", "write", "exec"])?));
             }
-            Plain::Files(actions)
+            SimpleAction::Files(actions)
         }
     })
 }
 
-pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> Result<(Kind, Modifiers<'a>)> {
+pub fn allow_or_deny<'a>(
+    c: &mut Cursor<'a>,
+    effect: Effect,
+    action: SimpleAction,
+) -> Result<(Kind, Modifiers<'a>)> {
     match action {
-        Plain::Files(actions) => {
+        SimpleAction::Files(actions) => {
             let runs = actions.contains(&FileAction::Exec);
             let entry = |c: &mut _| if runs { target::program_path(c, effect) } else { target::path(c) };
-            let mut accepted = accepted(effect);
+            let mut accepted = usual_modifiers(effect);
             match (effect, actions.as_slice()) {
                 (Effect::Deny, [FileAction::Write]) => accepted.extend(["unless", "if"]),
                 (Effect::Deny, actions) if actions.contains(&FileAction::Read) => accepted.push("instead"),
                 _ => {}
             }
             let list = c.list(entry);
-            let (found, except) = modifiers::read(c, &accepted, entry)?;
+            let (modifiers, except) = modifiers::read(c, &accepted, entry)?;
             let paths = Targets { list, except };
             Ok((
-                if found.if_harmful { Kind::HarmfulWrites(paths) } else { Kind::Files { actions, paths } },
-                found,
+                if modifiers.if_harmful {
+                    Kind::HarmfulWrites(paths)
+                } else {
+                    Kind::Files { actions, paths }
+                },
+                modifiers,
             ))
         }
-        Plain::Socket => {
+        SimpleAction::Socket => {
             let kind = |paths| Kind::Files { actions: vec![FileAction::Socket], paths };
-            targets(c, &accepted(effect), |c| target::socket(c, target::path), kind)
+            targets(c, &usual_modifiers(effect), |c| target::socket(c, target::path), kind)
         }
-        Plain::Env => targets(c, &accepted(effect), target::variables, Kind::Env),
-        Plain::Gpu => targets(c, USUAL, target::gpu, Kind::Gpu),
-        Plain::Listen => {
+        SimpleAction::Env => targets(c, &usual_modifiers(effect), target::variable_pattern, Kind::Env),
+        SimpleAction::Gpu => targets(c, COMMON_MODIFIERS, target::gpu, Kind::Gpu),
+        SimpleAction::Listen => {
             let list = c.list(|c| match target::ports(c)? {
                 ports if effect == Effect::Allow && ports.last - ports.first >= MAX_LISTEN_PORTS => {
                     let message = format!("a range can open at most {MAX_LISTEN_PORTS} ports of the host");
@@ -115,35 +127,35 @@ pub fn allow_or_deny<'a>(c: &mut Cursor<'a>, effect: Effect, action: Plain) -> R
                 }
                 ports => Ok(ports),
             });
-            let (found, except) = modifiers::read(c, &accepted(effect), target::ports)?;
-            Ok((Kind::Listen(Targets { list, except }), found))
+            let (modifiers, except) = modifiers::read(c, &usual_modifiers(effect), target::ports)?;
+            Ok((Kind::Listen(Targets { list, except }), modifiers))
         }
-        Plain::Connect(protocol) => {
+        SimpleAction::Connect(protocol) => {
             let list = c.list(|c| target::endpoint(c, effect == Effect::Allow));
-            let accepted = [accepted(effect), vec!["by"]].concat();
-            let (found, except) = modifiers::read(c, &accepted, |c| target::endpoint(c, false))?;
-            if protocol == Protocol::Udp && !found.by.is_empty() {
+            let accepted = [usual_modifiers(effect), vec!["by"]].concat();
+            let (modifiers, except) = modifiers::read(c, &accepted, |c| target::endpoint(c, false))?;
+            if protocol == Protocol::Udp && !modifiers.by.is_empty() {
                 return Err(c.unsupported("by` on `connect udp"));
             }
-            Ok((Kind::Connect { protocol, endpoints: Targets { list, except } }, found))
+            Ok((Kind::Connect { protocol, endpoints: Targets { list, except } }, modifiers))
         }
     }
 }
 
 pub fn syscalls<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifiers<'a>)> {
     let mut calls = target::syscall_list(c);
-    let (found, except) =
-        modifiers::read(c, &[accepted(effect), vec!["when"]].concat(), target::syscall_word)?;
-    for call in BTreeSet::from_iter(except).into_iter().flat_map(crate::syscalls::called) {
+    let (modifiers, except) =
+        modifiers::read(c, &[usual_modifiers(effect), vec!["when"]].concat(), target::syscall_word)?;
+    for call in BTreeSet::from_iter(except).into_iter().flat_map(crate::syscalls::expand) {
         calls.remove(&call);
     }
-    let when = found.when.map(|expr| condition::check(expr, &calls)).transpose()?;
-    Ok((Kind::Syscalls { calls, when }, found))
+    let when = modifiers.when.map(|expr| syscall_condition::check(expr, &calls)).transpose()?;
+    Ok((Kind::Syscalls { calls, when }, modifiers))
 }
 
 /// The modifiers of a rule that may draw a warning, which `trusted` accepts.
-fn accepted(effect: Effect) -> Vec<&'static str> {
-    USUAL.iter().copied().chain((effect == Effect::Allow).then_some("trusted")).collect()
+fn usual_modifiers(effect: Effect) -> Vec<&'static str> {
+    COMMON_MODIFIERS.iter().copied().chain((effect == Effect::Allow).then_some("trusted")).collect()
 }
 
 fn targets<'a, T>(
@@ -153,8 +165,8 @@ fn targets<'a, T>(
     kind: impl FnOnce(Targets<T>) -> Kind,
 ) -> Result<(Kind, Modifiers<'a>)> {
     let list = c.list(&entry);
-    let (found, except) = modifiers::read(c, accepted, &entry)?;
-    Ok((kind(Targets { list, except }), found))
+    let (modifiers, except) = modifiers::read(c, accepted, &entry)?;
+    Ok((kind(Targets { list, except }), modifiers))
 }
 
 pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Kind {
@@ -168,7 +180,7 @@ pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {
     match c.next() {
         Some(ItemKind::Assign) => {
             let raw = c.free_text("the value", EXAMPLE)?;
-            c.warn(placeholder::in_a_value(raw, &c.last));
+            c.warn(placeholder::warning_for_value(raw, &c.last_span));
             Ok(Kind::SetEnv { name, value: unescape(raw) })
         }
         other => Err(c.expected(other, "`=`", EXAMPLE)),

@@ -19,18 +19,18 @@ pub fn any_path(c: &mut Cursor<'_>) -> Result<PathPattern> {
             let message = "after `repository` comes a path inside the git directory";
             return Err(c.error(Code::BadPath, message, "to name both, put a comma between them"));
         }
-        return PathPattern::under(Anchor::Repository, raw, &c.last);
+        return PathPattern::parse_relative(Anchor::Repository, raw, &c.last_span);
     }
     if let Some(ItemKind::Word(word)) = c.peek()
         && nearest(word, ["repository"]).is_some()
     {
         c.keyword("a target", &["repository"])?;
     }
-    PathPattern::parse(c.string("a path", "\"./src\"")?, &c.last)
+    PathPattern::parse(c.string("a path", "\"./src\"")?, &c.last_span)
 }
 
 pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
-    let path = any_path(c)?.refuse_climbing(&c.last)?;
+    let path = any_path(c)?.refuse_parent_dir(&c.last_span)?;
     let from_a_shell = |name: &str| {
         name.contains('?')
             || (name.contains('{') && name.contains(','))
@@ -55,7 +55,7 @@ pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
         _ if name.contains(' ') => {
             c.error(Code::BadPath, message, "a rule cannot name a program's arguments")
         }
-        Effect::Deny => c.fix(Code::BadPath, message.into(), &format!("\"/**/{name}\"")),
+        Effect::Deny => c.error_with_fix(Code::BadPath, message.into(), &format!("\"/**/{name}\"")),
         Effect::Allow => c.error(Code::BadPath, message, format!("write what `command -v {name}` prints")),
     })
 }
@@ -84,7 +84,8 @@ pub fn directory(c: &mut Cursor<'_>) -> Result<PathPattern> {
 
 /// One file, which the shim reads.
 pub fn file(c: &mut Cursor<'_>, example: &str) -> Result<PathPattern> {
-    let path = PathPattern::parse(c.string("a path", example)?, &c.last)?.refuse_climbing(&c.last)?;
+    let path =
+        PathPattern::parse(c.string("a path", example)?, &c.last_span)?.refuse_parent_dir(&c.last_span)?;
     if !path.is_literal() || path.segments.is_empty() {
         return Err(c.error(Code::BadPath, "this must be one file, with no `*`", "write its whole path"));
     }
@@ -104,7 +105,7 @@ pub fn program(c: &mut Cursor<'_>) -> Result<String> {
     })
 }
 
-pub fn not_one(c: &Cursor<'_>, what: &str) -> Diagnostic {
+pub fn pattern_not_allowed(c: &Cursor<'_>, what: &str) -> Diagnostic {
     let help = format!("name one {what} that the pattern would match");
     c.error(Code::BadRequest, format!("a request names one {what}, not a pattern"), help)
 }
@@ -113,7 +114,7 @@ pub fn is_variable_pattern(raw: &str) -> bool {
     !raw.is_empty() && raw.bytes().all(|b| b.is_ascii_alphanumeric() || b"_*".contains(&b))
 }
 
-pub fn variables(c: &mut Cursor<'_>) -> Result<Glob> {
+pub fn variable_pattern(c: &mut Cursor<'_>) -> Result<Glob> {
     let raw = c.string("a variable's name", "\"EDITOR\"")?;
     if !is_variable_pattern(raw) {
         let help = match raw.split_once('=') {
@@ -126,24 +127,24 @@ pub fn variables(c: &mut Cursor<'_>) -> Result<Glob> {
 }
 
 pub fn variable(c: &mut Cursor<'_>) -> Result<String> {
-    let name = variables(c)?.literal().map(str::to_owned);
+    let name = variable_pattern(c)?.literal().map(str::to_owned);
     name.ok_or_else(|| {
         c.error(Code::BadVariable, "this must be one variable, with no `*`", "write its whole name")
     })
 }
 
 pub fn endpoint(c: &mut Cursor<'_>, needs_port: bool) -> Result<Endpoint> {
-    Endpoint::parse(c.string("a host and port", "\"db.example:5432\"")?, needs_port, &c.last)
+    Endpoint::parse(c.string("a host and port", "\"db.example:5432\"")?, needs_port, &c.last_span)
 }
 
 pub fn ports(c: &mut Cursor<'_>) -> Result<Ports> {
-    Ports::parse(c.word("a port", "3000")?, &c.last)
+    Ports::parse(c.word("a port", "3000")?, &c.last_span)
 }
 
 /// A comma list of calls and groups.
 pub fn syscall_list(c: &mut Cursor<'_>) -> BTreeSet<Syscall> {
     let named: BTreeSet<_> = c.list(syscall_word).into_iter().collect();
-    named.into_iter().flat_map(syscalls::called).collect()
+    named.into_iter().flat_map(syscalls::expand).collect()
 }
 
 /// The name of a call or a group.
@@ -153,7 +154,7 @@ pub fn syscall_word<'a>(c: &mut Cursor<'a>) -> Result<&'a str> {
     known.then_some(word).ok_or_else(|| {
         let message = format!("`{word}` is not a system call or group");
         match nearest(word, Syscall::all().map(|call| call.name).chain(syscalls::group_names())) {
-            Some(near) => c.fix(Code::UnknownSyscall, message, near),
+            Some(near) => c.error_with_fix(Code::UnknownSyscall, message, near),
             None => {
                 let groups = syscalls::group_names().collect::<Vec<_>>().join(", ");
                 c.error(
@@ -178,10 +179,14 @@ pub fn gpu(c: &mut Cursor<'_>) -> Result<Gpu> {
     let plain = |word: &str| if word == "all" { Some(Gpu::All) } else { word.parse().ok().map(Gpu::Index) };
     let found = match c.next() {
         Some(ItemKind::Word(word)) if uuid(word).is_some() => {
-            return Err(c.fix(Code::Syntax, "a UUID goes in quotes".into(), &format!("\"{word}\"")));
+            return Err(c.error_with_fix(
+                Code::Syntax,
+                "a UUID goes in quotes".into(),
+                &format!("\"{word}\""),
+            ));
         }
         Some(ItemKind::String(raw)) if plain(raw).is_some() => {
-            return Err(c.fix(Code::Syntax, "only a UUID goes in quotes".into(), raw));
+            return Err(c.error_with_fix(Code::Syntax, "only a UUID goes in quotes".into(), raw));
         }
         Some(ItemKind::String(raw)) if raw.starts_with("MIG-") => return Err(c.unsupported("MIG instances")),
         Some(ItemKind::Word(word)) => plain(word),

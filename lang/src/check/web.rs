@@ -2,7 +2,7 @@
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{target, test};
+use super::{request_condition, target};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Diagnostic};
 use crate::path::{PathPattern, Segment};
@@ -73,21 +73,21 @@ pub fn rules<'a>(
     accepted.extend((allows && (service.is_registry() || service.is_git())).then_some("files"));
     accepted.extend((allows && service.is_registry()).then_some("locked"));
 
-    let list = c.list(|c| pattern(c, service));
+    let list = c.list(|c| url_pattern(c, service));
     let (mut names, mut files, mut locked) = (None, Vec::new(), Vec::new());
-    let (found, except) = modifiers::read_with(
+    let (modifiers, except) = modifiers::read_with(
         c,
         &accepted,
-        |c| pattern(c, service),
+        |c| url_pattern(c, service),
         |c, word| match word {
-            "files" => files = c.list(|c| Ok(base(c)?.join("**"))),
+            "files" => files = c.list(|c| Ok(base_url(c)?.join("**"))),
             "locked" => locked = c.list(lockfile),
             _ => names = Some(with_exceptions(c, |c| name(c, service))),
         },
     )?;
-    only_over_https(&found, &list)?;
-    let when = found.when.map(|expr| test::check(expr, service)).transpose()?;
-    let with = found.with.clone().map(|(name, _)| name);
+    require_https_for_secret(&modifiers, &list)?;
+    let when = modifiers.when.map(|expr| request_condition::check(expr, service)).transpose()?;
+    let with = modifiers.with.clone().map(|(name, _)| name);
     let web = Web {
         service,
         verbs,
@@ -99,11 +99,11 @@ pub fn rules<'a>(
         with,
         when,
     };
-    if let Some(expr) = found.when.filter(|_| also_fetch) {
-        test::check(expr, Service::GitFetch)?;
+    if let Some(expr) = modifiers.when.filter(|_| also_fetch) {
+        request_condition::check(expr, Service::GitFetch)?;
     }
     let fetch = also_fetch.then(|| Web { service: Service::GitFetch, names: None, ..web.clone() });
-    Ok((fetch.into_iter().chain([web]).map(|web| Kind::Web(Box::new(web))).collect(), found))
+    Ok((fetch.into_iter().chain([web]).map(|web| Kind::Web(Box::new(web))).collect(), modifiers))
 }
 
 /// A list, and each `except` that follows it.
@@ -118,15 +118,15 @@ pub fn with_exceptions<'a, T>(
     targets
 }
 
-pub fn only_over_https(found: &Modifiers<'_>, urls: &[Url]) -> Result<()> {
-    let Some((_, span)) = found.with.as_ref().filter(|_| urls.iter().any(|url| !url.secure)) else {
+pub fn require_https_for_secret(modifiers: &Modifiers<'_>, urls: &[Url]) -> Result<()> {
+    let Some((_, span)) = modifiers.with.as_ref().filter(|_| urls.iter().any(|url| !url.secure)) else {
         return Ok(());
     };
     let message = "a secret is sent only over https";
     Err(Diagnostic::new(Code::BadModifier, span.clone(), message, "change http:// to https://"))
 }
 
-pub fn too_many(c: &Cursor<'_>) -> Diagnostic {
+pub fn too_many_requests(c: &Cursor<'_>) -> Diagnostic {
     c.error(Code::TooLarge, format!("these lists make over {MAX_REQUESTS} requests"), "split the line")
 }
 
@@ -137,23 +137,24 @@ pub fn requests<'a>(
     mut verbs: Vec<&'static str>,
 ) -> Result<(Vec<WebRequest>, Modifiers<'a>)> {
     let also_fetch = service == Service::GitPush && verbs.pop().is_some();
-    let urls = c.list(|c| asked(c, service));
+    let urls = c.list(|c| request_url(c, service));
     let mut accepted = vec!["by", "when", "because"];
     accepted.extend(service.row().names);
     let one_name = |c: &mut Cursor<'_>| match name(c, service)? {
         name if name.0.iter().all(|segment| segment.literal().is_some()) => Ok(Some(name)),
-        _ => Err(target::not_one(c, "thing")),
+        _ => Err(target::pattern_not_allowed(c, "thing")),
     };
     let mut names = vec![None];
-    let (found, _) = modifiers::read_with(c, &accepted, |_| Ok(()), |c, _| names = c.list(one_name))?;
-    let given = found.when.map(|expr| test::values(expr, service)).transpose()?.unwrap_or_default();
+    let (modifiers, _) = modifiers::read_with(c, &accepted, |_| Ok(()), |c, _| names = c.list(one_name))?;
+    let given =
+        modifiers.when.map(|expr| request_condition::values(expr, service)).transpose()?.unwrap_or_default();
     if verbs.contains(&"ANY") {
         verbs.extend(METHODS.iter().filter(|method| **method != "WEBSOCKET"));
         verbs.retain(|verb| *verb != "ANY");
     }
     verbs.extend(verbs.is_empty().then_some(""));
     if verbs.len() * urls.len() * names.len() > MAX_REQUESTS {
-        return Err(too_many(c));
+        return Err(too_many_requests(c));
     }
     let mut requests = Vec::new();
     for ((url, query), verb) in urls.iter().flat_map(|url| verbs.iter().map(move |verb| (url, *verb))) {
@@ -162,23 +163,24 @@ pub fn requests<'a>(
         requests.extend(also_fetch.then(|| WebRequest { service: Service::GitFetch, ..request.clone() }));
         requests.extend(names.iter().map(|name| WebRequest { name: name.clone(), ..request.clone() }));
     }
-    Ok((requests, found))
+    Ok((requests, modifiers))
 }
 
 type Query = Vec<(Vec<String>, Value)>;
 
-pub fn asked(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
+pub fn request_url(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
     let raw = c.string("a URL", "\"https://api.example/v1\"")?;
     let (raw, query) = raw.split_once('?').unwrap_or((raw, ""));
-    let url =
-        Some(Url::parse(raw, &c.last)?).filter(Url::is_literal).ok_or_else(|| target::not_one(c, "URL"))?;
+    let url = Some(Url::parse(raw, &c.last_span)?)
+        .filter(Url::is_literal)
+        .ok_or_else(|| target::pattern_not_allowed(c, "URL"))?;
     let pairs = form_urlencoded::parse(query.as_bytes()).filter(|_| service == Service::Http);
     let query = pairs.map(|(key, value)| (vec!["query".to_owned(), key.into()], Value::String(value.into())));
     Ok((if service.row().has_base { url.trimmed() } else { url }, query.collect()))
 }
 
 pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
-    let url = Url::parse(c.string("a URL", "\"https://api.example/v1/**\"")?, &c.last)?;
+    let url = Url::parse(c.string("a URL", "\"https://api.example/v1/**\"")?, &c.last_span)?;
     if url.is_ambiguous() {
         let help = "write the path with no `.` or `..`, doubled slash, backslash or double encoding";
         return Err(c.error(
@@ -194,7 +196,7 @@ fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
     let path = target::file(c, "\"./package-lock.json\"")?;
     let mut manifests = RegistryKind::ALL.iter().flat_map(|kind| kind.row().manifests);
     match manifests.find(|(manifest, _)| path.segments.last().and_then(Segment::literal) == Some(manifest)) {
-        Some((manifest, lockfile)) => Err(c.fix(
+        Some((manifest, lockfile)) => Err(c.error_with_fix(
             Code::BadPath,
             format!("{manifest} is not a lockfile"),
             &c.last_text().replace(manifest, lockfile),
@@ -204,15 +206,15 @@ fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
 }
 
 /// Where a registry or its files start.
-fn base(c: &mut Cursor<'_>) -> Result<Url> {
+fn base_url(c: &mut Cursor<'_>) -> Result<Url> {
     let mut url = url(c)?.trimmed();
     url.path.pop_if(|last| *last == Segment::AnyDepth);
     Ok(url)
 }
 
-pub fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
+pub fn url_pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
     if service.is_registry() {
-        return Some(base(c)?).filter(Url::is_literal).ok_or_else(|| {
+        return Some(base_url(c)?).filter(Url::is_literal).ok_or_else(|| {
             let help = "write the URL from the tool's settings; `packages \"PATTERN\"` narrows it";
             c.error(Code::BadUrl, "a registry is one URL, with no `*`", help)
         });
@@ -241,7 +243,7 @@ pub fn pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
     };
     if let Some(tail) = whole.iter().copied().find(ends) {
         let base = c.last_text().replace(&format!("/{}\"", tail.join("/")), "\"");
-        return Err(c.fix(
+        return Err(c.error_with_fix(
             Code::BadUrl,
             "this rule names where the API starts, and not one of its paths".into(),
             &base,
@@ -266,12 +268,12 @@ pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
     if service == Service::GitPush {
         if !raw.starts_with("refs/") && !raw.starts_with("**") && raw != "refs" {
             let whole = format!("\"refs/heads/{}\"", if raw == "*" { "**" } else { raw });
-            return Err(c.fix(Code::BadName, "a ref is written in full".into(), &whole));
+            return Err(c.error_with_fix(Code::BadName, "a ref is written in full".into(), &whole));
         }
         if raw.split('/').any(str::is_empty) {
             return bad("a ref has no empty component", "for all under a prefix, end it with /**");
         }
-        return url::segments(raw, Code::BadName, &c.last).map(Name);
+        return url::parse_segments(raw, Code::BadName, &c.last_span).map(Name);
     }
     let marks = match service {
         Service::Registry(kind) => kind.row().name_marks,

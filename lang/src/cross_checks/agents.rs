@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::{allowed, report, share_a_name, unknown_secret};
+use super::{allowed_web_rule, diagnostic_at, share_a_name, unknown_secret};
 use crate::diagnostic::{Code, Diagnostic};
 use crate::policy::{Effect, Kind, Limit, Policy, Rule, Targets};
 use crate::url;
@@ -12,24 +12,24 @@ const MAX_ROUTES: usize = 256;
 const MAX_SUGGESTIONS: usize = 100;
 
 /// Each route's secret is declared, and no model has two routes.
-pub fn routes(policy: &Policy) -> Vec<Diagnostic> {
+pub fn route_errors(policy: &Policy) -> Vec<Diagnostic> {
     let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
-    let (mut earlier, mut found) = (Vec::<(&Rule, &Route, Targets<Name>)>::new(), Vec::new());
+    let (mut earlier, mut diagnostics) = (Vec::<(&Rule, &Route, Targets<Name>)>::new(), Vec::new());
     for rule in &policy.rules {
         let Kind::Route(route) = &rule.kind else { continue };
         if earlier.len() == MAX_ROUTES {
             let message = format!("a policy has at most {MAX_ROUTES} routes");
-            return vec![report(
+            return vec![diagnostic_at(
                 rule,
                 Code::TooLarge,
                 message,
                 "name several models in one, or use a pattern",
             )];
         }
-        found.extend(
+        diagnostics.extend(
             route.with.iter().filter(|name| !declared.contains(name)).map(|name| unknown_secret(rule, name)),
         );
-        let list = route.models.list.iter().map(|name| Name(url::lower(&name.0))).collect();
+        let list = route.models.list.iter().map(|name| Name(url::lowercase(&name.0))).collect();
         let models = Targets { list, except: route.models.except.clone() };
         let differs =
             |other: &Route| (&other.to, &other.model, &other.with) != (&route.to, &route.model, &route.with);
@@ -38,7 +38,7 @@ pub fn routes(policy: &Policy) -> Vec<Diagnostic> {
         {
             let message =
                 format!("a model could match both this route and {}", policy.location(&rival.origin));
-            found.push(report(
+            diagnostics.push(diagnostic_at(
                 rule,
                 Code::Conflict,
                 message,
@@ -47,12 +47,12 @@ pub fn routes(policy: &Policy) -> Vec<Diagnostic> {
         }
         earlier.push((rule, route, models));
     }
-    found
+    diagnostics
 }
 
 /// Routes and `limit tokens` act only on what a `model` rule names.
-pub fn without_models(policy: &Policy) -> Vec<Diagnostic> {
-    if policy.rules.iter().filter_map(allowed).any(|(_, web)| web.service == Service::Model) {
+pub fn statements_without_a_model(policy: &Policy) -> Vec<Diagnostic> {
+    if policy.rules.iter().filter_map(allowed_web_rule).any(|(_, web)| web.service == Service::Model) {
         return Vec::new();
     }
     let idle = policy
@@ -64,7 +64,7 @@ pub fn without_models(policy: &Policy) -> Vec<Diagnostic> {
     let message = "this acts only on the APIs that an `allow model` names, and there is none";
     let help =
         "name the API that the agent calls, as in:\n  allow model \"https://models.example/v1\" with NAME";
-    idle.map(|rule| report(rule, Code::NoEffect, message.to_owned(), help)).collect()
+    idle.map(|rule| diagnostic_at(rule, Code::NoEffect, message.to_owned(), help)).collect()
 }
 
 /// A mistyped name would leave open what the deny was meant to close.
@@ -81,7 +81,7 @@ pub fn unknown_servers(policy: &Policy) -> Vec<Diagnostic> {
     let warn = |(rule, server): (&Rule, &str)| {
         let near = crate::nearest(server, known.iter().copied())?;
         let message = format!("no rule allows anything of the server \"{server}\", so this denies nothing");
-        Some(report(rule, Code::NoEffect, message, &format!("did you mean \"{near}\"?")))
+        Some(diagnostic_at(rule, Code::NoEffect, message, &format!("did you mean \"{near}\"?")))
     };
     named(Effect::Deny)
         .filter(|(_, server)| !known.contains(server))

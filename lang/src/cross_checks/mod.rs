@@ -4,9 +4,9 @@ mod agents;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use self::agents::{routes, unknown_servers, without_models};
+use self::agents::{route_errors, statements_without_a_model, unknown_servers};
 use crate::diagnostic::{Code, Diagnostic};
-use crate::eval::steps;
+use crate::eval::http_requests;
 use crate::index::UrlIndex;
 use crate::policy::{Effect, Kind, Policy, Protocol, Rule, Targets};
 use crate::url::{self, Url};
@@ -14,7 +14,7 @@ use crate::web::{Name, Secret, Service, Web, WebRequest};
 
 /// Order never matters, so neither of two values for one name can win.
 pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
-    let (mut values, mut secrets, mut found) = (HashMap::new(), HashMap::new(), Vec::new());
+    let (mut values, mut secrets, mut diagnostics) = (HashMap::new(), HashMap::new(), Vec::new());
     for rule in &policy.rules {
         let variable = match &rule.kind {
             Kind::SetEnv { name, value } => Some((name, Ok(value))),
@@ -24,7 +24,12 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
                 if first != secret {
                     let message =
                         format!("the secret `{}` is also declared at {}", secret.name, policy.location(at));
-                    found.push(report(rule, Code::Conflict, message, "remove one, or rename it"));
+                    diagnostics.push(diagnostic_at(
+                        rule,
+                        Code::Conflict,
+                        message,
+                        "remove one, or rename it",
+                    ));
                 }
                 secret.variable.as_ref().map(|name| (name, Err(&secret.name)))
             }
@@ -36,57 +41,61 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
             let message = format!("{name} is also set at {}, to another value", policy.location(at));
             let help =
                 format!("remove one, or leave it out where its file is used: use \"FILE\" except \"{name}\"");
-            found.push(report(rule, Code::Conflict, message, &help));
+            diagnostics.push(diagnostic_at(rule, Code::Conflict, message, &help));
         }
     }
-    found
+    diagnostics
 }
 
 /// Call only on a policy with no statement missing.
-pub fn review(policy: &Policy) -> Vec<Diagnostic> {
+pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
     [
-        bindings(policy),
-        shadowed(policy),
-        stopping_short(policy),
-        routes(policy),
-        without_models(policy),
+        secret_binding_errors(policy),
+        shadowed_rules(policy),
+        denies_missing_subtree(policy),
+        route_errors(policy),
+        statements_without_a_model(policy),
         unknown_servers(policy),
     ]
     .concat()
 }
 
-fn allowed(rule: &Rule) -> Option<(&Rule, &Web)> {
+fn allowed_web_rule(rule: &Rule) -> Option<(&Rule, &Web)> {
     if let (Effect::Allow, Kind::Web(web)) = (rule.effect, &rule.kind) { Some((rule, web)) } else { None }
 }
 
 /// Each `with` names a secret, and no request gets two.
-fn bindings(policy: &Policy) -> Vec<Diagnostic> {
+fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
     let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
-    let index = UrlIndex::new(policy, |rule| allowed(rule).is_some_and(|(_, web)| web.with.is_some()));
+    let index =
+        UrlIndex::new(policy, |rule| allowed_web_rule(rule).is_some_and(|(_, web)| web.with.is_some()));
     // By secret, so that many rules with one secret on one URL are never compared.
     let mut neighbours = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
-    let mut found = Vec::new();
-    for (rule, web) in policy.rules.iter().filter_map(allowed) {
+    let mut diagnostics = Vec::new();
+    for (rule, web) in policy.rules.iter().filter_map(allowed_web_rule) {
         let Some(name) = &web.with else { continue };
         if !declared.contains(name) {
-            found.push(unknown_secret(rule, name));
+            diagnostics.push(unknown_secret(rule, name));
             continue;
         }
         let rival = web.urls.list.iter().filter(|_| declared.len() > 1).find_map(|url| {
             let near = neighbours.entry(url).or_insert_with(|| {
                 let mut near = BTreeMap::<_, Vec<_>>::new();
-                let rules = index.near(url).into_iter().filter_map(|at| allowed(policy.rules.get(at)?));
+                let rules = index
+                    .rules_near(url)
+                    .into_iter()
+                    .filter_map(|at| allowed_web_rule(policy.rules.get(at)?));
                 rules.for_each(|(rule, web)| near.entry(&web.with).or_default().push((rule, web)));
                 near
             });
             let mut others =
                 near.iter().filter(|(secret, _)| ***secret != web.with).flat_map(|(_, rules)| rules);
-            others.find(|(_, other)| overlap(web, other)).map(|(rule, _)| policy.location(&rule.origin))
+            others.find(|(_, other)| rules_overlap(web, other)).map(|(rule, _)| policy.location(&rule.origin))
         });
-        found.extend(rival.map(|rival| {
+        diagnostics.extend(rival.map(|rival| {
             let message =
                 format!("a request could match both this rule and {rival}, which names another secret");
-            report(
+            diagnostic_at(
                 rule,
                 Code::Conflict,
                 message,
@@ -94,26 +103,27 @@ fn bindings(policy: &Policy) -> Vec<Diagnostic> {
             )
         }));
     }
-    found
+    diagnostics
 }
 
 fn unknown_secret(rule: &Rule, name: &str) -> Diagnostic {
     let variable = name.to_ascii_uppercase().replace('-', "_");
     let help = format!("declare it, as in:\n  secret {name} = env \"{variable}_TOKEN\"");
-    report(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help)
+    diagnostic_at(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help)
 }
 
-fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
+fn shadowed_rules(policy: &Policy) -> Vec<Diagnostic> {
     let connects = UrlIndex::new(policy, |rule| {
         rule.effect == Effect::Allow && matches!(rule.kind, Kind::Connect { .. })
     });
-    let plain =
-        UrlIndex::new(policy, |rule| allowed(rule).is_some_and(|(_, web)| web.service == Service::Http));
+    let plain = UrlIndex::new(policy, |rule| {
+        allowed_web_rule(rule).is_some_and(|(_, web)| web.service == Service::Http)
+    });
     let warn = |(rule, web): (&Rule, &Web)| {
         let wider = |url: &Url| {
             let above = [&connects].into_iter().chain((web.service != Service::Http).then_some(&plain));
             above
-                .flat_map(|index| index.near(url))
+                .flat_map(|index| index.rules_near(url))
                 .filter_map(|at| policy.rules.get(at))
                 .find(|other| !rule.asks && !other.asks && shadows(other, web, url))
         };
@@ -121,30 +131,31 @@ fn shadowed(policy: &Policy) -> Vec<Diagnostic> {
             policy.location(&web.urls.list.iter().map(wider).collect::<Option<Vec<_>>>()?.first()?.origin);
         let message =
             format!("this rule narrows nothing: {other} already allows all that it names, and more");
-        Some(report(
+        Some(diagnostic_at(
             rule,
             Code::Shadowed,
             message,
             "to hold the sandbox to this rule, remove or narrow that one",
         ))
     };
-    policy.rules.iter().filter_map(allowed).filter_map(warn).collect()
+    policy.rules.iter().filter_map(allowed_web_rule).filter_map(warn).collect()
 }
 
 /// A `deny` with a wildcard in its path matches only that, and can look as if it covered what is beneath.
-fn stopping_short(policy: &Policy) -> Vec<Diagnostic> {
-    let index = UrlIndex::new(policy, |rule| allowed(rule).is_some());
+fn denies_missing_subtree(policy: &Policy) -> Vec<Diagnostic> {
+    let index = UrlIndex::new(policy, |rule| allowed_web_rule(rule).is_some());
     let warn = |rule: &Rule| {
         let (Effect::Deny, Kind::Web(web)) = (rule.effect, &rule.kind) else { return None };
         let is_short = |url: &&Url| {
-            let near = index.near(url).into_iter().filter_map(|at| allowed(policy.rules.get(at)?));
+            let near =
+                index.rules_near(url).into_iter().filter_map(|at| allowed_web_rule(policy.rules.get(at)?));
             let is_alike =
                 |other: &Web| other.service == web.service || other.service.is_git() && web.service.is_git();
             let near: Vec<_> =
                 near.filter(|(_, other)| is_alike(other)).flat_map(|(_, other)| &other.urls.list).collect();
             match url.path.last() {
                 Some(last) if web.service == Service::Http && last.literal().is_some() => {
-                    near.iter().any(|other| url.inside().overlaps(other))
+                    near.iter().any(|other| url.descendants().overlaps(other))
                 }
                 _ if web.service.is_git() => {
                     !near.iter().any(|other| url.overlaps(other))
@@ -156,8 +167,8 @@ fn stopping_short(policy: &Policy) -> Vec<Diagnostic> {
         let has_wildcard = |url: &&Url| web.urls.except.is_empty() && url.subtree().is_none();
         let url = web.urls.list.iter().filter(has_wildcard).find(is_short)?;
         let message = format!("{url} has a wildcard, so it does not cover what is allowed beneath it");
-        let (whole, alone) = (url.join("**"), url.inside());
-        Some(report(
+        let (whole, alone) = (url.join("**"), url.descendants());
+        Some(diagnostic_at(
             rule,
             Code::NoEffect,
             message,
@@ -167,12 +178,12 @@ fn stopping_short(policy: &Policy) -> Vec<Diagnostic> {
     policy.rules.iter().filter_map(warn).collect()
 }
 
-fn report(rule: &Rule, code: Code, message: String, help: &str) -> Diagnostic {
+fn diagnostic_at(rule: &Rule, code: Code, message: String, help: &str) -> Diagnostic {
     Diagnostic::new(code, rule.origin.span.clone(), message, help).in_source(rule.origin.source)
 }
 
 /// The HTTP requests that a rule opens at one of its URLs.
-fn opened(web: &Web, url: &Url) -> Vec<(&'static str, Url)> {
+fn opened_requests(web: &Web, url: &Url) -> Vec<(&'static str, Url)> {
     let mut spellings = vec![url.clone()];
     if web.service.is_git()
         && let mut suffixed = url.clone()
@@ -192,11 +203,11 @@ fn opened(web: &Web, url: &Url) -> Vec<(&'static str, Url)> {
             values: Vec::new(),
         })
     });
-    requests.flat_map(|request| steps(&request)).collect()
+    requests.flat_map(|request| http_requests(&request)).collect()
 }
 
-fn names_method(own: &str, method: &str) -> bool {
-    own == method || (own == "ANY" && method != "WEBSOCKET")
+fn names_method(listed: &str, method: &str) -> bool {
+    listed == method || (listed == "ANY" && method != "WEBSOCKET")
 }
 
 /// Whether `other`, at a layer above, allows everything that `web` does at `url`.
@@ -210,18 +221,18 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
             }
             Kind::Web(wide) => {
                 let covered = |(method, url): &(&str, Url)| {
-                    wide.verbs.iter().any(|own| names_method(own, method))
+                    wide.verbs.iter().any(|listed| names_method(listed, method))
                         && wide.urls.list.iter().any(|pattern| pattern.covers(url))
-                        && !wide.urls.except.iter().any(|pattern| pattern.possibly(url, false))
+                        && !wide.urls.except.iter().any(|pattern| pattern.possibly_matches(url, false))
                 };
                 wide.when.is_none()
                     && (web.with.is_none() || web.with == wide.with)
                     && match web.service {
                         // Any one of its paths takes every model.
                         Service::Model if web.names.is_some() || web.when.is_some() => {
-                            opened(web, url).iter().any(covered)
+                            opened_requests(web, url).iter().any(covered)
                         }
-                        _ => opened(web, url).iter().all(covered),
+                        _ => opened_requests(web, url).iter().all(covered),
                     }
             }
             _ => false,
@@ -229,15 +240,16 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
 }
 
 /// False only if no request matches both, whatever their conditions.
-fn overlap(one: &Web, other: &Web) -> bool {
-    let spared = |except: &[Url], url: &Url| except.iter().any(|pattern| pattern.covers(url));
-    let urls =
-        |a: &Url, b: &Url| a.meets(b) && !spared(&one.urls.except, b) && !spared(&other.urls.except, a);
+fn rules_overlap(one: &Web, other: &Web) -> bool {
+    let is_excepted = |except: &[Url], url: &Url| except.iter().any(|pattern| pattern.covers(url));
+    let urls = |a: &Url, b: &Url| {
+        a.intersects(b) && !is_excepted(&one.urls.except, b) && !is_excepted(&other.urls.except, a)
+    };
     let mut pairs = one.urls.list.iter().flat_map(|a| other.urls.list.iter().map(move |b| (a, b)));
     if one.service == Service::Http || other.service == Service::Http {
         return pairs.any(|(a, b)| {
-            let theirs = opened(other, b);
-            opened(one, a).iter().any(|(x, a)| {
+            let theirs = opened_requests(other, b);
+            opened_requests(one, a).iter().any(|(x, a)| {
                 theirs.iter().any(|(y, b)| (names_method(x, y) || names_method(y, x)) && urls(a, b))
             })
         });
@@ -251,8 +263,10 @@ fn overlap(one: &Web, other: &Web) -> bool {
 }
 
 fn share_a_name(ours: &Targets<Name>, theirs: &Targets<Name>) -> bool {
-    let spared = |except: &[Name], name: &Name| except.iter().any(|wide| url::covers(&wide.0, &name.0));
-    let both =
-        |a: &Name, b: &Name| url::meet(&a.0, &b.0) && !spared(&ours.except, b) && !spared(&theirs.except, a);
+    let is_excepted =
+        |except: &[Name], name: &Name| except.iter().any(|wide| url::path_covers(&wide.0, &name.0));
+    let both = |a: &Name, b: &Name| {
+        url::paths_intersect(&a.0, &b.0) && !is_excepted(&ours.except, b) && !is_excepted(&theirs.except, a)
+    };
     ours.list.iter().any(|a| theirs.list.iter().any(|b| both(a, b)))
 }

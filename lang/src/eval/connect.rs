@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::{Decision, Evaluator, edges, made_by};
+use super::{Decision, Evaluator, matches_program, representative_ports};
 use crate::endpoint::{Endpoint, Host, Ports};
 use crate::index::peer_keys;
 use crate::policy::{Effect, Kind, Peer, Protocol};
@@ -10,7 +10,7 @@ use crate::policy::{Effect, Kind, Peer, Protocol};
 pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 impl<'a> Evaluator<'a> {
-    pub(super) fn connect(
+    pub(super) fn decide_connect(
         &self,
         protocol: Protocol,
         peer: &Peer,
@@ -22,26 +22,30 @@ impl<'a> Evaluator<'a> {
         let peers = if is_localhost { &local } else { std::slice::from_ref(peer) };
         // `localhost` is open where either of its addresses is.
         let either = |port| {
-            let each = peers.iter().map(|peer| self.dial(protocol, peer, port, by));
+            let each = peers.iter().map(|peer| self.decide_port(protocol, peer, port, by));
             each.min_by_key(|decision| (decision.effect == Effect::Deny, !decision.varies))
         };
-        Decision::for_all(edges(ports, self.rules(peers.iter().flat_map(peer_keys))).filter_map(either))
+        Decision::merge(
+            representative_ports(ports, self.candidate_rules(peers.iter().flat_map(peer_keys)))
+                .filter_map(either),
+        )
     }
 
-    fn dial(&self, protocol: Protocol, peer: &Peer, port: u16, by: Option<&str>) -> Decision<'a> {
+    fn decide_port(&self, protocol: Protocol, peer: &Peer, port: u16, by: Option<&str>) -> Decision<'a> {
         let is_name = |host: &Host| matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
         match *peer {
-            Peer::Name(_) => self.judge(protocol, peer, port, by, is_name),
-            Peer::Address(address) => {
-                self.judge(protocol, peer, port, by, |host| *host == Host::Localhost || opens(host, address))
-            }
+            Peer::Name(_) => self.apply_connect_rules(protocol, peer, port, by, is_name),
+            Peer::Address(address) => self.apply_connect_rules(protocol, peer, port, by, |host| {
+                *host == Host::Localhost || block_can_grant(host, address)
+            }),
             Peer::Resolved { address, own, .. } => {
-                let direct =
-                    self.judge(protocol, &Peer::Address(address), port, by, |host| opens(host, address));
+                let direct = self.apply_connect_rules(protocol, &Peer::Address(address), port, by, |host| {
+                    block_can_grant(host, address)
+                });
                 let reaches = |host: &Host| {
                     !own && !is_local(address) && (!is_private(address) || matches!(host, Host::Name(_)))
                 };
-                self.judge(protocol, peer, port, by, |host| {
+                self.apply_connect_rules(protocol, peer, port, by, |host| {
                     is_name(host) && (reaches(host) || direct.effect == Effect::Allow)
                 })
             }
@@ -49,7 +53,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// A `deny` or `except` needs only to mention the peer. An `allow` must also be of a kind that `grants`.
-    fn judge(
+    fn apply_connect_rules(
         &self,
         protocol: Protocol,
         peer: &Peer,
@@ -74,19 +78,19 @@ impl<'a> Evaluator<'a> {
                     Host::Block(block) => address.is_some_and(|address| block.contains(&address)),
                 }
         };
-        let rules = self.rules(peer_keys(peer)).filter(|rule| match &rule.kind {
-            Kind::Connect { protocol: own, endpoints } if *own == protocol => {
+        let rules = self.candidate_rules(peer_keys(peer)).filter(|rule| match &rule.kind {
+            Kind::Connect { protocol: rule_protocol, endpoints } if *rule_protocol == protocol => {
                 endpoints.list.iter().any(|e| mentions(e) && (rule.effect == Effect::Deny || grants(&e.host)))
                     && !endpoints.except.iter().any(mentions)
             }
             _ => false,
         });
-        Decision::of_maybe(rules.map(|rule| (rule, made_by(rule, by))).collect())
+        Decision::from_uncertain_rules(rules.map(|rule| (rule, matches_program(rule, by))).collect())
     }
 }
 
 /// Loopback opens only to a block inside it, and the unspecified address is another way to say loopback.
-fn opens(host: &Host, address: IpAddr) -> bool {
+fn block_can_grant(host: &Host, address: IpAddr) -> bool {
     let address = address.to_canonical();
     let Host::Block(block) = host else { return false };
     !address.is_unspecified() && (!address.is_loopback() || block.network().is_loopback())
@@ -94,7 +98,7 @@ fn opens(host: &Host, address: IpAddr) -> bool {
 
 /// Loopback, link-local, multicast and the like: no name reaches these by itself.
 fn is_local(address: IpAddr) -> bool {
-    match translated(address) {
+    match nat64_target(address) {
         IpAddr::V4(v4) => {
             v4.octets()[0] == 0
                 || v4.is_loopback()
@@ -109,14 +113,14 @@ fn is_local(address: IpAddr) -> bool {
 }
 
 fn is_private(address: IpAddr) -> bool {
-    match translated(address) {
+    match nat64_target(address) {
         IpAddr::V4(v4) => v4.is_private() || matches!(v4.octets(), [100, 64..=127, _, _]),
         IpAddr::V6(v6) => v6.is_unique_local(),
     }
 }
 
 /// The IPv4 address that a NAT64 gateway would dial.
-fn translated(address: IpAddr) -> IpAddr {
+fn nat64_target(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(v6) if v6.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
             Ipv4Addr::from(v6.to_bits() as u32).into()

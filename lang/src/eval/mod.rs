@@ -10,9 +10,9 @@ mod web;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use self::connect::LOCALHOST;
-pub(crate) use self::web::steps;
+pub(crate) use self::web::http_requests;
 use crate::endpoint::Ports;
-use crate::index::{self, Index, Key, UrlIndex};
+use crate::index::{self, IndexKey, RuleIndex, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
 use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule, gpu_covers};
 use crate::syscalls::Syscall;
@@ -29,7 +29,7 @@ pub struct Places {
 
 impl Places {
     /// The names of each path that `anchor` stands for.
-    pub fn of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
+    pub fn paths_of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
         let split =
             |path: &String| path.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
         match anchor {
@@ -64,7 +64,7 @@ impl<'a> Decision<'a> {
         self.effect.verdict(self.asks())
     }
 
-    fn of(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
+    fn from_rules(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
         let (denies, allows): (Vec<_>, Vec<_>) =
             rules.into_iter().partition(|rule| rule.effect == Effect::Deny);
         if denies.is_empty() && !allows.is_empty() {
@@ -74,7 +74,7 @@ impl<'a> Decision<'a> {
     }
 
     /// Each rule with whether it applies, or `None` where that depends on a part that was left out.
-    fn of_maybe(rules: Vec<(&'a Rule, Option<bool>)>) -> Self {
+    fn from_uncertain_rules(rules: Vec<(&'a Rule, Option<bool>)>) -> Self {
         let any = |effect, least| {
             rules
                 .iter()
@@ -83,21 +83,23 @@ impl<'a> Decision<'a> {
         let never = any(Effect::Deny, Some(true)) || !any(Effect::Allow, None);
         let always = any(Effect::Allow, Some(true)) && !any(Effect::Deny, None);
         if never || always {
-            return Self::of(rules.iter().filter(|(_, holds)| *holds == Some(true)).map(|(rule, _)| *rule));
+            return Self::from_rules(
+                rules.iter().filter(|(_, holds)| *holds == Some(true)).map(|(rule, _)| *rule),
+            );
         }
         let rules = rules.iter().filter(|(_, holds)| *holds != Some(false)).map(|(rule, _)| *rule).collect();
         Self { effect: Effect::Deny, rules, varies: true }
     }
 
     /// One answer for several values of a part that was left out.
-    fn for_all(each: impl Iterator<Item = Self>) -> Self {
+    fn merge(each: impl Iterator<Item = Self>) -> Self {
         let merged = each.reduce(|mut all, next| {
             all.varies |= next.varies || all.effect != next.effect;
             all.effect = if all.varies { Effect::Deny } else { all.effect };
             all.rules.extend(next.rules);
             all
         });
-        let mut all = merged.unwrap_or_else(|| Self::of([]));
+        let mut all = merged.unwrap_or_else(|| Self::from_rules([]));
         all.rules.sort_by_key(|rule| (rule.origin.source, rule.origin.span.start));
         all.rules.dedup_by_key(|rule| &rule.origin);
         all
@@ -107,7 +109,7 @@ impl<'a> Decision<'a> {
 pub struct Evaluator<'a> {
     policy: &'a Policy,
     places: Places,
-    index: Index,
+    index: RuleIndex,
     /// Of the `http` rules, and of the other inspected ones.
     urls: [UrlIndex; 2],
     unapproved: Option<Box<Self>>,
@@ -130,16 +132,18 @@ impl<'a> Evaluator<'a> {
             named.iter().map(move |lockfile| (rule, lockfile))
         });
         let lockfiles = lockfiles.filter(|(_, lockfile)| seen.insert(*lockfile)).collect();
-        Self { policy, index: Index::new(policy, &places), urls, places, unapproved, lockfiles }
+        Self { policy, index: RuleIndex::new(policy, &places), urls, places, unapproved, lockfiles }
     }
 
     pub fn decide(&self, request: &Request) -> Decision<'a> {
         let decision = self.decide_by(request, None);
         let unapproved = self.unapproved.as_ref().filter(|_| decision.effect == Effect::Allow);
         match unapproved.map(|unapproved| unapproved.decide(request)) {
-            Some(held) if held.varies => held,
-            Some(held) if held.effect == Effect::Deny => Decision { effect: Effect::Allow, ..held },
-            Some(free) => free,
+            Some(if_unapproved) if if_unapproved.varies => if_unapproved,
+            Some(if_unapproved) if if_unapproved.effect == Effect::Deny => {
+                Decision { effect: Effect::Allow, ..if_unapproved }
+            }
+            Some(needs_no_approval) => needs_no_approval,
             None => decision,
         }
     }
@@ -147,40 +151,46 @@ impl<'a> Evaluator<'a> {
     fn decide_by(&self, request: &Request, by: Option<&str>) -> Decision<'a> {
         match request {
             Request::By(request, program) => self.decide_by(request, Some(program)),
-            Request::Web(request) => self.routed(request, self.web(request, by), by),
-            Request::Stdio(request) => self.stdio(request),
+            Request::Web(request) => self.apply_routes(request, self.decide_web(request, by), by),
+            Request::Stdio(request) => self.decide_stdio(request),
             Request::File(action, path) => {
                 let each = self
                     .places
-                    .of(&path.anchor)
+                    .paths_of(&path.anchor)
                     .into_iter()
-                    .map(|start| self.file(*action, &absolute(start, path)));
-                Decision::for_all(each)
+                    .map(|start| self.decide_file(*action, &absolute_path(start, path)));
+                Decision::merge(each)
             }
             Request::Env(name) => {
-                let rules = self.rules([Key::Variable(None), Key::Variable(Some(name.clone()))]);
-                Decision::of(rules.filter(|rule| match &rule.kind {
-                    Kind::Env(names) => names.cover(|glob| glob.matches(name)),
+                let rules =
+                    self.candidate_rules([IndexKey::Variable(None), IndexKey::Variable(Some(name.clone()))]);
+                Decision::from_rules(rules.filter(|rule| match &rule.kind {
+                    Kind::Env(names) => names.contains_match(|glob| glob.matches(name)),
                     Kind::Files { paths, .. } => {
-                        rule.effect == Effect::Allow && paths.variables().any(|own| own == name)
+                        rule.effect == Effect::Allow && paths.variables().any(|variable| variable == name)
                     }
                     _ => false,
                 }))
             }
-            Request::Syscall(call, args) => self.syscall(*call, args),
-            Request::Connect(protocol, peer, ports) => self.connect(*protocol, peer, *ports, by),
-            Request::Gpu(gpu) => self.gpu(gpu),
+            Request::Syscall(call, args) => self.decide_syscall(*call, args),
+            Request::Connect(protocol, peer, ports) => self.decide_connect(*protocol, peer, *ports, by),
+            Request::Gpu(gpu) => self.decide_gpu(gpu),
             Request::Listen(ports) => {
                 let listen = |port| {
-                    let covers = |rule: &&Rule| matches!(&rule.kind, Kind::Listen(list) if list.cover(|p| p.contains(port)));
-                    Decision::of(self.rules([Key::Listen]).filter(covers))
+                    let covers = |rule: &&Rule| matches!(&rule.kind, Kind::Listen(list) if list.contains_match(|p| p.contains(port)));
+                    Decision::from_rules(self.candidate_rules([IndexKey::Listen]).filter(covers))
                 };
-                Decision::for_all(edges(*ports, self.rules([Key::Listen])).map(listen))
+                Decision::merge(
+                    representative_ports(*ports, self.candidate_rules([IndexKey::Listen])).map(listen),
+                )
             }
         }
     }
 
-    fn rules<K: IntoIterator<Item = Key>>(&self, keys: K) -> impl Iterator<Item = &'a Rule> + use<'a, K> {
+    fn candidate_rules<K: IntoIterator<Item = IndexKey>>(
+        &self,
+        keys: K,
+    ) -> impl Iterator<Item = &'a Rule> + use<'a, K> {
         let rules = &self.policy.rules;
         self.index.find(keys).into_iter().filter_map(move |position| rules.get(position))
     }
@@ -188,24 +198,24 @@ impl<'a> Evaluator<'a> {
     /// The deepest level of `path` at which `pattern` matches.
     pub fn depth(&self, pattern: &PathPattern, path: &[String]) -> Option<usize> {
         let from = |start: Vec<String>| {
-            Some(start.len() + path::depths(&pattern.segments, path.strip_prefix(&*start)?).pop()?)
+            Some(start.len() + path::matching_depths(&pattern.segments, path.strip_prefix(&*start)?).pop()?)
         };
-        self.places.of(&pattern.anchor).into_iter().filter_map(from).max()
+        self.places.paths_of(&pattern.anchor).into_iter().filter_map(from).max()
     }
 
-    fn file(&self, asked: FileAction, path: &[String]) -> Decision<'a> {
+    fn decide_file(&self, asked: FileAction, path: &[String]) -> Decision<'a> {
         let deepest =
             |patterns: &[PathPattern]| patterns.iter().filter_map(|pattern| self.depth(pattern, path)).max();
-        let candidates: Vec<_> = self.rules(index::path_keys(path)).collect();
+        let candidates: Vec<_> = self.candidate_rules(index::path_keys(path)).collect();
         // A directory of the sandbox's own hides the host's from every grant above it.
-        let own = candidates.iter().filter_map(|rule| match &rule.kind {
+        let private_directory = candidates.iter().filter_map(|rule| match &rule.kind {
             Kind::Directories { paths, .. } => Some((deepest(paths)?, *rule)),
             _ => None,
         });
-        let own = own.max_by_key(|(depth, _)| *depth);
+        let private_directory = private_directory.max_by_key(|(depth, _)| *depth);
         // No grant of /dev or above reaches a device.
-        let devices = if path.first().is_some_and(|name| name == "dev") { 2 } else { 0 };
-        let floor = own.map_or(0, |(depth, _)| depth).max(devices);
+        let device_depth = if path.first().is_some_and(|name| name == "dev") { 2 } else { 0 };
+        let floor = private_directory.map_or(0, |(depth, _)| depth).max(device_depth);
         let reaches = |rule: &Rule| match &rule.kind {
             Kind::Files { paths, .. } => {
                 deepest(&paths.list).is_some_and(|depth| depth >= floor || rule.effect == Effect::Deny)
@@ -222,7 +232,7 @@ impl<'a> Evaluator<'a> {
             });
             named && reaches(rule) && deepest(&paths.except).is_none()
         };
-        let mut decision = Decision::of(candidates.iter().copied().filter(applies));
+        let mut decision = Decision::from_rules(candidates.iter().copied().filter(applies));
         // A lockfile says what a later run may download, so the sandbox cannot change it.
         let locks = |(_, lockfile): &&(&Rule, &PathPattern)| self.depth(lockfile, path) == Some(path.len());
         if (asked, decision.effect) == (FileAction::Write, Effect::Allow)
@@ -231,31 +241,37 @@ impl<'a> Evaluator<'a> {
             return Decision { effect: Effect::Deny, rules: vec![rule], varies: false };
         }
         if decision.rules.is_empty() && !candidates.iter().any(|rule| reaches(rule)) {
-            decision.rules.extend(own.map(|(_, rule)| rule));
+            decision.rules.extend(private_directory.map(|(_, rule)| rule));
         }
         decision
     }
 
-    fn syscall(&self, call: Syscall, args: &[Option<u64>; 6]) -> Decision<'a> {
+    fn decide_syscall(&self, call: Syscall, args: &[Option<u64>; 6]) -> Decision<'a> {
         let holds = |rule: &Rule| match &rule.kind {
-            Kind::Syscalls { when: Some(condition), .. } => holds(condition, call, args),
+            Kind::Syscalls { when: Some(condition), .. } => condition_holds(condition, call, args),
             _ => Some(true),
         };
-        Decision::of_maybe(self.rules([Key::Syscall(call.name)]).map(|rule| (rule, holds(rule))).collect())
+        Decision::from_uncertain_rules(
+            self.candidate_rules([IndexKey::Syscall(call.name)]).map(|rule| (rule, holds(rule))).collect(),
+        )
     }
 
     /// Only the host knows which index has which UUID, so a rule on the one may or may not bear on the other.
-    fn gpu(&self, asked: &Gpu) -> Decision<'a> {
-        let names = |list: &[Gpu]| settle(list.iter().map(|gpu| gpu_covers(gpu, asked)), true);
+    fn decide_gpu(&self, asked: &Gpu) -> Decision<'a> {
+        let names = |list: &[Gpu]| kleene_fold(list.iter().map(|gpu| gpu_covers(gpu, asked)), true);
         let applies = |rule: &Rule| match &rule.kind {
-            Kind::Gpu(gpus) => settle([names(&gpus.list), names(&gpus.except).map(|named| !named)], false),
+            Kind::Gpu(gpus) => {
+                kleene_fold([names(&gpus.list), names(&gpus.except).map(|named| !named)], false)
+            }
             _ => Some(false),
         };
-        Decision::of_maybe(self.rules([Key::Gpu]).map(|rule| (rule, applies(rule))).collect())
+        Decision::from_uncertain_rules(
+            self.candidate_rules([IndexKey::Gpu]).map(|rule| (rule, applies(rule))).collect(),
+        )
     }
 }
 
-fn absolute(mut path: Vec<String>, request: &PathPattern) -> Vec<String> {
+fn absolute_path(mut path: Vec<String>, request: &PathPattern) -> Vec<String> {
     // `repository` alone asks about git's data, not about replacing the directory.
     if request.anchor == Anchor::Repository && request.segments.is_empty() {
         path.push("objects".to_owned());
@@ -271,7 +287,7 @@ fn absolute(mut path: Vec<String>, request: &PathPattern) -> Vec<String> {
 }
 
 /// One port from each stretch of `ports` that `rules` treat alike.
-fn edges<'a>(
+fn representative_ports<'a>(
     ports: Ports,
     rules: impl Iterator<Item = &'a Rule>,
 ) -> std::collections::btree_set::IntoIter<u16> {
@@ -287,20 +303,20 @@ fn edges<'a>(
 }
 
 /// "Any" if `decisive` is true, and "all" if it is false, where `None` is unknown.
-fn settle(each: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> Option<bool> {
+fn kleene_fold(each: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> Option<bool> {
     let each: Vec<_> = each.into_iter().collect();
     if each.contains(&Some(decisive)) { Some(decisive) } else { (!each.contains(&None)).then_some(!decisive) }
 }
 
 /// `None` where the answer depends on an argument that was left out.
-fn holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Option<bool> {
+fn condition_holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Option<bool> {
     let each = |conditions: &[Condition], decisive| {
-        settle(conditions.iter().map(|condition| holds(condition, call, args)), decisive)
+        kleene_fold(conditions.iter().map(|condition| condition_holds(condition, call, args)), decisive)
     };
     match *condition {
         Condition::Any(ref conditions) => each(conditions, true),
         Condition::All(ref conditions) => each(conditions, false),
-        Condition::Not(ref inner) => holds(inner, call, args).map(|holds| !holds),
+        Condition::Not(ref inner) => condition_holds(inner, call, args).map(|holds| !holds),
         Condition::Test { arg, mask, operator, value } => {
             let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
             let (left, right) = ((*args.get(usize::from(arg))?)? & mask & width, value & width);
@@ -310,7 +326,7 @@ fn holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Optio
 }
 
 /// Programs are judged as text: a bare name stands for any absolute path that ends in it.
-fn made_by(rule: &Rule, by: Option<&str>) -> Option<bool> {
+fn matches_program(rule: &Rule, by: Option<&str>) -> Option<bool> {
     let ends = |path: &str, name: &str| path.starts_with('/') && path.rsplit('/').next() == Some(name);
     let same = |a: &str, b: &str| a == b || ends(a, b) || ends(b, a);
     if rule.by.is_empty() { Some(true) } else { by.map(|by| rule.by.iter().any(|program| same(program, by))) }

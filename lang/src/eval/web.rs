@@ -5,57 +5,63 @@
 
 use aee_vocabulary::ModelEndpoint;
 
-use super::{Decision, Evaluator, made_by, settle};
-use crate::index::{Key, UrlIndex};
+use super::{Decision, Evaluator, kleene_fold, matches_program};
+use crate::index::{IndexKey, UrlIndex};
 use crate::path::{self, PathPattern};
 use crate::policy::{Effect, Kind, Peer, Protocol, Rule, Targets};
 use crate::url::{self, Url};
 use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
 
 /// An attribute's value: `None` if the request leaves it out, and `Some(None)` if it gives it twice.
-type Lookup<'a> = dyn Fn(&[String]) -> Option<Option<Value>> + 'a;
+type AttributeLookup<'a> = dyn Fn(&[String]) -> Option<Option<Value>> + 'a;
 
 impl<'a> Evaluator<'a> {
-    pub(super) fn web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
+    pub(super) fn decide_web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
         let endpoint = &request.url.endpoint;
-        let Some(peer) = Peer::of(&endpoint.host) else { return Decision::of([]) };
-        let connect = self.connect(Protocol::Tcp, &peer, endpoint.ports, by);
-        let [plain, others] = &self.urls;
+        let Some(peer) = Peer::from_host(&endpoint.host) else { return Decision::from_rules([]) };
+        let connect = self.decide_connect(Protocol::Tcp, &peer, endpoint.ports, by);
+        let [http_index, service_index] = &self.urls;
         if request.url.is_ambiguous() {
-            let on_host = Url::whole(request.url.secure, endpoint.clone());
-            let inspects = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.urls.list.iter().any(|url| url.possibly(&on_host, false)));
-            return if self.urls.iter().flat_map(|index| self.near(index, &on_host)).any(inspects) {
-                Decision::of([])
+            let on_host = Url::whole_host(request.url.secure, endpoint.clone());
+            let inspects = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.urls.list.iter().any(|url| url.possibly_matches(&on_host, false)));
+            return if self.urls.iter().flat_map(|index| self.rules_near(index, &on_host)).any(inspects) {
+                Decision::from_rules([])
             } else {
                 connect
             };
         }
-        if is_refused(request.verb, request.name.as_ref()) {
-            return Decision::of([]);
+        if asks_for_ambiguous_resource(request.verb, request.name.as_ref()) {
+            return Decision::from_rules([]);
         }
         let target = if request.service.is_git() { request.url.repository() } else { request.url.clone() };
-        let judge = |(method, url): (&str, Url)| {
-            let own = self.near(others, &request.url).filter_map(|rule| match &rule.kind {
-                Kind::Web(web) if web.service != request.service => None,
-                // A push opens with a handshake that names no ref, so what narrows a rule does not count there.
-                Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
-                    let counts = rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
-                    let whole = Web { names: None, when: None, ..*web.clone() };
-                    counts.then(|| (rule, self.applies(rule, &whole, request, request.verb, &target, by)))
-                }
-                Kind::Web(web) => Some((rule, self.applies(rule, web, request, request.verb, &target, by))),
+        let decide_step = |(method, url): (&str, Url)| {
+            let service_rules =
+                self.rules_near(service_index, &request.url).filter_map(|rule| match &rule.kind {
+                    Kind::Web(web) if web.service != request.service => None,
+                    // A push opens with a handshake that names no ref, so what narrows a rule does not count there.
+                    Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
+                        let counts =
+                            rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
+                        let whole = Web { names: None, when: None, ..*web.clone() };
+                        counts.then(|| {
+                            (rule, self.rule_applies(rule, &whole, request, request.verb, &target, by))
+                        })
+                    }
+                    Kind::Web(web) => {
+                        Some((rule, self.rule_applies(rule, web, request, request.verb, &target, by)))
+                    }
+                    _ => None,
+                });
+            let http = self.rules_near(http_index, &url).filter_map(|rule| match &rule.kind {
+                Kind::Web(web) => Some((rule, self.rule_applies(rule, web, request, method, &url, by))),
                 _ => None,
             });
-            let http = self.near(plain, &url).filter_map(|rule| match &rule.kind {
-                Kind::Web(web) => Some((rule, self.applies(rule, web, request, method, &url, by))),
-                _ => None,
-            });
-            let above = connect.rules.iter().map(|rule| (*rule, (!connect.varies).then_some(true)));
-            Decision::of_maybe(above.chain(own).chain(http).collect())
+            let connect_rules = connect.rules.iter().map(|rule| (*rule, (!connect.varies).then_some(true)));
+            Decision::from_uncertain_rules(connect_rules.chain(service_rules).chain(http).collect())
         };
-        let each: Vec<_> = steps(request).into_iter().map(judge).collect();
+        let each: Vec<_> = http_requests(request).into_iter().map(decide_step).collect();
         if request.service == Service::Model {
-            return Decision::for_all(each.into_iter());
+            return Decision::merge(each.into_iter());
         }
         // One step that is refused stops the whole.
         match each
@@ -65,60 +71,69 @@ impl<'a> Evaluator<'a> {
             .min_by_key(|step| step.rules.is_empty())
         {
             Some(refused) => refused.clone(),
-            None => Decision::for_all(each.into_iter()),
+            None => Decision::merge(each.into_iter()),
         }
     }
 
     /// A request for a model that is allowed, and routed, must also not be denied where it goes.
-    pub(super) fn routed(
+    pub(super) fn apply_routes(
         &self,
         request: &WebRequest,
         mut decision: Decision<'a>,
         by: Option<&str>,
     ) -> Decision<'a> {
         let is_routable = request.service == Service::Model && decision.effect == Effect::Allow;
-        for rule in self.rules(is_routable.then_some(Key::Route)) {
+        for rule in self.candidate_rules(is_routable.then_some(IndexKey::Route)) {
             let (Kind::Route(route), Some(name)) = (&rule.kind, &request.name) else { continue };
-            if within(&route.models, false, |pattern, surely| Some(names(pattern, name, "", surely)))
-                != Some(true)
+            if targets_match(&route.models, false, |pattern, surely| {
+                Some(name_matches(pattern, name, "", surely))
+            }) != Some(true)
             {
                 continue;
             }
             let renamed =
                 route.model.clone().map(|model| Name(vec![path::Segment::Name(crate::Glob(vec![model]))]));
             let name = renamed.or(request.name.clone());
-            let there = self.web(&WebRequest { url: route.to.clone(), name, ..request.clone() }, by);
-            if there.rules.iter().any(|rule| rule.effect == Effect::Deny) {
+            let at_destination =
+                self.decide_web(&WebRequest { url: route.to.clone(), name, ..request.clone() }, by);
+            if at_destination.rules.iter().any(|rule| rule.effect == Effect::Deny) {
                 // An `http` rule may name only one of the API's paths.
                 let is_partial =
                     |rule: &&Rule| matches!(&rule.kind, Kind::Web(web) if web.service == Service::Http);
-                decision = Decision { varies: there.varies || there.rules.iter().all(is_partial), ..there };
+                decision = Decision {
+                    varies: at_destination.varies || at_destination.rules.iter().all(is_partial),
+                    ..at_destination
+                };
             }
             decision.rules.push(rule);
         }
         decision
     }
 
-    pub(super) fn stdio(&self, request: &StdioRequest) -> Decision<'a> {
+    pub(super) fn decide_stdio(&self, request: &StdioRequest) -> Decision<'a> {
         let StdioRequest { server, verb, name, values } = request;
-        let own = self.rules((!is_refused(verb, name.as_ref())).then(|| Key::Server(server.clone())));
-        let each = own.filter_map(|rule| match &rule.kind {
+        let service_rules = self.candidate_rules(
+            (!asks_for_ambiguous_resource(verb, name.as_ref())).then(|| IndexKey::Server(server.clone())),
+        );
+        let each = service_rules.filter_map(|rule| match &rule.kind {
             Kind::Stdio(_, web) => Some((
                 rule,
-                self.narrowed(rule, web, verb, name.as_ref(), &|path| given(values, path).map(Some)),
+                self.matches_request(rule, web, verb, name.as_ref(), &|path| {
+                    given_value(values, path).map(Some)
+                }),
             )),
             _ => None,
         });
-        Decision::of_maybe(each.collect())
+        Decision::from_uncertain_rules(each.collect())
     }
 
-    fn near(&self, index: &UrlIndex, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
+    fn rules_near(&self, index: &UrlIndex, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
         let rules = &self.policy.rules;
-        index.near(url).into_iter().filter_map(move |position| rules.get(position))
+        index.rules_near(url).into_iter().filter_map(move |position| rules.get(position))
     }
 
     /// `None` where that depends on a part that was left out.
-    fn applies(
+    fn rule_applies(
         &self,
         rule: &Rule,
         web: &Web,
@@ -129,9 +144,11 @@ impl<'a> Evaluator<'a> {
     ) -> Option<bool> {
         let on_one = |pattern: &Url, url: &Url, surely: bool| match surely {
             true if url.is_literal() => Some(pattern.covers(url)),
-            false if url.is_literal() => Some(pattern.possibly(url, true)),
-            true => sometimes(pattern.covers(url), pattern.meets(url)),
-            false => sometimes(pattern.possibly(url, true), pattern.possibly(url, false)),
+            false if url.is_literal() => Some(pattern.possibly_matches(url, true)),
+            true => known_if_uniform(pattern.covers(url), pattern.intersects(url)),
+            false => {
+                known_if_uniform(pattern.possibly_matches(url, true), pattern.possibly_matches(url, false))
+            }
         };
         // A model API is named with or without its version. Some servers serve both paths, so a deny covers both.
         let is_versioned = |url: &Url| url.path.last().and_then(path::Segment::literal) == Some("v1");
@@ -143,59 +160,65 @@ impl<'a> Evaluator<'a> {
             other = url.clone();
         }
         let on_url = |url| {
-            within(&web.urls, rule.effect == Effect::Allow, |pattern, surely| on_one(pattern, url, surely))
+            targets_match(&web.urls, rule.effect == Effect::Allow, |pattern, surely| {
+                on_one(pattern, url, surely)
+            })
         };
-        let narrowed = self
-            .narrowed(rule, web, verb, request.name.as_ref(), &|path| attribute(request, verb, url, path));
+        let narrowed = self.matches_request(rule, web, verb, request.name.as_ref(), &|path| {
+            attribute(request, verb, url, path)
+        });
         if narrowed == Some(false) {
             return narrowed;
         }
-        let named = if other == *url { on_url(url) } else { settle([url, &other].map(on_url), true) };
+        let named = if other == *url { on_url(url) } else { kleene_fold([url, &other].map(on_url), true) };
         // Only the shim reads a lockfile.
-        settle([narrowed, named, web.locked.is_empty().then_some(true), made_by(rule, by)], false)
+        kleene_fold(
+            [narrowed, named, web.locked.is_empty().then_some(true), matches_program(rule, by)],
+            false,
+        )
     }
 
     /// Whether the rule's verbs, names and condition take the request in.
-    fn narrowed(
+    fn matches_request(
         &self,
         rule: &Rule,
         web: &Web,
         verb: &str,
         name: Option<&Name>,
-        value: &Lookup<'_>,
+        value: &AttributeLookup<'_>,
     ) -> Option<bool> {
         let allows = rule.effect == Effect::Allow;
-        let names_verb = |own: &&str| match (*own, verb) {
+        let names_verb = |listed: &&str| match (*listed, verb) {
             ("ANY" | "GET", "WEBSOCKET") => !allows,
-            _ => *own == verb || *own == "ANY",
+            _ => *listed == verb || *listed == "ANY",
         };
         let on_name = |pattern: &Name, surely: bool| match name {
-            Some(name) => Some(names(pattern, name, verb, surely)),
+            Some(name) => Some(name_matches(pattern, name, verb, surely)),
             None => {
                 ["\"*\"", "\"**\"", "\"refs/**\""].contains(&pattern.to_string().as_str()).then_some(true)
             }
         };
         let condition = web.when.as_ref().map(|test| match allows {
-            true => self.is(test, true, value),
-            false => self.is(test, false, value).map(|fails| !fails),
+            true => self.evaluates_to(test, true, value),
+            false => self.evaluates_to(test, false, value).map(|fails| !fails),
         });
         let tests = [
             Some(web.verbs.is_empty() || web.verbs.iter().any(names_verb)),
-            web.names.as_ref().map_or(Some(true), |names| within(names, allows, on_name)),
+            web.names.as_ref().map_or(Some(true), |names| targets_match(names, allows, on_name)),
             condition.unwrap_or(Some(true)),
         ];
-        settle(tests, false)
+        kleene_fold(tests, false)
     }
 
     /// Whether `test` comes out as `wanted`. With a mistyped attribute it comes out as neither.
-    fn is(&self, test: &Test, wanted: bool, value: &Lookup<'_>) -> Option<bool> {
+    fn evaluates_to(&self, test: &Test, wanted: bool, value: &AttributeLookup<'_>) -> Option<bool> {
         let each = |tests: &[Test], decisive| {
-            settle(tests.iter().map(|test| self.is(test, wanted, value)), decisive)
+            kleene_fold(tests.iter().map(|test| self.evaluates_to(test, wanted, value)), decisive)
         };
         let outcome = match test {
             Test::Any(tests) => return each(tests, wanted),
             Test::All(tests) => return each(tests, !wanted),
-            Test::Not(inner) => return self.is(inner, !wanted, value),
+            Test::Not(inner) => return self.evaluates_to(inner, !wanted, value),
             Test::Attribute(path, _) if value(path) == Some(None) => None,
             Test::Attribute(path, check) => match (check, value(path)??) {
                 (Check::Exists, _) => Some(true),
@@ -228,14 +251,16 @@ impl<'a> Evaluator<'a> {
             if name == ".." { drop(names.pop()) } else { names.push(name.to_owned()) }
         }
         let inside = |start: Vec<String>| {
-            names.strip_prefix(&*start).is_some_and(|rest| !path::depths(&pattern.segments, rest).is_empty())
+            names
+                .strip_prefix(&*start)
+                .is_some_and(|rest| !path::matching_depths(&pattern.segments, rest).is_empty())
         };
-        Some(self.places.of(&pattern.anchor).into_iter().any(inside))
+        Some(self.places.paths_of(&pattern.anchor).into_iter().any(inside))
     }
 }
 
 /// The HTTP requests that a request is made of.
-pub(crate) fn steps(request: &WebRequest) -> Vec<(&'static str, Url)> {
+pub(crate) fn http_requests(request: &WebRequest) -> Vec<(&'static str, Url)> {
     let url = &request.url;
     let package = request.name.as_ref().and_then(|name| name.0.first()?.literal());
     match (request.service, package) {
@@ -258,44 +283,48 @@ pub(crate) fn steps(request: &WebRequest) -> Vec<(&'static str, Url)> {
     }
 }
 
-fn is_refused(verb: &str, name: Option<&Name>) -> bool {
+fn asks_for_ambiguous_resource(verb: &str, name: Option<&Name>) -> bool {
     verb == "resource" && name.is_some_and(Name::is_ambiguous_resource)
 }
 
 /// Where doubt counts, case and a file's host are ignored, and a resource covers what is under it.
-fn names(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
+fn name_matches(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
     if surely {
-        return url::covers(&pattern.0, &name.0);
+        return url::path_covers(&pattern.0, &name.0);
     }
-    let mut wide = url::lower(&pattern.0);
+    let mut wide = url::lowercase(&pattern.0);
     wide.extend((verb == "resource").then_some(path::Segment::AnyDepth));
-    let (name, mut hostless) = (url::lower(&name.0), url::lower(&name.0));
+    let (name, mut hostless) = (url::lowercase(&name.0), url::lowercase(&name.0));
     if let [scheme, _, host, ..] = hostless.as_mut_slice()
         && scheme.literal() == Some("file:")
     {
         *host = path::Segment::Name(crate::Glob(vec![String::new()]));
     }
-    url::covers(&wide, &name) || url::covers(&wide, &hostless)
+    url::path_covers(&wide, &name) || url::path_covers(&wide, &hostless)
 }
 
-fn given(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Value> {
+fn given_value(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Value> {
     values.iter().find(|(given, _)| given == path).map(|(_, value)| value.clone())
 }
 
-fn sometimes(always: bool, ever: bool) -> Option<bool> {
+fn known_if_uniform(always: bool, ever: bool) -> Option<bool> {
     (always || !ever).then_some(always)
 }
 
 /// Doubt goes against the request: a pattern that would let it pass must match surely.
-fn within<T>(targets: &Targets<T>, allows: bool, matches: impl Fn(&T, bool) -> Option<bool>) -> Option<bool> {
-    let any = |list: &[T], surely| settle(list.iter().map(|pattern| matches(pattern, surely)), true);
-    settle([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)], false)
+fn targets_match<T>(
+    targets: &Targets<T>,
+    allows: bool,
+    matches: impl Fn(&T, bool) -> Option<bool>,
+) -> Option<bool> {
+    let any = |list: &[T], surely| kleene_fold(list.iter().map(|pattern| matches(pattern, surely)), true);
+    kleene_fold([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)], false)
 }
 
 fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Option<Value>> {
     // Many servers read the query and the body as one.
     let is_given_in = |root: &str| {
-        let is_alike = |given: &[String]| matches!((given, path), ([own, a, ..], [_, b, ..]) if own == root && a.eq_ignore_ascii_case(b));
+        let is_alike = |given: &[String]| matches!((given, path), ([first, a, ..], [_, b, ..]) if first == root && a.eq_ignore_ascii_case(b));
         request.values.iter().any(|(given, _)| is_alike(given))
     };
     if matches!(path.first()?.as_str(), "query" | "body") && is_given_in("query") && is_given_in("body") {
@@ -309,7 +338,7 @@ fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Op
         "host" => url.endpoint.host.to_string(),
         "path" => format!("/{}", plain(&url.path)?),
         "ref" | "field" | "package" | "model" => plain(&request.name.as_ref()?.0)?,
-        _ => return given(&request.values, path).map(Some),
+        _ => return given_value(&request.values, path).map(Some),
     };
     Some(Some(Value::String(text)))
 }

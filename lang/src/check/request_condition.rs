@@ -10,7 +10,7 @@ use crate::web::{Check, Service, Test, Value};
 
 pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
     let each = |exprs: &[Expr<'_>]| exprs.iter().map(|expr| check(expr, service)).collect::<Result<Vec<_>>>();
-    let (path, check) = match &expr.bare().kind {
+    let (path, check) = match &expr.unwrapped().kind {
         ExprKind::Any(exprs) => return each(exprs).map(Test::Any),
         ExprKind::All(exprs) => return each(exprs).map(Test::All),
         ExprKind::Not(inner) => return check(inner, service).map(|inner| Test::Not(Box::new(inner))),
@@ -19,7 +19,7 @@ pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
                 (None, Some(value)) => (left, *operator, value),
                 (Some(value), None) => (right, flipped(*operator), value),
                 _ => {
-                    return Err(bad(
+                    return Err(bad_condition(
                         &expr.span,
                         "an attribute is compared with a \"string\", an integer, true or false",
                     ));
@@ -28,21 +28,21 @@ pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
             if !matches!(operator, Comparison::Equal | Comparison::NotEqual)
                 && !matches!(value, Value::Integer(_))
             {
-                return Err(bad(&expr.span, "only integers have an order"));
+                return Err(bad_condition(&expr.span, "only integers have an order"));
             }
             (word(name)?.to_owned(), Check::Compare(operator, value))
         }
-        ExprKind::WordOperator(left, operator, right) => match (*operator, &right.bare().kind) {
+        ExprKind::WordOperator(left, operator, right) => match (*operator, &right.unwrapped().kind) {
             ("has", ExprKind::Word(part) | ExprKind::String(part)) => {
                 (format!("{}.{part}", word(left)?), Check::Exists)
             }
             ("like", ExprKind::String(raw)) => (word(left)?.to_owned(), Check::Like(Glob::parse(raw))),
             ("under", ExprKind::String(raw)) => {
-                let path = PathPattern::parse(raw, &right.span)?.refuse_climbing(&right.span)?;
+                let path = PathPattern::parse(raw, &right.span)?.refuse_parent_dir(&right.span)?;
                 (word(left)?.to_owned(), Check::Under(path))
             }
             _ => {
-                return Err(bad(
+                return Err(bad_condition(
                     &expr.span,
                     "the operators in words are: like \"PATTERN\", has NAME and under \"PATH\"",
                 ));
@@ -82,7 +82,7 @@ fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Res
         _ => "a string",
     };
     if holds != tested {
-        return Err(bad(span, &format!("`{written}` is {holds}, so this test would always deny")));
+        return Err(bad_condition(span, &format!("`{written}` is {holds}, so this test would always deny")));
     }
     let short_ref = match check {
         Check::Compare(_, Value::String(name)) => !name.starts_with("refs/"),
@@ -128,7 +128,7 @@ pub fn values(expr: &Expr<'_>, service: Service) -> Result<Vec<(Vec<String>, Val
 }
 
 fn literal(expr: &Expr<'_>) -> Option<Value> {
-    match expr.bare().kind {
+    match expr.unwrapped().kind {
         ExprKind::String(raw) => Some(Value::String(unescape(raw))),
         ExprKind::Word(word) => {
             word.parse().map(Value::Boolean).or_else(|_| word.parse().map(Value::Integer)).ok()
@@ -138,9 +138,9 @@ fn literal(expr: &Expr<'_>) -> Option<Value> {
 }
 
 fn word<'a>(expr: &'a Expr<'_>) -> Result<&'a str> {
-    match expr.bare().kind {
+    match expr.unwrapped().kind {
         ExprKind::Word(word) => Ok(word),
-        _ => Err(bad(&expr.span, "a test starts with an attribute")),
+        _ => Err(bad_condition(&expr.span, "a test starts with an attribute")),
     }
 }
 
@@ -154,7 +154,7 @@ fn flipped(operator: Comparison) -> Comparison {
     }
 }
 
-fn bad(span: &Span, message: &str) -> Diagnostic {
+fn bad_condition(span: &Span, message: &str) -> Diagnostic {
     let help = "for example: when { args.input.repositoryId == \"R_1\" && !(args has labels) }";
     Diagnostic::new(Code::BadCondition, span.clone(), message, help)
 }

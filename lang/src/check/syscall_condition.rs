@@ -10,14 +10,14 @@ use crate::syscalls::Syscall;
 
 pub fn check(expr: &Expr<'_>, calls: &BTreeSet<Syscall>) -> Result<Condition> {
     let each = |exprs: &[Expr<'_>]| exprs.iter().map(|expr| check(expr, calls)).collect::<Result<Vec<_>>>();
-    match &expr.bare().kind {
+    match &expr.unwrapped().kind {
         ExprKind::Any(exprs) => Ok(Condition::Any(each(exprs)?)),
         ExprKind::All(exprs) => Ok(Condition::All(each(exprs)?)),
         ExprKind::Not(inner) => Ok(Condition::Not(Box::new(check(inner, calls)?))),
         ExprKind::Compare(left, operator, right) => test(left, *operator, Some(right), calls),
         // A mask alone asks whether any of its bits is set.
         ExprKind::Mask(..) => test(expr, Comparison::NotEqual, None, calls),
-        _ => Err(bad(&expr.span, "a system call's arguments are compared with == != < <= > >=")),
+        _ => Err(bad_condition(&expr.span, "a system call's arguments are compared with == != < <= > >=")),
     }
 }
 
@@ -27,13 +27,14 @@ fn test(
     right: Option<&Expr<'_>>,
     calls: &BTreeSet<Syscall>,
 ) -> Result<Condition> {
-    let (name, mask) = match &left.bare().kind {
+    let (name, mask) = match &left.unwrapped().kind {
         ExprKind::Mask(name, mask) => (&**name, Some(mask)),
         _ => (left, None),
     };
     let arg = word(name).strip_prefix("arg").and_then(|n| n.parse::<u8>().ok()).filter(|n| *n < 6);
-    let arg =
-        arg.ok_or_else(|| bad(&name.span, "a system call's condition starts with one of arg0 to arg5"))?;
+    let arg = arg.ok_or_else(|| {
+        bad_condition(&name.span, "a system call's condition starts with one of arg0 to arg5")
+    })?;
     let narrow = calls.iter().find(|call| !call.is_wide(arg));
     let mask = mask.map_or(Ok(u64::MAX), |mask| number(mask, narrow))?;
     let value = right.map_or(Ok(0), |value| number(value, narrow))?;
@@ -41,7 +42,7 @@ fn test(
 }
 
 fn word<'a>(expr: &'a Expr<'_>) -> &'a str {
-    if let ExprKind::Word(word) = expr.bare().kind { word } else { "" }
+    if let ExprKind::Word(word) = expr.unwrapped().kind { word } else { "" }
 }
 
 /// `narrow` is a call that reads only 32 bits of the argument.
@@ -52,15 +53,16 @@ fn number(item: &Expr<'_>, narrow: Option<&Syscall>) -> Result<u64> {
         Some(("0x", hex)) => u64::from_str_radix(hex, 16),
         Some(("0o", octal)) => u64::from_str_radix(octal, 8),
         Some(_) if digits.starts_with('0') => {
-            return Err(bad(&item.span, "a leading 0 is ambiguous; octal starts with 0o"));
+            return Err(bad_condition(&item.span, "a leading 0 is ambiguous; octal starts with 0o"));
         }
         _ => digits.parse(),
     };
-    let size =
-        size.map_err(|_| bad(&item.span, "this is not a decimal, 0x or 0o number of at most 64 bits"))?;
+    let size = size.map_err(|_| {
+        bad_condition(&item.span, "this is not a decimal, 0x or 0o number of at most 64 bits")
+    })?;
     match narrow {
         Some(call) if size > u64::from(u32::MAX) => {
-            Err(bad(&item.span, &format!("`{}` reads only 32 bits of this argument", call.name)))
+            Err(bad_condition(&item.span, &format!("`{}` reads only 32 bits of this argument", call.name)))
         }
         _ => Ok(if negative { size.wrapping_neg() } else { size }),
     }
@@ -77,7 +79,7 @@ pub fn arguments(condition: &Condition, args: &mut [Option<u64>; 6]) -> bool {
     }
 }
 
-fn bad(span: &Span, message: &str) -> Diagnostic {
+fn bad_condition(span: &Span, message: &str) -> Diagnostic {
     Diagnostic::new(
         Code::BadCondition,
         span.clone(),
