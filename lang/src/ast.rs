@@ -1,11 +1,7 @@
 //! A statement as parsed: a loose run of items, which `check` gives meaning to.
 
-use lalrpop_util::ParseError;
-
-use crate::diagnostic::{Code, Diagnostic, Span};
-use crate::grammar::StatementParser;
-use crate::lexer::SpannedToken;
-use crate::policy::Comparison;
+use crate::comparison::Comparison;
+use crate::diagnostic::Span;
 
 #[derive(Debug)]
 pub struct Item<'a> {
@@ -51,18 +47,4 @@ impl Expr<'_> {
             _ => self,
         }
     }
-}
-
-pub fn parse(tokens: Vec<SpannedToken<'_>>) -> Result<Vec<Item<'_>>, Diagnostic> {
-    let last = tokens.last().map_or(0..0, |&(start, _, end)| start..end);
-    StatementParser::new().parse(tokens).map_err(|error| match error {
-        ParseError::UnrecognizedToken { token: (start, _, end), .. }
-        | ParseError::ExtraToken { token: (start, _, end) } => Diagnostic::new(
-            Code::Syntax,
-            start..end,
-            "this cannot stand here",
-            "operators belong in a condition, as in: when { arg0 == 1 && arg1 & 0x40 != 0 }",
-        ),
-        _ => Diagnostic::new(Code::Syntax, last, "the condition is not closed", "end it with `}`"),
-    })
 }

@@ -1,12 +1,14 @@
 //! `HOST:PORT` targets.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use aee_vocabulary::Host;
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::diagnostic::{Code, Diagnostic, Span};
+
+pub(crate) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Endpoint {

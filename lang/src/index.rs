@@ -7,10 +7,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::endpoint::Host;
-use crate::eval::Places;
+use crate::endpoint::{Host, LOCALHOST};
 use crate::path::{PathPattern, Segment};
-use crate::policy::{Kind, Peer, Policy, Rule, Targets};
+use crate::places::Places;
+use crate::policy::{Kind, Peer, Policy, Rule};
+use crate::targets::Targets;
 use crate::url::Url;
 
 #[derive(PartialEq, Eq, Hash)]
@@ -137,7 +138,7 @@ impl UrlIndex {
             Host::Name(name) => vec![Peer::Name(name.clone())],
             Host::Subdomains(parent) => vec![Peer::Name(format!("*.{parent}"))],
             Host::Any => vec![Peer::Name(String::new())],
-            Host::Localhost => crate::eval::LOCALHOST.map(Peer::Address).to_vec(),
+            Host::Localhost => LOCALHOST.map(Peer::Address).to_vec(),
             Host::Block(block) => vec![Peer::Address(block.addr())],
         };
         let (stem, mut found) = (url.stem(), BTreeSet::new());

@@ -5,8 +5,8 @@
 
 use logos::Logos;
 
+use crate::comparison::Comparison;
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
-use crate::policy::Comparison;
 
 pub const MAX_NESTING: usize = 64;
 /// The tests in one condition. Cedar takes about 13 KB to parse each.

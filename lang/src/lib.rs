@@ -5,6 +5,7 @@
 
 mod ast;
 mod check;
+mod comparison;
 mod cross_checks;
 mod diagnostic;
 mod endpoint;
@@ -14,9 +15,13 @@ mod format;
 mod index;
 mod lexer;
 mod modules;
+mod parser;
 mod path;
+mod places;
 mod policy;
+mod std_modules;
 pub mod syscalls;
+mod targets;
 mod text;
 mod url;
 mod web;
@@ -28,14 +33,18 @@ lalrpop_util::lalrpop_mod!(
 
 pub use aee_vocabulary::{METHODS, ModelEndpoint, NameFolding, RegistryKind};
 pub use check::{is_server_name, request};
+pub use comparison::Comparison;
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
 pub use endpoint::{Endpoint, Host, Ports};
-pub use eval::{Decision, Evaluator, Places};
+pub use eval::{Decision, Evaluator};
 pub use format::format;
 pub use lexer::is_hidden;
-pub use modules::{Checked, File, Files, MAX_FILE_BYTES, STD, load, load_text};
+pub use modules::{Checked, File, Files, MAX_FILE_BYTES, load, load_text};
 pub use path::{Anchor, PathPattern, Segment};
+pub use places::Places;
 pub use policy::*;
+pub use std_modules::STD;
+pub use targets::Targets;
 pub use text::Glob;
 pub use url::Url;
 pub use web::*;

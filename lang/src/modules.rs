@@ -12,18 +12,11 @@ use crate::cross_checks;
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
 use crate::lexer::MAX_NESTING;
 use crate::policy::{Effect, Kind, Origin, Policy, Rule};
+use crate::std_modules::STD;
 
 pub const MAX_FILE_BYTES: usize = 8 << 20;
 /// Bounds bytes of policy times the `except` targets applied to them, over all files.
 const MAX_WORK: usize = 64 << 20;
-
-pub const STD: &[(&str, &str)] = &[
-    ("std.agent", include_str!("../std/agent.aee")),
-    ("std.base", include_str!("../std/base.aee")),
-    ("std.direct", include_str!("../std/direct.aee")),
-    ("std.gpu", include_str!("../std/gpu.aee")),
-    ("std.protect", include_str!("../std/protect.aee")),
-];
 
 pub struct File {
     /// The same for every name of one file.

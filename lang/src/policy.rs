@@ -7,10 +7,13 @@ use std::time::Duration;
 
 pub use aee_vocabulary::{Effect, Gpu, Protocol, Unless};
 
+use crate::comparison::Comparison;
 use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Host, Ports};
-use crate::path::{Anchor, PathPattern};
+use crate::path::PathPattern;
+use crate::std_modules::STD;
 use crate::syscalls::Syscall;
+use crate::targets::Targets;
 use crate::text::Glob;
 use crate::web::{Route, Secret, StdioRequest, Web, WebRequest};
 
@@ -34,8 +37,7 @@ impl Policy {
     /// The built-in module that the author named, if `origin` is in one.
     pub fn module(&self, origin: &Origin) -> Option<&'static str> {
         let source = self.sources.get(origin.source)?;
-        let built_in =
-            crate::STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
+        let built_in = STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
         self.modules.get(&origin.source).and_then(|used| self.module(used)).or(Some(built_in.0))
     }
 
@@ -162,28 +164,6 @@ pub(crate) fn gpu_covers(rule: &Gpu, asked: &Gpu) -> Option<bool> {
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct Targets<T> {
-    pub list: Vec<T>,
-    pub except: Vec<T>,
-}
-
-impl<T> Targets<T> {
-    pub(crate) fn contains_match(&self, matches: impl Fn(&T) -> bool) -> bool {
-        self.list.iter().any(&matches) && !self.except.iter().any(&matches)
-    }
-}
-
-impl Targets<PathPattern> {
-    /// The variables of `env "NAME"` targets that no `except` takes back.
-    pub fn variables(&self) -> impl Iterator<Item = &str> {
-        self.list.iter().filter_map(|path| match &path.anchor {
-            Anchor::Variable(name) if !self.except.contains(path) => Some(name.as_str()),
-            _ => None,
-        })
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileAction {
     Read,
@@ -204,29 +184,6 @@ pub enum Condition {
         operator: Comparison,
         value: u64,
     },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Comparison {
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
-}
-
-impl Comparison {
-    pub fn holds<T: Ord>(self, left: &T, right: &T) -> bool {
-        match self {
-            Self::Equal => left == right,
-            Self::NotEqual => left != right,
-            Self::Less => left < right,
-            Self::LessOrEqual => left <= right,
-            Self::Greater => left > right,
-            Self::GreaterOrEqual => left >= right,
-        }
-    }
 }
 
 #[derive(Clone, Debug)]

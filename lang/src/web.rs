@@ -4,8 +4,9 @@ use std::fmt;
 
 pub use aee_vocabulary::Service;
 
+use crate::comparison::Comparison;
 use crate::path::{PathPattern, Segment};
-use crate::policy::{Comparison, Targets};
+use crate::targets::Targets;
 use crate::text::Glob;
 use crate::url::{self, Url};
 

@@ -4,7 +4,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::policy::{Effect, Kind, Rule, Targets};
+use crate::policy::{Effect, Kind, Rule};
+use crate::targets::Targets;
 use crate::url::Url;
 use crate::web::{Service, Web};
 

@@ -5,10 +5,11 @@ use super::{beneath, modifiers, placeholder, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
-use crate::modules::STD;
 use crate::path::{self, PathPattern};
-use crate::policy::{Effect, Gpu, Kind, Rule, Targets, gpu_covers};
+use crate::policy::{Effect, Gpu, Kind, Rule, gpu_covers};
+use crate::std_modules::STD;
 use crate::syscalls::Syscall;
+use crate::targets::Targets;
 use crate::text::{Glob, unescape};
 use crate::url::Url;
 

@@ -21,10 +21,10 @@ use self::import::Import;
 pub use self::mcp::is_server_name;
 use self::modifiers::Modifiers;
 use self::rule::Action;
-use crate::ast::{self, Item, ItemKind};
+use crate::ast::{Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source};
-use crate::lexer;
 use crate::policy::{Effect, Expect, Kind, Origin, Request, Rule};
+use crate::{lexer, parser};
 
 /// Past this many mistakes the file is not a policy, and reading on only costs time.
 const MAX_ERRORS: usize = 1000;
@@ -49,7 +49,7 @@ pub fn file(source: &Source, index: usize) -> CheckedFile {
         parsed.diagnostics.push(missing_version(0..0));
     }
     for (position, tokens) in statements.enumerate() {
-        match tokens.and_then(ast::parse) {
+        match tokens.and_then(parser::parse) {
             Ok(items) => parsed.statement(source, index, &items, position == 0),
             Err(error) => parsed.diagnostics.push(error),
         }
@@ -72,7 +72,7 @@ pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnos
         || Diagnostic::new(Code::BadRequest, 0..0, "expected one request", "for example: read \"./.env\"");
     let [tokens] =
         <[_; 1]>::try_from(Vec::from_iter(lexer::statements(source).take(2))).map_err(|_| vec![usage()])?;
-    let items = tokens.and_then(ast::parse).map_err(|error| vec![error])?;
+    let items = tokens.and_then(parser::parse).map_err(|error| vec![error])?;
     let mut c = Cursor::new(source, &items);
     let requests = request::read(&mut c).map_err(|error| c.errors.push(error));
     requests.ok().filter(|_| c.errors.is_empty()).ok_or(c.errors)

@@ -2,9 +2,9 @@
 
 use super::cursor::Result;
 use crate::ast::{Expr, ExprKind};
+use crate::comparison::Comparison;
 use crate::diagnostic::{Code, Diagnostic, Span};
 use crate::path::PathPattern;
-use crate::policy::Comparison;
 use crate::text::{Glob, unescape};
 use crate::web::{Check, Service, Test, Value};
 

@@ -7,7 +7,8 @@ use super::modifiers::{self, Modifiers};
 use super::{placeholder, syscall_condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
-use crate::policy::{Effect, FileAction, Kind, Protocol, Targets};
+use crate::policy::{Effect, FileAction, Kind, Protocol};
+use crate::targets::Targets;
 use crate::text::unescape;
 use crate::web::Service;
 

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::cursor::Result;
 use crate::ast::{Expr, ExprKind};
+use crate::comparison::Comparison;
 use crate::diagnostic::{Code, Diagnostic, Span};
-use crate::policy::{Comparison, Condition};
+use crate::policy::Condition;
 use crate::syscalls::Syscall;
 
 pub fn check(expr: &Expr<'_>, calls: &BTreeSet<Syscall>) -> Result<Condition> {

@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::{allowed_web_rule, diagnostic_at, share_a_name, unknown_secret};
 use crate::diagnostic::{Code, Diagnostic};
-use crate::policy::{Effect, Kind, Limit, Policy, Rule, Targets};
+use crate::policy::{Effect, Kind, Limit, Policy, Rule};
+use crate::targets::Targets;
 use crate::url;
 use crate::web::{Name, Route, Service};
 

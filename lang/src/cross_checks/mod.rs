@@ -8,7 +8,8 @@ use self::agents::{route_errors, statements_without_a_model, unknown_servers};
 use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::http_requests;
 use crate::index::UrlIndex;
-use crate::policy::{Effect, Kind, Policy, Protocol, Rule, Targets};
+use crate::policy::{Effect, Kind, Policy, Protocol, Rule};
+use crate::targets::Targets;
 use crate::url::{self, Url};
 use crate::web::{Name, Secret, Service, Web, WebRequest};
 

@@ -1,13 +1,11 @@
 //! What `connect` rules mean.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use super::{Decision, Evaluator, matches_program, representative_ports};
-use crate::endpoint::{Endpoint, Host, Ports};
+use crate::endpoint::{Endpoint, Host, LOCALHOST, Ports};
 use crate::index::peer_keys;
 use crate::policy::{Effect, Kind, Peer, Protocol};
-
-pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 impl<'a> Evaluator<'a> {
     pub(super) fn decide_connect(

@@ -7,43 +7,16 @@
 mod connect;
 mod web;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-pub(crate) use self::connect::LOCALHOST;
 pub(crate) use self::web::http_requests;
 use crate::endpoint::Ports;
 use crate::index::{self, IndexKey, RuleIndex, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
+use crate::places::Places;
 use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule, gpu_covers};
 use crate::syscalls::Syscall;
 use crate::web::Service;
-
-/// The absolute paths that anchors stand for.
-#[derive(Clone, Debug)]
-pub struct Places {
-    pub workspace: String,
-    pub home: String,
-    pub repository: Vec<String>,
-    pub variables: BTreeMap<String, String>,
-}
-
-impl Places {
-    /// The names of each path that `anchor` stands for.
-    pub fn paths_of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
-        let split =
-            |path: &String| path.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
-        match anchor {
-            Anchor::Root => vec![Vec::new()],
-            Anchor::Workspace => vec![split(&self.workspace)],
-            Anchor::Home => vec![split(&self.home)],
-            Anchor::Repository => self.repository.iter().map(split).collect(),
-            // An unset variable names a path that no other target does.
-            Anchor::Variable(name) => {
-                vec![self.variables.get(name).map_or_else(|| vec![format!("${name}")], split)]
-            }
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Decision<'a> {

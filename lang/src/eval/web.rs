@@ -8,7 +8,9 @@ use aee_vocabulary::ModelEndpoint;
 use super::{Decision, Evaluator, kleene_fold, matches_program};
 use crate::index::{IndexKey, UrlIndex};
 use crate::path::{self, PathPattern};
-use crate::policy::{Effect, Kind, Peer, Protocol, Rule, Targets};
+use crate::policy::{Effect, Kind, Peer, Protocol, Rule};
+use crate::targets::Targets;
+use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
 
@@ -91,8 +93,7 @@ impl<'a> Evaluator<'a> {
             {
                 continue;
             }
-            let renamed =
-                route.model.clone().map(|model| Name(vec![path::Segment::Name(crate::Glob(vec![model]))]));
+            let renamed = route.model.clone().map(|model| Name(vec![path::Segment::Name(Glob(vec![model]))]));
             let name = renamed.or(request.name.clone());
             let at_destination =
                 self.decide_web(&WebRequest { url: route.to.clone(), name, ..request.clone() }, by);
@@ -298,7 +299,7 @@ fn name_matches(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
     if let [scheme, _, host, ..] = hostless.as_mut_slice()
         && scheme.literal() == Some("file:")
     {
-        *host = path::Segment::Name(crate::Glob(vec![String::new()]));
+        *host = path::Segment::Name(Glob(vec![String::new()]));
     }
     url::path_covers(&wide, &name) || url::path_covers(&wide, &hostless)
 }

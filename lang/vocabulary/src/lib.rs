@@ -7,10 +7,12 @@
 
 mod model_apis;
 mod registries;
+mod service_row;
 mod services;
 mod terms;
 
 pub use model_apis::{ModelApiKind, ModelEndpoint, ModelWork};
 pub use registries::{NameFolding, RegistryKind, RegistryRow};
-pub use services::{METHODS, Service, ServiceRow};
+pub use service_row::ServiceRow;
+pub use services::{METHODS, Service};
 pub use terms::{Anchor, Effect, Gpu, Host, Protocol, Unless};

@@ -3,7 +3,7 @@
 //! A row gives a registry its words in the language, its name in plans and its Cedar action. What its URLs, index
 //! and lockfiles look like is in the crate `aee-registries`, which does not compile until it knows the new row.
 
-use crate::services::ServiceRow;
+use crate::service_row::ServiceRow;
 
 /// What the language and the compiler know of a registry.
 pub struct RegistryRow {

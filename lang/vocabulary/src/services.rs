@@ -4,6 +4,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::registries::RegistryKind;
+use crate::service_row::ServiceRow;
 
 /// The methods that an `http` rule can name. `ANY` is every method but `WEBSOCKET`, which is an upgrade.
 pub const METHODS: &[&str] = &[
@@ -38,51 +39,6 @@ pub enum Service {
     Mcp,
     A2a,
     Model,
-}
-
-/// The facts about a service that are the same wherever it is used.
-pub struct ServiceRow {
-    /// Its name in `plan.json`.
-    pub key: &'static str,
-    /// The words that follow `allow`, which are also the name of its Cedar action.
-    pub action: &'static str,
-    /// The methods or operations that a rule lists between the action and the URLs.
-    pub verbs: &'static [&'static str],
-    /// The modifier that narrows a rule by name.
-    pub names: Option<&'static str>,
-    /// What a `when` can test. An attribute that ends in a dot has parts.
-    pub attributes: &'static [&'static str],
-    /// A rule's URL is where the service starts, so a final slash says nothing.
-    pub has_base: bool,
-    /// A request with no verb is a handshake, which every rule on that server allows.
-    pub opens_without_verb: bool,
-    /// The service only downloads. The gateway rebuilds its requests, so the sandbox chooses no body.
-    pub is_download: bool,
-    /// The protocol fixes the keys at the top of a body, so none of them is a credential or a method override.
-    pub has_fixed_keys: bool,
-    /// Under a rule with no `with`, a rebuilt request keeps the sandbox's own credential.
-    pub keeps_own_credential: bool,
-}
-
-impl ServiceRow {
-    const fn new(key: &'static str, action: &'static str, attributes: &'static [&'static str]) -> Self {
-        Self {
-            key,
-            action,
-            verbs: &[],
-            names: None,
-            attributes,
-            has_base: true,
-            opens_without_verb: false,
-            is_download: false,
-            has_fixed_keys: false,
-            keeps_own_credential: false,
-        }
-    }
-
-    pub(crate) const fn of_registry(key: &'static str, action: &'static str) -> Self {
-        Self { names: Some("packages"), is_download: true, ..Self::new(key, action, &["host", "package"]) }
-    }
 }
 
 const HTTP: ServiceRow = ServiceRow {

@@ -1,0 +1,34 @@
+//! Gives the symbolic anchors of path patterns, such as `.` and `~`, their absolute paths.
+//!
+//! The caller supplies the paths. Nothing here looks at the disk or the environment.
+
+use std::collections::BTreeMap;
+
+use crate::path::Anchor;
+
+/// The absolute paths that anchors stand for.
+#[derive(Clone, Debug)]
+pub struct Places {
+    pub workspace: String,
+    pub home: String,
+    pub repository: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+}
+
+impl Places {
+    /// The names of each path that `anchor` stands for.
+    pub fn paths_of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
+        let split =
+            |path: &String| path.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        match anchor {
+            Anchor::Root => vec![Vec::new()],
+            Anchor::Workspace => vec![split(&self.workspace)],
+            Anchor::Home => vec![split(&self.home)],
+            Anchor::Repository => self.repository.iter().map(split).collect(),
+            // An unset variable names a path that no other target does.
+            Anchor::Variable(name) => {
+                vec![self.variables.get(name).map_or_else(|| vec![format!("${name}")], split)]
+            }
+        }
+    }
+}

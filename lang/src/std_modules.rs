@@ -1,0 +1,10 @@
+//! The built-in `std.*` modules, whose text is compiled into the program.
+
+/// The name and the source text of each built-in module.
+pub const STD: &[(&str, &str)] = &[
+    ("std.agent", include_str!("../std/agent.aee")),
+    ("std.base", include_str!("../std/base.aee")),
+    ("std.direct", include_str!("../std/direct.aee")),
+    ("std.gpu", include_str!("../std/gpu.aee")),
+    ("std.protect", include_str!("../std/protect.aee")),
+];
