@@ -8,6 +8,15 @@ use ipnet::{IpNet, Ipv4Net};
 
 use crate::diagnostic::{Code, Diagnostic, Span};
 
+pub(crate) const HTTP_PORT: u16 = 80;
+pub(crate) const HTTPS_PORT: u16 = 443;
+/// DNS allows this many bytes in one label of a name.
+const MAX_LABEL_BYTES: usize = 63;
+/// DNS allows this many bytes in a name, without its final dot.
+const MAX_NAME_BYTES: usize = 253;
+/// The length of the prefix `::ffff:0:0/96`, under which IPv4 addresses are mapped into IPv6.
+const IPV4_MAPPED_PREFIX_LEN: u8 = 96;
+
 pub(crate) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -156,7 +165,7 @@ fn parse_host(text: &str) -> Result<Host, (&'static str, String)> {
     let plain = parent.unwrap_or(&name);
     let last = plain.rsplit('.').next().unwrap_or(plain);
     let fits = |label: &str| {
-        (1..=63).contains(&label.len())
+        (1..=MAX_LABEL_BYTES).contains(&label.len())
             && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
     };
     match plain {
@@ -170,7 +179,10 @@ fn parse_host(text: &str) -> Result<Host, (&'static str, String)> {
             Err(("`*` can only be a name's whole first label", "write it like *.example.com".into()))
         }
         // Resolvers read names such as 127.1 and 0x7f000001 as addresses.
-        _ if last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit()) || plain.len() > 253 => {
+        _ if last.starts_with("0x")
+            || last.bytes().all(|b| b.is_ascii_digit())
+            || plain.len() > MAX_NAME_BYTES =>
+        {
             Err(not_a_host())
         }
         _ if !plain.split('.').all(fits) => Err(not_a_host()),
@@ -187,6 +199,6 @@ fn not_a_host() -> (&'static str, String) {
 /// `::ffff:a.b.c.d` reaches the IPv4 address, so it is that address.
 fn unmapped(block: IpNet) -> IpNet {
     let IpNet::V6(v6) = block else { return block };
-    let v4 = Ipv6Addr::to_ipv4_mapped(&v6.addr()).zip(v6.prefix_len().checked_sub(96));
+    let v4 = Ipv6Addr::to_ipv4_mapped(&v6.addr()).zip(v6.prefix_len().checked_sub(IPV4_MAPPED_PREFIX_LEN));
     v4.and_then(|(address, prefix)| Ipv4Net::new(address, prefix).ok()).map_or(block, IpNet::V4)
 }

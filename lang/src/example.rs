@@ -1,5 +1,6 @@
 //! One case of each pattern, for tools that try a rule out.
 
+use crate::endpoint::HTTPS_PORT;
 use crate::{Endpoint, Glob, Host, Name, Peer, Ports, Segment, Service, Url, Web, WebRequest};
 
 /// Stands where a pattern leaves the choice.
@@ -22,7 +23,10 @@ impl Endpoint {
             Host::Block(block) => Host::Block(block.hosts().next_back().unwrap_or(block.addr()).into()),
             exact => exact.clone(),
         };
-        Self { host, ports: Ports::one(if self.ports.contains(443) { 443 } else { self.ports.first }) }
+        Self {
+            host,
+            ports: Ports::one(if self.ports.contains(HTTPS_PORT) { HTTPS_PORT } else { self.ports.first }),
+        }
     }
 
     /// `None` for a pattern.

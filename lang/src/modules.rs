@@ -17,6 +17,8 @@ use crate::std_modules::STD;
 pub const MAX_FILE_BYTES: usize = 8 << 20;
 /// Bounds bytes of policy times the `except` targets applied to them, over all files.
 const MAX_WORK: usize = 64 << 20;
+/// Each file counts this much toward `MAX_WORK` besides its size, so that empty files are bounded too.
+const WORK_PER_FILE: usize = 64;
 
 pub struct File {
     /// The same for every name of one file.
@@ -161,7 +163,7 @@ impl Loader<'_> {
         if !self.added.insert((loaded.source, except.iter().map(|(_, location)| *location).collect())) {
             return;
         }
-        self.work += (loaded.size + 64) * (1 + except.len());
+        self.work += (loaded.size + WORK_PER_FILE) * (1 + except.len());
         self.stack.push(Rc::clone(loaded));
         let imports = &loaded.parsed.imports;
         let imported = loaded

@@ -12,7 +12,7 @@ use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Host, Ports};
 use crate::path::PathPattern;
 use crate::std_modules::STD;
-use crate::syscalls::Syscall;
+use crate::syscalls::{MAX_ARGUMENTS, Syscall};
 use crate::targets::Targets;
 use crate::text::Glob;
 use crate::web::{Route, Secret, StdioRequest, Web, WebRequest};
@@ -199,7 +199,7 @@ pub struct Expect {
 pub enum Request {
     File(FileAction, PathPattern),
     Env(String),
-    Syscall(Syscall, [Option<u64>; 6]),
+    Syscall(Syscall, [Option<u64>; MAX_ARGUMENTS]),
     Connect(Protocol, Peer, Ports),
     Listen(Ports),
     Gpu(Gpu),

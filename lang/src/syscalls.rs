@@ -7,6 +7,9 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+/// A Linux system call has at most this many arguments.
+pub(crate) const MAX_ARGUMENTS: usize = 6;
+
 /// One system call, on whichever architectures have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Syscall {

@@ -8,7 +8,7 @@ use std::fmt;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use crate::diagnostic::{Code, Diagnostic, Span};
-use crate::endpoint::{Endpoint, Host, Ports};
+use crate::endpoint::{Endpoint, HTTP_PORT, HTTPS_PORT, Host, Ports};
 use crate::path::Segment;
 use crate::text::Glob;
 
@@ -223,7 +223,7 @@ impl fmt::Display for Url {
 }
 
 fn usual_port(secure: bool) -> Ports {
-    Ports::one(if secure { 443 } else { 80 })
+    Ports::one(if secure { HTTPS_PORT } else { HTTP_PORT })
 }
 
 /// Splits a pattern at its slashes.

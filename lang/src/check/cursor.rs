@@ -4,6 +4,8 @@ use super::placeholder;
 use crate::ast::{Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source, Span, nearest};
 
+const MAX_QUOTED_LINE_BYTES: usize = 400;
+
 pub type Result<T> = std::result::Result<T, Diagnostic>;
 
 pub struct Cursor<'a> {
@@ -130,7 +132,7 @@ impl<'a> Cursor<'a> {
     pub fn error_with_fix(&self, code: Code, message: String, replacement: &str) -> Diagnostic {
         let line = self.source.line_span(self.last_span.start);
         // Quoting a very long line for each of its mistakes would cost the square of its length.
-        if line.len() > 400 {
+        if line.len() > MAX_QUOTED_LINE_BYTES {
             return self.error(code, message, format!("did you mean: {replacement}"));
         }
         let (before, after) = (

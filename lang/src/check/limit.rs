@@ -10,6 +10,17 @@ use crate::policy::Limit;
 const NUMBER_HELP: &str = "write a fraction with a point, as in 1.5, and thousands with no mark, as in 1024";
 /// The most process IDs that Linux has.
 const MAX_PROCESSES: u32 = 4 << 20;
+const MIN_MEMORY_BYTES: u64 = 1 << 20;
+const MAX_SIZE_BYTES: u64 = 1 << 50;
+const MIN_CPUS: f64 = 0.01;
+const MAX_CPUS: f64 = 8192.0;
+const SECONDS_PER_DAY: f64 = 86400.0;
+const MIN_SECONDS: f64 = 0.001;
+const MAX_SECONDS: f64 = 3650.0 * SECONDS_PER_DAY;
+/// Each unit of time, with its length in seconds.
+const TIME_UNITS: [(&str, f64); 5] =
+    [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", SECONDS_PER_DAY)];
+/// Each unit of size, with its length in bytes.
 const SIZE_UNITS: [(&str, u64); 9] = [
     ("B", 1),
     ("KiB", 1 << 10),
@@ -25,14 +36,14 @@ const SIZE_UNITS: [(&str, u64); 9] = [
 pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
     let limit =
         match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu", "upload", "tokens"])? {
-            "memory" => Limit::Memory(size(c, "1MiB", 1 << 20)?),
+            "memory" => Limit::Memory(size(c, "1MiB", MIN_MEMORY_BYTES)?),
             "upload" => Limit::Upload(size(c, "1B", 1)?),
             "tokens" => Limit::Tokens(tokens(c)?),
             "cpu" => Limit::Cpu(cores(c)?),
             "processes" => Limit::Processes(process_count(c)?),
             "time" => Limit::Time(duration(c)?),
             _ => match c.keyword("a GPU limit", &["memory", "compute"])? {
-                "memory" => Limit::GpuMemory(size(c, "1MiB", 1 << 20)?),
+                "memory" => Limit::GpuMemory(size(c, "1MiB", MIN_MEMORY_BYTES)?),
                 _ => Limit::GpuCompute(percent(c)?),
             },
         };
@@ -56,7 +67,7 @@ fn size(c: &mut Cursor<'_>, least_text: &str, least: u64) -> Result<u64> {
         |unit: &str| SIZE_UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)).map(|size| size.1);
     if let Some((amount, unit)) = split_number(word) {
         if let Some(bytes) = scale(unit).map(|scale| (amount * scale as f64) as u64)
-            && (least..=1 << 50).contains(&bytes)
+            && (least..=MAX_SIZE_BYTES).contains(&bytes)
         {
             return Ok(bytes);
         }
@@ -85,7 +96,7 @@ fn cores(c: &mut Cursor<'_>) -> Result<u32> {
     let word = c.word("a number of CPUs", "1.5")?;
     let message = format!("`{word}` is not a number of CPUs from 0.01 to 8192");
     match split_number(word) {
-        Some((cores, "")) if (0.01..=8192.0).contains(&cores) => Ok((cores * 1000.0).round() as u32),
+        Some((cores, "")) if (MIN_CPUS..=MAX_CPUS).contains(&cores) => Ok((cores * 1000.0).round() as u32),
         Some((share, "%")) => Err(c.error_with_fix(Code::BadQuantity, message, &(share / 100.0).to_string())),
         Some((milli, "m")) => {
             Err(c.error_with_fix(Code::BadQuantity, message, &(milli / 1000.0).to_string()))
@@ -131,14 +142,12 @@ fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
         rest.split_at_checked(rest.find(char::is_alphabetic).unwrap_or(rest.len()))
         && let Some((unit, tail)) =
             tail.split_at_checked(tail.find(|c: char| !c.is_alphabetic()).unwrap_or(tail.len()))
-        && let Some((_, scale)) = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0)]
-            .iter()
-            .find(|(name, _)| *name == unit)
+        && let Some((_, scale)) = TIME_UNITS.iter().find(|(name, _)| *name == unit)
         && let Some(number) = number.parse::<f64>().ok().filter(|_| !number.starts_with(['-', '+']))
     {
         (rest, seconds) = (tail, seconds + number * scale);
     }
-    if rest.is_empty() && (0.001..=3650.0 * 86400.0).contains(&seconds) {
+    if rest.is_empty() && (MIN_SECONDS..=MAX_SECONDS).contains(&seconds) {
         return Ok(Duration::from_millis((seconds * 1000.0).round() as u64));
     }
     let help = "write a number and its unit (ms, s, m, h or d) with no space, as in: limit time 90s";

@@ -7,6 +7,7 @@ use super::{mcp, modifiers, syscall_condition, target, web};
 use crate::diagnostic::Code;
 use crate::path::PathPattern;
 use crate::policy::{FileAction, Peer, Request};
+use crate::syscalls::MAX_ARGUMENTS;
 
 /// A comma list of actions or targets gives one request for each.
 pub fn read(c: &mut Cursor<'_>) -> Result<Vec<Request>> {
@@ -61,7 +62,7 @@ fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
 
 fn syscalls(c: &mut Cursor<'_>) -> Result<Vec<Request>> {
     let calls = target::syscall_list(c);
-    let mut args = [None; 6];
+    let mut args = [None; MAX_ARGUMENTS];
     if let Some(expr) = modifiers::read_without_except(c, &["when", "because"])?.when
         && !syscall_condition::arguments(&syscall_condition::check(expr, &calls)?, &mut args)
     {

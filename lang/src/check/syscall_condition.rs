@@ -7,7 +7,7 @@ use crate::ast::{Expr, ExprKind};
 use crate::comparison::Comparison;
 use crate::diagnostic::{Code, Diagnostic, Span};
 use crate::policy::Condition;
-use crate::syscalls::Syscall;
+use crate::syscalls::{MAX_ARGUMENTS, Syscall};
 
 pub fn check(expr: &Expr<'_>, calls: &BTreeSet<Syscall>) -> Result<Condition> {
     let each = |exprs: &[Expr<'_>]| exprs.iter().map(|expr| check(expr, calls)).collect::<Result<Vec<_>>>();
@@ -32,7 +32,10 @@ fn test(
         ExprKind::Mask(name, mask) => (&**name, Some(mask)),
         _ => (left, None),
     };
-    let arg = word(name).strip_prefix("arg").and_then(|n| n.parse::<u8>().ok()).filter(|n| *n < 6);
+    let arg = word(name)
+        .strip_prefix("arg")
+        .and_then(|n| n.parse::<u8>().ok())
+        .filter(|n| usize::from(*n) < MAX_ARGUMENTS);
     let arg = arg.ok_or_else(|| {
         bad_condition(&name.span, "a system call's condition starts with one of arg0 to arg5")
     })?;
@@ -70,7 +73,7 @@ fn number(item: &Expr<'_>, narrow: Option<&Syscall>) -> Result<u64> {
 }
 
 /// The arguments that a request's condition fixes.
-pub fn arguments(condition: &Condition, args: &mut [Option<u64>; 6]) -> bool {
+pub fn arguments(condition: &Condition, args: &mut [Option<u64>; MAX_ARGUMENTS]) -> bool {
     match *condition {
         Condition::All(ref all) => all.iter().all(|condition| arguments(condition, args)),
         Condition::Test { arg, mask: u64::MAX, operator: Comparison::Equal, value } => {

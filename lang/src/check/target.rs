@@ -11,6 +11,9 @@ use crate::policy::{Effect, Gpu};
 use crate::syscalls::{self, Syscall};
 use crate::text::Glob;
 
+/// The number of hexadecimal digits in each group of a UUID.
+const UUID_GROUP_LENGTHS: [usize; 5] = [8, 4, 4, 4, 12];
+
 /// A path as a request may give it.
 pub fn any_path(c: &mut Cursor<'_>) -> Result<PathPattern> {
     if c.eat_word("repository") {
@@ -174,7 +177,7 @@ pub fn gpu(c: &mut Cursor<'_>) -> Result<Gpu> {
         let groups = digits
             .split('-')
             .map(|group| group.bytes().all(|b| b.is_ascii_hexdigit()).then_some(group.len()));
-        groups.eq([8, 4, 4, 4, 12].map(Some)).then(|| Gpu::Uuid(format!("GPU-{digits}")))
+        groups.eq(UUID_GROUP_LENGTHS.map(Some)).then(|| Gpu::Uuid(format!("GPU-{digits}")))
     };
     let plain = |word: &str| if word == "all" { Some(Gpu::All) } else { word.parse().ok().map(Gpu::Index) };
     let found = match c.next() {

@@ -7,6 +7,9 @@ use crate::endpoint::{Endpoint, Host, LOCALHOST, Ports};
 use crate::index::peer_keys;
 use crate::policy::{Effect, Kind, Peer, Protocol};
 
+/// The well-known NAT64 prefix, `64:ff9b::/96`.
+const NAT64_PREFIX: [u16; 6] = [0x64, 0xff9b, 0, 0, 0, 0];
+
 impl<'a> Evaluator<'a> {
     pub(super) fn decide_connect(
         &self,
@@ -112,15 +115,20 @@ fn is_local(address: IpAddr) -> bool {
 
 fn is_private(address: IpAddr) -> bool {
     match nat64_target(address) {
-        IpAddr::V4(v4) => v4.is_private() || matches!(v4.octets(), [100, 64..=127, _, _]),
+        IpAddr::V4(v4) => v4.is_private() || is_carrier_grade_nat(v4),
         IpAddr::V6(v6) => v6.is_unique_local(),
     }
+}
+
+/// Whether the address is in `100.64.0.0/10`.
+fn is_carrier_grade_nat(address: Ipv4Addr) -> bool {
+    matches!(address.octets(), [100, 64..=127, _, _])
 }
 
 /// The IPv4 address that a NAT64 gateway would dial.
 fn nat64_target(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
-        IpAddr::V6(v6) if v6.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
+        IpAddr::V6(v6) if v6.segments().starts_with(&NAT64_PREFIX) => {
             Ipv4Addr::from(v6.to_bits() as u32).into()
         }
         other => other,

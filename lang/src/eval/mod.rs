@@ -15,8 +15,11 @@ use crate::index::{self, IndexKey, RuleIndex, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
 use crate::places::Places;
 use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule, gpu_covers};
-use crate::syscalls::Syscall;
+use crate::syscalls::{MAX_ARGUMENTS, Syscall};
 use crate::web::Service;
+
+/// The number of components in `/dev/NAME`. A grant must match at least this deep to reach a device.
+const DEVICE_DEPTH: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Decision<'a> {
@@ -187,7 +190,7 @@ impl<'a> Evaluator<'a> {
         });
         let private_directory = private_directory.max_by_key(|(depth, _)| *depth);
         // No grant of /dev or above reaches a device.
-        let device_depth = if path.first().is_some_and(|name| name == "dev") { 2 } else { 0 };
+        let device_depth = if path.first().is_some_and(|name| name == "dev") { DEVICE_DEPTH } else { 0 };
         let floor = private_directory.map_or(0, |(depth, _)| depth).max(device_depth);
         let reaches = |rule: &Rule| match &rule.kind {
             Kind::Files { paths, .. } => {
@@ -219,7 +222,7 @@ impl<'a> Evaluator<'a> {
         decision
     }
 
-    fn decide_syscall(&self, call: Syscall, args: &[Option<u64>; 6]) -> Decision<'a> {
+    fn decide_syscall(&self, call: Syscall, args: &[Option<u64>; MAX_ARGUMENTS]) -> Decision<'a> {
         let holds = |rule: &Rule| match &rule.kind {
             Kind::Syscalls { when: Some(condition), .. } => condition_holds(condition, call, args),
             _ => Some(true),
@@ -282,7 +285,11 @@ fn kleene_fold(each: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> 
 }
 
 /// `None` where the answer depends on an argument that was left out.
-fn condition_holds(condition: &Condition, call: Syscall, args: &[Option<u64>; 6]) -> Option<bool> {
+fn condition_holds(
+    condition: &Condition,
+    call: Syscall,
+    args: &[Option<u64>; MAX_ARGUMENTS],
+) -> Option<bool> {
     let each = |conditions: &[Condition], decisive| {
         kleene_fold(conditions.iter().map(|condition| condition_holds(condition, call, args)), decisive)
     };
