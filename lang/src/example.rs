@@ -71,8 +71,8 @@ impl Web {
 impl WebRequest {
     /// The URL and JSON of a small POST that makes this request to an MCP server, an agent or a model, and carries `text`.
     pub fn post(&self, text: &str) -> Option<(String, String)> {
-        let (address, name) =
-            (self.url.address(), self.name.as_ref().map(|name| format!("{:?}", name.text())));
+        let address = self.url.address();
+        let name = self.name.as_ref().map(|name| format!("{:?}", name.text()));
         let (method, params) = match (self.service, self.verb) {
             (Service::Model, _) => {
                 let body = format!(

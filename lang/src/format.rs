@@ -29,11 +29,9 @@ fn split_lines(source: &Source) -> Vec<Line<'_>> {
         for (start, token, end) in tokens {
             let number = source.line(start);
             let since = previous.map_or(number, |(number, _)| number);
-            lines
-                .get_mut(since..number)
-                .into_iter()
-                .flatten()
-                .for_each(|line| line.is_inside_statement = true);
+            for line in lines.get_mut(since..number).into_iter().flatten() {
+                line.is_inside_statement = true;
+            }
             let Some(line) = lines.get_mut(number - 1) else { continue };
             let is_joined = matches!(token, Token::Comma | Token::CloseParen)
                 || matches!(previous, Some((_, Token::OpenParen | Token::Not)));

@@ -122,9 +122,15 @@ impl UrlIndex {
                 index.entry(host.clone()).or_default().entry(stem).or_default().push(position)
             };
             match &rule.kind {
-                Kind::Web(web) => web.urls.list.iter().for_each(|url| add(&url.endpoint.host, url.stem())),
+                Kind::Web(web) => {
+                    for url in &web.urls.list {
+                        add(&url.endpoint.host, url.stem());
+                    }
+                }
                 Kind::Connect { endpoints, .. } => {
-                    endpoints.list.iter().for_each(|end| add(&end.host, Vec::new()))
+                    for endpoint in &endpoints.list {
+                        add(&endpoint.host, Vec::new());
+                    }
                 }
                 _ => {}
             }
@@ -141,7 +147,8 @@ impl UrlIndex {
             Host::Localhost => LOCALHOST.map(Peer::Address).to_vec(),
             Host::Block(block) => vec![Peer::Address(block.addr())],
         };
-        let (stem, mut found) = (url.stem(), BTreeSet::new());
+        let stem = url.stem();
+        let mut found = BTreeSet::new();
         for key in peers.iter().flat_map(peer_keys) {
             let IndexKey::Host(host) = key else { continue };
             let Some(paths) = self.0.get(&host) else { continue };

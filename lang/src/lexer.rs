@@ -69,7 +69,8 @@ pub type SpannedToken<'a> = (usize, Token<'a>, usize);
 pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<SpannedToken<'_>>, Diagnostic>> {
     let mut tokens = Token::lexer(&source.text).spanned().peekable();
     std::iter::from_fn(move || {
-        let (mut current, mut at_line_start) = (StatementBuilder::default(), false);
+        let mut current = StatementBuilder::default();
+        let mut at_line_start = false;
         while let Some((token, span)) = tokens.peek().cloned() {
             let is_newline = token == Ok(Token::Newline);
             if !is_newline && at_line_start && current.has_begun() && !current.continues_with(token.ok()) {
@@ -186,7 +187,8 @@ pub fn bad_character(source: &Source, at: usize) -> Diagnostic {
 
 fn bad_quotes(source: &Source, span: Span) -> Diagnostic {
     const CURLY: [char; 5] = ['“', '”', '„', '‘', '’'];
-    let (text, line) = (source.slice(span.clone()), source.slice(source.line_span(span.start)).trim());
+    let text = source.slice(span.clone());
+    let line = source.slice(source.line_span(span.start)).trim();
     let (message, fixed) = if text.contains(CURLY) {
         ("curly quotes do not make a string", line.replace(CURLY, "\""))
     } else if text.starts_with('\'') {

@@ -190,8 +190,10 @@ impl Loader<'_> {
         self.stack.pop();
         for rule in &loaded.parsed.rules {
             let mut rule = Some(rule.clone());
-            for (_, location) in except.iter().filter(|(exception, _)| exception.subtract_from(&mut rule)) {
-                self.sources_changed.entry(*location).or_default().insert(loaded.source);
+            for (exception, location) in except {
+                if exception.subtract_from(&mut rule) {
+                    self.sources_changed.entry(*location).or_default().insert(loaded.source);
+                }
             }
             self.checked.policy.rules.extend(rule);
         }

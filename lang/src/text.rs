@@ -12,7 +12,9 @@ impl Glob {
         if !raw.bytes().any(|byte| byte == b'\\' || byte == b'*') {
             return Self(vec![raw.to_owned()]);
         }
-        let (mut pieces, mut piece, mut chars) = (Vec::new(), String::new(), raw.chars());
+        let mut pieces = Vec::new();
+        let mut piece = String::new();
+        let mut chars = raw.chars();
         while let Some(c) = chars.next() {
             match c {
                 '\\' => piece.extend(chars.next()),
@@ -53,17 +55,10 @@ impl Glob {
             (Some(text), _) => other.matches(text),
             (_, Some(text)) => self.matches(text),
             _ => {
-                let starts = self
-                    .0
-                    .first()
-                    .zip(other.0.first())
-                    .is_some_and(|(a, b)| a.starts_with(b) || b.starts_with(a));
-                starts
-                    && self
-                        .0
-                        .last()
-                        .zip(other.0.last())
-                        .is_some_and(|(a, b)| a.ends_with(b) || b.ends_with(a))
+                let first_pieces = self.0.first().zip(other.0.first());
+                let last_pieces = self.0.last().zip(other.0.last());
+                first_pieces.is_some_and(|(a, b)| a.starts_with(b) || b.starts_with(a))
+                    && last_pieces.is_some_and(|(a, b)| a.ends_with(b) || b.ends_with(a))
             }
         }
     }

@@ -143,7 +143,7 @@ impl Url {
     /// Whether anything that `other` names surely matches.
     pub(crate) fn intersects(&self, other: &Self) -> bool {
         self.secure == other.secure
-            && (self.endpoint.intersects(&other.endpoint))
+            && self.endpoint.intersects(&other.endpoint)
             && paths_intersect(&self.path, &other.path)
             && paths_intersect(&split_decoded(&self.path), &split_decoded(&other.path))
     }
@@ -187,7 +187,8 @@ impl Url {
 
     /// The scheme, host and port.
     pub fn origin(&self) -> String {
-        let (scheme, Endpoint { host, ports }) = (if self.secure { "https" } else { "http" }, &self.endpoint);
+        let scheme = if self.secure { "https" } else { "http" };
+        let Endpoint { host, ports } = &self.endpoint;
         if *ports == usual_port(self.secure) {
             format!("{scheme}://{host}")
         } else {
@@ -300,7 +301,8 @@ pub(crate) fn path_covers(wide: &[Segment], narrow: &[Segment]) -> bool {
 
 /// Whether some path matches both.
 pub(crate) fn paths_intersect(one: &[Segment], other: &[Segment]) -> bool {
-    let (mut waiting, mut seen) = (vec![(0, 0)], std::collections::HashSet::new());
+    let mut waiting = vec![(0, 0)];
+    let mut seen = std::collections::HashSet::new();
     while let Some((a, b)) = waiting.pop() {
         let next: &[_] = match (one.get(a), other.get(b)) {
             (None, None) => return true,

@@ -177,7 +177,9 @@ fn write_mcp_request(
     values: &[(Vec<String>, Value)],
 ) -> fmt::Result {
     write!(f, "mcp {server} {kind}")?;
-    name.iter().try_for_each(|name| write!(f, " {name}"))?;
+    if let Some(name) = name {
+        write!(f, " {name}")?;
+    }
     write_condition(f, values)
 }
 

@@ -13,7 +13,8 @@ use crate::web::{Service, Web};
 pub fn extend(rule: &mut Rule) {
     let Kind::Web(web) = &mut rule.kind else { return };
     let Web { service, urls: Targets { list, except }, beneath, .. } = &mut **web;
-    let (service, stops) = (*service, rule.effect == Effect::Deny || rule.asks);
+    let service = *service;
+    let stops = rule.effect == Effect::Deny || rule.asks;
     // `URL except URL/*/**` is the page alone. As a pattern, that exception would also spare it with a final slash.
     let mut pages = HashSet::new();
     if stops && !except.is_empty() {

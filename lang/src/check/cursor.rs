@@ -39,7 +39,8 @@ impl<'a> Cursor<'a> {
 
     pub fn next(&mut self) -> Option<&'a ItemKind<'a>> {
         let (item, rest) = self.rest.split_first()?;
-        (self.rest, self.last_span) = (rest, item.span.clone());
+        self.rest = rest;
+        self.last_span = item.span.clone();
         Some(&item.kind)
     }
 
@@ -135,10 +136,8 @@ impl<'a> Cursor<'a> {
         if line.len() > MAX_QUOTED_LINE_BYTES {
             return self.error(code, message, format!("did you mean: {replacement}"));
         }
-        let (before, after) = (
-            self.source.slice(line.start..self.last_span.start),
-            self.source.slice(self.last_span.end..line.end),
-        );
+        let before = self.source.slice(line.start..self.last_span.start);
+        let after = self.source.slice(self.last_span.end..line.end);
         self.error(
             code,
             message,

@@ -137,7 +137,8 @@ fn percent(c: &mut Cursor<'_>) -> Result<u8> {
 /// `90s`, `1.5h` or `1h30m`.
 fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
     let word = c.word("a length of time", "2h")?;
-    let (mut rest, mut seconds) = (word, 0.0);
+    let mut rest = word;
+    let mut seconds = 0.0;
     while let Some((number, tail)) =
         rest.split_at_checked(rest.find(char::is_alphabetic).unwrap_or(rest.len()))
         && let Some((unit, tail)) =
@@ -145,7 +146,8 @@ fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
         && let Some((_, scale)) = TIME_UNITS.iter().find(|(name, _)| *name == unit)
         && let Some(number) = number.parse::<f64>().ok().filter(|_| !number.starts_with(['-', '+']))
     {
-        (rest, seconds) = (tail, seconds + number * scale);
+        rest = tail;
+        seconds += number * scale;
     }
     if rest.is_empty() && (MIN_SECONDS..=MAX_SECONDS).contains(&seconds) {
         return Ok(Duration::from_millis((seconds * 1000.0).round() as u64));

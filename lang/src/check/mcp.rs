@@ -27,18 +27,26 @@ enum Server {
 pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modifiers<'a>)> {
     let allows = effect == Effect::Allow;
     let servers = web::with_exceptions(c, |c| server(c, |c| web::url_pattern(c, Service::Mcp)));
-    let ((list, mut stdio_names), (except, excepted_names)) =
-        (partition_servers(servers.list), partition_servers(servers.except));
+    let (list, mut stdio_names) = partition_servers(servers.list);
+    let (except, excepted_names) = partition_servers(servers.except);
     stdio_names.retain(|name| !excepted_names.contains(name));
     let kinds = kinds(c, allows)?;
     let has_names = has_names(c, &kinds, allows)?;
     let patterns = has_names.then(|| web::with_exceptions(c, |c| names(c, &kinds, true)));
 
     let mut accepted = vec!["because", "optional"];
-    accepted.extend(kinds.first().map(|_| "when"));
-    accepted.extend(allows.then_some("trusted"));
-    accepted.extend(stdio_names.is_empty().then_some("by"));
-    accepted.extend((allows && stdio_names.is_empty()).then_some("with"));
+    if !kinds.is_empty() {
+        accepted.push("when");
+    }
+    if allows {
+        accepted.push("trusted");
+    }
+    if stdio_names.is_empty() {
+        accepted.push("by");
+    }
+    if allows && stdio_names.is_empty() {
+        accepted.push("with");
+    }
     let modifiers = modifiers::read_without_except(c, &accepted)?;
     web::require_https_for_secret(&modifiers, &list)?;
     let when = modifiers.when.map(|expr| request_condition::check(expr, Service::Mcp)).transpose()?;
@@ -60,11 +68,12 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
             with: modifiers.with.clone().map(|(name, _)| name),
             when: when.clone(),
         };
-        rules.extend((!list.is_empty()).then(|| Kind::Web(Box::new(web(list.clone(), except.clone())))));
-        rules.extend(
-            (!stdio_names.is_empty())
-                .then(|| Kind::Stdio(stdio_names.clone(), Box::new(web(Vec::new(), Vec::new())))),
-        );
+        if !list.is_empty() {
+            rules.push(Kind::Web(Box::new(web(list.clone(), except.clone()))));
+        }
+        if !stdio_names.is_empty() {
+            rules.push(Kind::Stdio(stdio_names.clone(), Box::new(web(Vec::new(), Vec::new()))));
+        }
     }
     Ok((rules, modifiers))
 }
@@ -73,15 +82,12 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
 pub fn requests<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Request>, Modifiers<'a>)> {
     let servers = c.list(|c| server(c, |c| Ok(web::request_url(c, Service::Mcp)?.0)));
     let kinds = kinds(c, false)?;
-    let asked: Vec<_> = match has_names(c, &kinds, false)? {
-        true => {
-            let names = c.list(|c| names(c, &kinds, false));
-            names.into_iter().flat_map(|each| kinds.iter().copied().zip(each.into_iter().map(Some))).collect()
-        }
-        false => (if kinds.is_empty() { &REQUEST_KINDS } else { &kinds[..] })
-            .iter()
-            .map(|kind| (*kind, None))
-            .collect(),
+    let asked: Vec<_> = if has_names(c, &kinds, false)? {
+        let names = c.list(|c| names(c, &kinds, false));
+        names.into_iter().flat_map(|each| kinds.iter().copied().zip(each.into_iter().map(Some))).collect()
+    } else {
+        let kinds = if kinds.is_empty() { &REQUEST_KINDS } else { &kinds[..] };
+        kinds.iter().map(|kind| (*kind, None)).collect()
     };
     if servers.len() * asked.len() > web::MAX_REQUESTS {
         return Err(web::too_many_requests(c));
@@ -126,11 +132,14 @@ fn server(c: &mut Cursor<'_>, url: impl Fn(&mut Cursor<'_>) -> Result<Url>) -> R
 }
 
 fn partition_servers(servers: Vec<Server>) -> (Vec<Url>, Vec<String>) {
-    let (mut urls, mut names) = (Vec::new(), Vec::new());
-    servers.into_iter().for_each(|server| match server {
-        Server::Url(url) => urls.push(url),
-        Server::Stdio(name) => names.push(name),
-    });
+    let mut urls = Vec::new();
+    let mut names = Vec::new();
+    for server in servers {
+        match server {
+            Server::Url(url) => urls.push(url),
+            Server::Stdio(name) => names.push(name),
+        }
+    }
     (urls, names)
 }
 
@@ -145,7 +154,9 @@ fn kinds(c: &mut Cursor<'_>, needed: bool) -> Result<Vec<&'static str>> {
     }
     loop {
         let kind = c.keyword("a kind of MCP request", &REQUEST_KINDS)?;
-        kinds.extend((!kinds.contains(&kind)).then_some(kind));
+        if !kinds.contains(&kind) {
+            kinds.push(kind);
+        }
         if !c.eat_comma() {
             return Ok(kinds);
         }
@@ -201,7 +212,8 @@ fn resource(c: &Cursor<'_>, raw: &str, is_pattern: bool) -> Result<Name> {
         )?;
         Ok(Name(url::split_decoded(&segments.into_iter().map(url::percent_decode).collect::<Vec<_>>())))
     };
-    let (whole, bare) = (read(raw)?, raw.split(['?', '#']).next().unwrap_or(raw));
+    let whole = read(raw)?;
+    let bare = raw.split(['?', '#']).next().unwrap_or(raw);
     match (is_pattern, whole.is_ambiguous_resource()) {
         (false, true) => Ok(whole),
         (true, _) if raw.starts_with('/') => Err(c.error_with_fix(

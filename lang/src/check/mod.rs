@@ -62,7 +62,9 @@ pub fn file(source: &Source, index: usize) -> CheckedFile {
     parsed.diagnostics.append(&mut parsed.warnings);
     parsed.diagnostics.sort_by_key(|diagnostic| diagnostic.span.start);
     parsed.diagnostics.dedup();
-    parsed.diagnostics.iter_mut().for_each(|diagnostic| diagnostic.source = index);
+    for diagnostic in &mut parsed.diagnostics {
+        diagnostic.source = index;
+    }
     parsed
 }
 
@@ -74,8 +76,12 @@ pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnos
         <[_; 1]>::try_from(Vec::from_iter(lexer::statements(source).take(2))).map_err(|_| vec![usage()])?;
     let items = tokens.and_then(parser::parse).map_err(|error| vec![error])?;
     let mut c = Cursor::new(source, &items);
-    let requests = request::read(&mut c).map_err(|error| c.errors.push(error));
-    requests.ok().filter(|_| c.errors.is_empty()).ok_or(c.errors)
+    match request::read(&mut c) {
+        Ok(requests) if c.errors.is_empty() => return Ok(requests),
+        Ok(_) => {}
+        Err(error) => c.errors.push(error),
+    }
+    Err(c.errors)
 }
 
 impl CheckedFile {
@@ -86,7 +92,9 @@ impl CheckedFile {
         }
         let result = self.read(&mut c, index, first);
         let is_sound = c.errors.is_empty() && result.is_ok();
-        self.warnings.extend(c.warning.filter(|_| is_sound && self.warnings.len() < MAX_ERRORS));
+        if is_sound && self.warnings.len() < MAX_ERRORS {
+            self.warnings.extend(c.warning);
+        }
         self.diagnostics.extend(c.errors.into_iter().chain(result.err()));
     }
 
@@ -106,7 +114,8 @@ impl CheckedFile {
                 "use" => return import::read(c).map(|import| self.imports.push(import)),
                 "expect" => {
                     let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
-                    let (effect, asks) = (self::effect(verdict), verdict == "ask");
+                    let effect = self::effect(verdict);
+                    let asks = verdict == "ask";
                     return request::read(c)
                         .map(|requests| self.expects.push(Expect { origin, effect, asks, requests }));
                 }
@@ -141,8 +150,11 @@ impl CheckedFile {
         }
         let Modifiers { by, because, optional, trusted, unless, instead, .. } = modifiers;
         for kind in kinds {
-            let (origin, by, because) = (origin.clone(), by.clone(), because.clone());
-            let (unless, instead) = (unless.clone(), instead.clone());
+            let origin = origin.clone();
+            let by = by.clone();
+            let because = because.clone();
+            let unless = unless.clone();
+            let instead = instead.clone();
             let mut rule =
                 Rule { origin, effect, asks, kind, by, because, optional, trusted, unless, instead };
             beneath::extend(&mut rule);

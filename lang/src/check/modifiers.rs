@@ -39,25 +39,11 @@ pub fn read_with<'a, T>(
     mut except: impl FnMut(&mut Cursor<'a>) -> Result<T>,
     mut service_modifier: impl FnMut(&mut Cursor<'a>, &str),
 ) -> Result<(Modifiers<'a>, Vec<T>)> {
-    let (mut modifiers, mut exceptions, mut seen) = (Modifiers::default(), Vec::new(), Vec::new());
-    while let Some(next) = c.peek() {
-        if let ItemKind::String(_) = next {
-            c.next();
-            let help = format!("separate targets with commas: ..., {}", c.last_text());
-            return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
-        }
-        let word = c.keyword("a modifier", MODIFIERS)?;
-        if !accepted.contains(&word) {
-            let help = match accepted {
-                [] => "remove it".to_owned(),
-                _ => format!("remove it; this statement takes: {}", accepted.join(", ")),
-            };
-            return Err(c.error(
-                Code::BadModifier,
-                format!("`{word}` would have no effect on this statement"),
-                help,
-            ));
-        }
+    let mut modifiers = Modifiers::default();
+    let mut exceptions = Vec::new();
+    let mut seen = Vec::new();
+    while c.peek().is_some() {
+        let word = accepted_keyword(c, accepted)?;
         let before = seen.last().copied();
         if word != "except" {
             if seen.contains(&word) {
@@ -103,6 +89,28 @@ pub fn read_with<'a, T>(
         }
     }
     Ok((modifiers, exceptions))
+}
+
+/// Reads a modifier's keyword, which must be one that this statement takes.
+fn accepted_keyword(c: &mut Cursor<'_>, accepted: &[&str]) -> Result<&'static str> {
+    if let Some(ItemKind::String(_)) = c.peek() {
+        c.next();
+        let help = format!("separate targets with commas: ..., {}", c.last_text());
+        return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
+    }
+    let word = c.keyword("a modifier", MODIFIERS)?;
+    if !accepted.contains(&word) {
+        let help = match accepted {
+            [] => "remove it".to_owned(),
+            _ => format!("remove it; this statement takes: {}", accepted.join(", ")),
+        };
+        return Err(c.error(
+            Code::BadModifier,
+            format!("`{word}` would have no effect on this statement"),
+            help,
+        ));
+    }
+    Ok(word)
 }
 
 fn unless(c: &mut Cursor<'_>) -> Result<Unless> {

@@ -108,7 +108,8 @@ fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Res
 
 /// The attributes that a request's condition fixes.
 pub fn values(expr: &Expr<'_>, service: Service) -> Result<Vec<(Vec<String>, Value)>> {
-    let (mut waiting, mut given) = (vec![check(expr, service)?], Vec::new());
+    let mut waiting = vec![check(expr, service)?];
+    let mut given = Vec::new();
     while let Some(test) = waiting.pop() {
         match test {
             Test::All(tests) => waiting.extend(tests.into_iter().rev()),

@@ -19,13 +19,8 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Route, Modifiers<'a>)> {
     let mut model = None;
     if c.eat_word("as") {
         let name = web::name(c, Service::Model)?;
-        model = Some(
-            name.0
-                .first()
-                .and_then(|only| only.literal())
-                .ok_or_else(|| target::pattern_not_allowed(c, "model"))?
-                .to_owned(),
-        );
+        let literal = name.0.first().and_then(|only| only.literal());
+        model = Some(literal.ok_or_else(|| target::pattern_not_allowed(c, "model"))?.to_owned());
     }
     let modifiers = modifiers::read_without_except(c, &["with", "because", "trusted"])?;
     web::require_https_for_secret(&modifiers, std::slice::from_ref(&to))?;

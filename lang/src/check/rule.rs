@@ -156,7 +156,11 @@ pub fn syscalls<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifie
 
 /// The modifiers of a rule that may draw a warning, which `trusted` accepts.
 fn usual_modifiers(effect: Effect) -> Vec<&'static str> {
-    COMMON_MODIFIERS.iter().copied().chain((effect == Effect::Allow).then_some("trusted")).collect()
+    let mut accepted = COMMON_MODIFIERS.to_vec();
+    if effect == Effect::Allow {
+        accepted.push("trusted");
+    }
+    accepted
 }
 
 fn targets<'a, T>(

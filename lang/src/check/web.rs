@@ -70,12 +70,20 @@ pub fn rules<'a>(
     let allows = effect == Effect::Allow;
     let mut accepted = vec!["except", "by", "when", "because", "optional"];
     accepted.extend(service.row().names);
-    accepted.extend(["with", "trusted"].into_iter().filter(|_| allows));
-    accepted.extend((allows && (service.is_registry() || service.is_git())).then_some("files"));
-    accepted.extend((allows && service.is_registry()).then_some("locked"));
+    if allows {
+        accepted.extend(["with", "trusted"]);
+    }
+    if allows && (service.is_registry() || service.is_git()) {
+        accepted.push("files");
+    }
+    if allows && service.is_registry() {
+        accepted.push("locked");
+    }
 
     let list = c.list(|c| url_pattern(c, service));
-    let (mut names, mut files, mut locked) = (None, Vec::new(), Vec::new());
+    let mut names = None;
+    let mut files = Vec::new();
+    let mut locked = Vec::new();
     let (modifiers, except) = modifiers::read_with(
         c,
         &accepted,
@@ -100,7 +108,7 @@ pub fn rules<'a>(
         with,
         when,
     };
-    if let Some(expr) = modifiers.when.filter(|_| also_fetch) {
+    if also_fetch && let Some(expr) = modifiers.when {
         request_condition::check(expr, Service::GitFetch)?;
     }
     let fetch = also_fetch.then(|| Web { service: Service::GitFetch, names: None, ..web.clone() });
@@ -153,7 +161,9 @@ pub fn requests<'a>(
         verbs.extend(METHODS.iter().filter(|method| **method != "WEBSOCKET"));
         verbs.retain(|verb| *verb != "ANY");
     }
-    verbs.extend(verbs.is_empty().then_some(""));
+    if verbs.is_empty() {
+        verbs.push("");
+    }
     if verbs.len() * urls.len() * names.len() > MAX_REQUESTS {
         return Err(too_many_requests(c));
     }
@@ -161,7 +171,9 @@ pub fn requests<'a>(
     for ((url, query), verb) in urls.iter().flat_map(|url| verbs.iter().map(move |verb| (url, *verb))) {
         let request =
             WebRequest { service, verb, url: url.clone(), name: None, values: [&query[..], &given].concat() };
-        requests.extend(also_fetch.then(|| WebRequest { service: Service::GitFetch, ..request.clone() }));
+        if also_fetch {
+            requests.push(WebRequest { service: Service::GitFetch, ..request.clone() });
+        }
         requests.extend(names.iter().map(|name| WebRequest { name: name.clone(), ..request.clone() }));
     }
     Ok((requests, modifiers))
@@ -297,13 +309,18 @@ pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
         };
     }
     let folding = service.registry().map_or(NameFolding::Exact, |kind| kind.row().name_folding);
-    let mut folded: Vec<_> = match folding {
+    Ok(Name(vec![Segment::Name(Glob::parse(&fold_name(raw, folding)))]))
+}
+
+/// Returns the one spelling that stands for all those which the registry takes for the same package.
+fn fold_name(raw: &str, folding: NameFolding) -> String {
+    match folding {
         NameFolding::Exact => raw.to_owned(),
         NameFolding::Case => raw.to_ascii_lowercase(),
-        NameFolding::CaseAndSeparators => raw.to_ascii_lowercase().replace(['_', '.'], "-"),
+        NameFolding::CaseAndSeparators => {
+            let mut chars: Vec<_> = raw.to_ascii_lowercase().replace(['_', '.'], "-").chars().collect();
+            chars.dedup_by(|a, b| (*a, *b) == ('-', '-'));
+            String::from_iter(chars)
+        }
     }
-    .chars()
-    .collect();
-    folded.dedup_by(|a, b| folding == NameFolding::CaseAndSeparators && (*a, *b) == ('-', '-'));
-    Ok(Name(vec![Segment::Name(Glob::parse(&String::from_iter(folded)))]))
 }

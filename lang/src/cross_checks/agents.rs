@@ -15,7 +15,8 @@ const MAX_SUGGESTIONS: usize = 100;
 /// Each route's secret is declared, and no model has two routes.
 pub fn route_errors(policy: &Policy) -> Vec<Diagnostic> {
     let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
-    let (mut earlier, mut diagnostics) = (Vec::<(&Rule, &Route, Targets<Name>)>::new(), Vec::new());
+    let mut earlier: Vec<(&Rule, &Route, Targets<Name>)> = Vec::new();
+    let mut diagnostics = Vec::new();
     for rule in &policy.rules {
         let Kind::Route(route) = &rule.kind else { continue };
         if earlier.len() == MAX_ROUTES {
@@ -27,9 +28,11 @@ pub fn route_errors(policy: &Policy) -> Vec<Diagnostic> {
                 "name several models in one, or use a pattern",
             )];
         }
-        diagnostics.extend(
-            route.with.iter().filter(|name| !declared.contains(name)).map(|name| unknown_secret(rule, name)),
-        );
+        if let Some(name) = &route.with
+            && !declared.contains(name)
+        {
+            diagnostics.push(unknown_secret(rule, name));
+        }
         let list = route.models.list.iter().map(|name| Name(url::lowercase(&name.0))).collect();
         let models = Targets { list, except: route.models.except.clone() };
         let differs =

@@ -15,7 +15,9 @@ use crate::web::{Name, Secret, Service, Web, WebRequest};
 
 /// Order never matters, so neither of two values for one name can win.
 pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
-    let (mut values, mut secrets, mut diagnostics) = (HashMap::new(), HashMap::new(), Vec::new());
+    let mut values = HashMap::new();
+    let mut secrets = HashMap::new();
+    let mut diagnostics = Vec::new();
     for rule in &policy.rules {
         let variable = match &rule.kind {
             Kind::SetEnv { name, value } => Some((name, Ok(value))),
@@ -86,23 +88,21 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
                     .rules_near(url)
                     .into_iter()
                     .filter_map(|at| allowed_web_rule(policy.rules.get(at)?));
-                rules.for_each(|(rule, web)| near.entry(&web.with).or_default().push((rule, web)));
+                for (rule, web) in rules {
+                    near.entry(&web.with).or_default().push((rule, web));
+                }
                 near
             });
             let mut others =
                 near.iter().filter(|(secret, _)| ***secret != web.with).flat_map(|(_, rules)| rules);
             others.find(|(_, other)| rules_overlap(web, other)).map(|(rule, _)| policy.location(&rule.origin))
         });
-        diagnostics.extend(rival.map(|rival| {
+        if let Some(rival) = rival {
             let message =
                 format!("a request could match both this rule and {rival}, which names another secret");
-            diagnostic_at(
-                rule,
-                Code::Conflict,
-                message,
-                "narrow one of them, or take the other's URLs out with `except`",
-            )
-        }));
+            let help = "narrow one of them, or take the other's URLs out with `except`";
+            diagnostics.push(diagnostic_at(rule, Code::Conflict, message, help));
+        }
     }
     diagnostics
 }
@@ -168,7 +168,8 @@ fn denies_missing_subtree(policy: &Policy) -> Vec<Diagnostic> {
         let has_wildcard = |url: &&Url| web.urls.except.is_empty() && url.subtree().is_none();
         let url = web.urls.list.iter().filter(has_wildcard).find(is_short)?;
         let message = format!("{url} has a wildcard, so it does not cover what is allowed beneath it");
-        let (whole, alone) = (url.join("**"), url.descendants());
+        let whole = url.join("**");
+        let alone = url.descendants();
         Some(diagnostic_at(
             rule,
             Code::NoEffect,

@@ -234,11 +234,9 @@ impl<'a> Evaluator<'a> {
 
     /// Only the host knows which index has which UUID, so a rule on the one may or may not bear on the other.
     fn decide_gpu(&self, asked: &Gpu) -> Decision<'a> {
-        let names = |list: &[Gpu]| kleene_fold(list.iter().map(|gpu| gpu_covers(gpu, asked)), true);
+        let names = |list: &[Gpu]| any_holds(list.iter().map(|gpu| gpu_covers(gpu, asked)));
         let applies = |rule: &Rule| match &rule.kind {
-            Kind::Gpu(gpus) => {
-                kleene_fold([names(&gpus.list), names(&gpus.except).map(|named| !named)], false)
-            }
+            Kind::Gpu(gpus) => all_hold([names(&gpus.list), names(&gpus.except).map(|named| !named)]),
             _ => Some(false),
         };
         Decision::from_uncertain_rules(
@@ -278,6 +276,16 @@ fn representative_ports<'a>(
     starts.filter(|port| ports.contains(*port)).collect::<BTreeSet<_>>().into_iter()
 }
 
+/// A three-valued "or", in which `None` is unknown.
+fn any_holds(each: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
+    kleene_fold(each, true)
+}
+
+/// A three-valued "and", in which `None` is unknown.
+fn all_hold(each: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
+    kleene_fold(each, false)
+}
+
 /// "Any" if `decisive` is true, and "all" if it is false, where `None` is unknown.
 fn kleene_fold(each: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> Option<bool> {
     let each: Vec<_> = each.into_iter().collect();
@@ -299,7 +307,8 @@ fn condition_holds(
         Condition::Not(ref inner) => condition_holds(inner, call, args).map(|holds| !holds),
         Condition::Test { arg, mask, operator, value } => {
             let width = if call.is_wide(arg) { u64::MAX } else { u32::MAX.into() };
-            let (left, right) = ((*args.get(usize::from(arg))?)? & mask & width, value & width);
+            let left = (*args.get(usize::from(arg))?)? & mask & width;
+            let right = value & width;
             Some(operator.holds(&left, &right))
         }
     }

@@ -5,7 +5,7 @@
 
 use aee_vocabulary::ModelEndpoint;
 
-use super::{Decision, Evaluator, kleene_fold, matches_program};
+use super::{Decision, Evaluator, all_hold, any_holds, kleene_fold, matches_program};
 use crate::index::{IndexKey, UrlIndex};
 use crate::path::{self, PathPattern};
 use crate::policy::{Effect, Kind, Peer, Protocol, Rule};
@@ -66,12 +66,8 @@ impl<'a> Evaluator<'a> {
             return Decision::merge(each.into_iter());
         }
         // One step that is refused stops the whole.
-        match each
-            .iter()
-            .rev()
-            .filter(|step| step.effect == Effect::Deny && !step.varies)
-            .min_by_key(|step| step.rules.is_empty())
-        {
+        let refusals = each.iter().rev().filter(|step| step.effect == Effect::Deny && !step.varies);
+        match refusals.min_by_key(|step| step.rules.is_empty()) {
             Some(refused) => refused.clone(),
             None => Decision::merge(each.into_iter()),
         }
@@ -84,8 +80,10 @@ impl<'a> Evaluator<'a> {
         mut decision: Decision<'a>,
         by: Option<&str>,
     ) -> Decision<'a> {
-        let is_routable = request.service == Service::Model && decision.effect == Effect::Allow;
-        for rule in self.candidate_rules(is_routable.then_some(IndexKey::Route)) {
+        if request.service != Service::Model || decision.effect != Effect::Allow {
+            return decision;
+        }
+        for rule in self.candidate_rules([IndexKey::Route]) {
             let (Kind::Route(route), Some(name)) = (&rule.kind, &request.name) else { continue };
             if targets_match(&route.models, false, |pattern, surely| {
                 Some(name_matches(pattern, name, "", surely))
@@ -113,9 +111,10 @@ impl<'a> Evaluator<'a> {
 
     pub(super) fn decide_stdio(&self, request: &StdioRequest) -> Decision<'a> {
         let StdioRequest { server, verb, name, values } = request;
-        let service_rules = self.candidate_rules(
-            (!asks_for_ambiguous_resource(verb, name.as_ref())).then(|| IndexKey::Server(server.clone())),
-        );
+        if asks_for_ambiguous_resource(verb, name.as_ref()) {
+            return Decision::from_rules([]);
+        }
+        let service_rules = self.candidate_rules([IndexKey::Server(server.clone())]);
         let each = service_rules.filter_map(|rule| match &rule.kind {
             Kind::Stdio(_, web) => Some((
                 rule,
@@ -171,12 +170,9 @@ impl<'a> Evaluator<'a> {
         if narrowed == Some(false) {
             return narrowed;
         }
-        let named = if other == *url { on_url(url) } else { kleene_fold([url, &other].map(on_url), true) };
+        let named = if other == *url { on_url(url) } else { any_holds([url, &other].map(on_url)) };
         // Only the shim reads a lockfile.
-        kleene_fold(
-            [narrowed, named, web.locked.is_empty().then_some(true), matches_program(rule, by)],
-            false,
-        )
+        all_hold([narrowed, named, web.locked.is_empty().then_some(true), matches_program(rule, by)])
     }
 
     /// Whether the rule's verbs, names and condition take the request in.
@@ -199,16 +195,19 @@ impl<'a> Evaluator<'a> {
                 ["\"*\"", "\"**\"", "\"refs/**\""].contains(&pattern.to_string().as_str()).then_some(true)
             }
         };
-        let condition = web.when.as_ref().map(|test| match allows {
-            true => self.evaluates_to(test, true, value),
-            false => self.evaluates_to(test, false, value).map(|fails| !fails),
+        let condition = web.when.as_ref().map(|test| {
+            if allows {
+                self.evaluates_to(test, true, value)
+            } else {
+                self.evaluates_to(test, false, value).map(|fails| !fails)
+            }
         });
         let tests = [
             Some(web.verbs.is_empty() || web.verbs.iter().any(names_verb)),
             web.names.as_ref().map_or(Some(true), |names| targets_match(names, allows, on_name)),
             condition.unwrap_or(Some(true)),
         ];
-        kleene_fold(tests, false)
+        all_hold(tests)
     }
 
     /// Whether `test` comes out as `wanted`. With a mistyped attribute it comes out as neither.
@@ -249,7 +248,11 @@ impl<'a> Evaluator<'a> {
         let start = if text.starts_with('/') { "" } else { &self.places.workspace };
         let mut names = Vec::new();
         for name in start.split('/').chain(text.split('/')).filter(|name| !matches!(*name, "" | ".")) {
-            if name == ".." { drop(names.pop()) } else { names.push(name.to_owned()) }
+            if name == ".." {
+                names.pop();
+            } else {
+                names.push(name.to_owned());
+            }
         }
         let inside = |start: Vec<String>| {
             names
@@ -294,8 +297,11 @@ fn name_matches(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
         return url::path_covers(&pattern.0, &name.0);
     }
     let mut wide = url::lowercase(&pattern.0);
-    wide.extend((verb == "resource").then_some(path::Segment::AnyDepth));
-    let (name, mut hostless) = (url::lowercase(&name.0), url::lowercase(&name.0));
+    if verb == "resource" {
+        wide.push(path::Segment::AnyDepth);
+    }
+    let name = url::lowercase(&name.0);
+    let mut hostless = name.clone();
     if let [scheme, _, host, ..] = hostless.as_mut_slice()
         && scheme.literal() == Some("file:")
     {
@@ -318,8 +324,8 @@ fn targets_match<T>(
     allows: bool,
     matches: impl Fn(&T, bool) -> Option<bool>,
 ) -> Option<bool> {
-    let any = |list: &[T], surely| kleene_fold(list.iter().map(|pattern| matches(pattern, surely)), true);
-    kleene_fold([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)], false)
+    let any = |list: &[T], surely| any_holds(list.iter().map(|pattern| matches(pattern, surely)));
+    all_hold([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)])
 }
 
 fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Option<Value>> {
