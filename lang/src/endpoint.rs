@@ -99,7 +99,7 @@ impl Endpoint {
             Some((host, port)) if !port.contains(']') => (host, Some(port)),
             _ => (raw, None),
         };
-        let parsed = parse_host(host).map_err(|(message, help)| bad(message, help))?;
+        let parsed = parse_host(host, span)?;
         let ports = match port {
             Some(port) => Ports::parse(port, span)?,
             None if needs_port => {
@@ -151,12 +151,13 @@ impl Endpoint {
     }
 }
 
-fn parse_host(text: &str) -> Result<Host, (&'static str, String)> {
+fn parse_host(text: &str, span: &Span) -> Result<Host, Diagnostic> {
+    let bad = |message: &str, help: String| Diagnostic::new(Code::BadHost, span.clone(), message, help);
     let address = text.replace(['[', ']'], "");
     if let Ok(block) = address.parse::<IpNet>().or_else(|_| address.parse::<IpAddr>().map(IpNet::from)) {
         if block != block.trunc() {
             let help = format!("write {} for the block, or {} for one address", block.trunc(), block.addr());
-            return Err(("this block has bits set past its prefix", help));
+            return Err(bad("this block has bits set past its prefix", help));
         }
         return Ok(Host::Block(unmapped(block)));
     }
@@ -172,28 +173,28 @@ fn parse_host(text: &str) -> Result<Host, (&'static str, String)> {
         _ if name == "*" => Ok(Host::Any),
         _ if name == "localhost" => Ok(Host::Localhost),
         _ if last == "localhost" => {
-            Err(("names under localhost all mean localhost", "write localhost".into()))
+            Err(bad("names under localhost all mean localhost", "write localhost".into()))
         }
-        _ if !plain.is_ascii() => Err(("a host name is written in ASCII", "use its xn-- form".into())),
+        _ if !plain.is_ascii() => Err(bad("a host name is written in ASCII", "use its xn-- form".into())),
         _ if plain.contains('*') => {
-            Err(("`*` can only be a name's whole first label", "write it like *.example.com".into()))
+            Err(bad("`*` can only be a name's whole first label", "write it like *.example.com".into()))
         }
         // Resolvers read names such as 127.1 and 0x7f000001 as addresses.
         _ if last.starts_with("0x")
             || last.bytes().all(|b| b.is_ascii_digit())
             || plain.len() > MAX_NAME_BYTES =>
         {
-            Err(not_a_host())
+            Err(not_a_host(span))
         }
-        _ if !plain.split('.').all(fits) => Err(not_a_host()),
+        _ if !plain.split('.').all(fits) => Err(not_a_host(span)),
         _ if parent.is_some() => Ok(Host::Subdomains(plain.to_owned())),
         _ => Ok(Host::Name(name)),
     }
 }
 
-fn not_a_host() -> (&'static str, String) {
+fn not_a_host(span: &Span) -> Diagnostic {
     let help = "write it like db.example, *.example.com, 192.0.2.7, 10.0.0.0/8 or [2001:db8::1]";
-    ("this is neither a host name nor an address", help.into())
+    Diagnostic::new(Code::BadHost, span.clone(), "this is neither a host name nor an address", help)
 }
 
 /// `::ffff:a.b.c.d` reaches the IPv4 address, so it is that address.

@@ -4,6 +4,7 @@
 //! `except` targets under which it is reached, so a diamond of imports stays linear.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io;
 use std::rc::Rc;
 
 use crate::check::import::{Exception, Import, Module};
@@ -38,7 +39,7 @@ impl File {
 /// Finds the files that a policy `use`s.
 pub trait Files {
     /// Reads `path` as written in the file with this id and name. The error is a reason to show.
-    fn read(&mut self, from_id: &str, from_name: &str, path: &str) -> Result<File, String>;
+    fn read(&mut self, from_id: &str, from_name: &str, path: &str) -> io::Result<File>;
 }
 
 /// The policy is complete only if no diagnostic is an error.
@@ -85,8 +86,8 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
 pub fn load_text(text: &str) -> Checked {
     struct NoFiles;
     impl Files for NoFiles {
-        fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-            Err("only a built-in module can be used here".to_owned())
+        fn read(&mut self, _: &str, _: &str, _: &str) -> io::Result<File> {
+            Err(io::Error::other("only a built-in module can be used here"))
         }
     }
     load(vec![File { id: "policy".into(), name: "policy".into(), bytes: text.into() }], &mut NoFiles)

@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed};
 struct GeneratedFiles(fn(&str) -> String);
 
 impl Files for GeneratedFiles {
-    fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
+    fn read(&mut self, _: &str, _: &str, path: &str) -> std::io::Result<File> {
         Ok(File { id: path.into(), name: path.into(), bytes: format!("aee 1\n{}", self.0(path)).into() })
     }
 }
