@@ -106,62 +106,82 @@ impl CheckedFile {
         ];
         let word = c.keyword("a statement", &known)?;
         let effect = effect(word);
-        let plain =
-            |c: &mut _, kind| Ok((vec![kind], modifiers::read_without_except(c, &["because", "optional"])?));
-        let (kinds, modifiers) =
-            match word {
-                "aee" => return version(c, first),
-                "use" => return import::read(c).map(|import| self.imports.push(import)),
-                "expect" => {
-                    let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
-                    let effect = self::effect(verdict);
-                    let asks = verdict == "ask";
-                    return request::read(c)
-                        .map(|requests| self.expects.push(Expect { origin, effect, asks, requests }));
-                }
-                "allow" | "ask" | "deny" => match rule::action(c)? {
-                    Action::Web(service, verbs) => web::rules(c, effect, service, verbs)?,
-                    Action::Mcp => mcp::rules(c, effect)?,
-                    Action::Syscall => {
-                        rule::syscalls(c, effect).map(|(kind, modifiers)| (vec![kind], modifiers))?
-                    }
-                    Action::Simple(action) => rule::allow_or_deny(c, effect, action)
-                        .map(|(kind, modifiers)| (vec![kind], modifiers))?,
-                },
-                "route" => route::read(c)
-                    .map(|(route, modifiers)| (vec![Kind::Route(Box::new(route))], modifiers))?,
-                "secret" => {
-                    (vec![Kind::Secret(secret::read(c)?)], modifiers::read_without_except(c, &["because"])?)
-                }
-                _ => {
-                    let kind = match word {
-                        "set" => rule::set(c)?,
-                        "limit" => Kind::Limit(limit::read(c)?),
-                        _ => rule::directories(c, word == "cache"),
-                    };
-                    plain(c, kind)?
-                }
-            };
+        let (kinds, modifiers) = match word {
+            "aee" => return version(c, first),
+            "use" => {
+                self.imports.push(import::read(c)?);
+                return Ok(());
+            }
+            "expect" => {
+                self.expects.push(expectation(c, origin)?);
+                return Ok(());
+            }
+            "allow" | "ask" | "deny" => access_rules(c, effect)?,
+            _ => {
+                let (kind, modifiers) = declaration(c, word)?;
+                (vec![kind], modifiers)
+            }
+        };
         let asks = word == "ask";
         if asks && !kinds.iter().all(can_await_approval) {
             let help = "write `allow` or `deny`; `ask` is for connect, http, git, graphql, registries, mcp, a2a and model";
             let message = "only a request that the sandbox sends through the gateway can wait for approval";
             return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
         }
-        let Modifiers { by, because, optional, trusted, unless, instead, .. } = modifiers;
         for kind in kinds {
-            let origin = origin.clone();
-            let by = by.clone();
-            let because = because.clone();
-            let unless = unless.clone();
-            let instead = instead.clone();
-            let mut rule =
-                Rule { origin, effect, asks, kind, by, because, optional, trusted, unless, instead };
+            let mut rule = Rule {
+                origin: origin.clone(),
+                effect,
+                asks,
+                kind,
+                by: modifiers.by.clone(),
+                because: modifiers.because.clone(),
+                optional: modifiers.optional,
+                trusted: modifiers.trusted,
+                unless: modifiers.unless.clone(),
+                instead: modifiers.instead.clone(),
+            };
             beneath::extend(&mut rule);
             self.rules.push(rule);
         }
         Ok(())
     }
+}
+
+/// Reads what follows `expect`.
+fn expectation(c: &mut Cursor<'_>, origin: Origin) -> Result<Expect> {
+    let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
+    let requests = request::read(c)?;
+    Ok(Expect { origin, effect: effect(verdict), asks: verdict == "ask", requests })
+}
+
+/// Reads what follows `allow`, `ask` or `deny`. One statement can make several rules.
+fn access_rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modifiers<'a>)> {
+    let (kind, modifiers) = match rule::action(c)? {
+        Action::Web(service, verbs) => return web::rules(c, effect, service, verbs),
+        Action::Mcp => return mcp::rules(c, effect),
+        Action::Syscall => rule::syscalls(c, effect)?,
+        Action::Simple(action) => rule::allow_or_deny(c, effect, action)?,
+    };
+    Ok((vec![kind], modifiers))
+}
+
+/// Reads what follows `word`, which is `route`, `secret`, `set`, `limit`, `private` or `cache`.
+fn declaration<'a>(c: &mut Cursor<'a>, word: &str) -> Result<(Kind, Modifiers<'a>)> {
+    let kind = match word {
+        "route" => {
+            let (route, modifiers) = route::read(c)?;
+            return Ok((Kind::Route(Box::new(route)), modifiers));
+        }
+        "secret" => {
+            let secret = secret::read(c)?;
+            return Ok((Kind::Secret(secret), modifiers::read_without_except(c, &["because"])?));
+        }
+        "set" => rule::set(c)?,
+        "limit" => Kind::Limit(limit::read(c)?),
+        _ => rule::directories(c, word == "cache"),
+    };
+    Ok((kind, modifiers::read_without_except(c, &["because", "optional"])?))
 }
 
 fn can_await_approval(kind: &Kind) -> bool {
