@@ -1,5 +1,6 @@
 //! The comparison operators of `when` conditions, on both system calls and inspected requests.
 
+/// One of `==`, `!=`, `<`, `<=`, `>` and `>=`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Comparison {
     Equal,

@@ -1,11 +1,15 @@
-//! What the checker says about a policy. Codes are part of the public contract.
+//! The errors and warnings about a policy, and the source text that they point into.
+//!
+//! The names of the codes are part of the public contract, and never change.
 
 use std::ops::Range;
 
+/// A range of byte offsets into the text of a [`Source`].
 pub type Span = Range<usize>;
 
 macro_rules! codes {
     ($($variant:ident = $name:literal,)*) => {
+        /// The stable identifier of a kind of diagnostic.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Code { $($variant,)* }
 
@@ -74,10 +78,11 @@ impl Code {
     }
 }
 
+/// One error or warning, with the text that caused it and advice on how to fix it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Diagnostic {
     pub code: Code,
-    /// Index into the policy's sources.
+    /// The index of its file in the policy's sources.
     pub source: usize,
     pub span: Span,
     pub message: String,
@@ -85,6 +90,7 @@ pub struct Diagnostic {
 }
 
 impl Diagnostic {
+    /// Makes a diagnostic in the first source. Use [`Self::in_source`] to place it in another.
     pub fn new(code: Code, span: Span, message: impl Into<String>, help: impl Into<String>) -> Self {
         Self { code, source: 0, span, message: message.into(), help: help.into() }
     }
@@ -99,7 +105,7 @@ impl Diagnostic {
     }
 }
 
-/// One file's text, with line ends made `\n` and no byte-order mark.
+/// One file's text, with every line ending converted to `\n` and the byte-order mark removed.
 #[derive(Clone, Debug)]
 pub struct Source {
     pub name: String,
@@ -114,24 +120,25 @@ impl Source {
         Self { name: name.to_owned(), text, line_starts }
     }
 
-    /// The line that holds `offset`, counted from 1.
+    /// Returns the number of the line that holds `offset`, counted from 1.
     pub fn line(&self, offset: usize) -> usize {
         self.line_starts.partition_point(|&start| start <= offset)
     }
 
-    /// The whole line that holds `offset`, without its end.
+    /// Returns the whole line that holds `offset`, without its newline.
     pub fn line_span(&self, offset: usize) -> Span {
         let line = self.line(offset);
         let start = self.line_starts.get(line - 1).copied().unwrap_or(0);
         start..self.line_starts.get(line).map_or(self.text.len(), |next| next - 1)
     }
 
+    /// Returns the text of `span`, or an empty string if the span is not in this file.
     pub fn slice(&self, span: Span) -> &str {
         self.text.get(span).unwrap_or("")
     }
 }
 
-/// The candidate that `word` most likely misspells.
+/// Returns the candidate that `word` most likely misspells, if one is close enough.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let close_in_length = |candidate: &&str| candidate.len().abs_diff(word.len()) <= 2;
     let lower = word.to_ascii_lowercase();

@@ -1,4 +1,7 @@
-//! `HOST:PORT` targets.
+//! Parses and compares the `HOST:PORT` targets of network rules.
+//!
+//! Hosts are normalised as they are parsed: a name is in lower case with no final dot, and an IPv4-mapped
+//! IPv6 address becomes its IPv4 address. No name is resolved.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -17,14 +20,17 @@ const MAX_NAME_BYTES: usize = 253;
 /// The length of the prefix `::ffff:0:0/96`, under which IPv4 addresses are mapped into IPv6.
 const IPV4_MAPPED_PREFIX_LEN: u8 = 96;
 
+/// The addresses that `localhost` stands for.
 pub(crate) const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
+/// A host pattern with a range of ports.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Endpoint {
     pub host: Host,
     pub ports: Ports,
 }
 
+/// An inclusive range of ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Ports {
     pub first: u16,
@@ -73,7 +79,7 @@ impl fmt::Display for Ports {
 }
 
 impl Endpoint {
-    /// Where `needs_port` is false, a missing port means every port.
+    /// Parses `HOST:PORT`. Unless `needs_port` is set, a missing port means every port.
     pub(crate) fn parse(raw: &str, needs_port: bool, span: &Span) -> Result<Self, Diagnostic> {
         let bad = |message: &str, help: String| Diagnostic::new(Code::BadHost, span.clone(), message, help);
         if let Some((scheme, rest)) = raw.split_once("://") {
@@ -111,7 +117,7 @@ impl Endpoint {
         Ok(Self { host: parsed, ports })
     }
 
-    /// Whether, in an `allow`, this names all that `other` does.
+    /// Whether an `allow` of this endpoint grants everything that `other` names.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         let local = |block: &IpNet| ["127.0.0.1/32", "::1/128"].contains(&block.to_string().as_str());
         self.ports.contains(other.ports.first)
@@ -130,13 +136,14 @@ impl Endpoint {
             }
     }
 
-    /// Whether, in an `allow` each, the two name a host and port in common.
+    /// Whether an `allow` of each would grant some host and port in common.
     pub(crate) fn intersects(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|end| Self { host: end.host.clone(), ports: Ports::ALL });
         self.ports.overlap(other.ports) && (ours.covers(&theirs) || theirs.covers(&ours))
     }
 
-    /// False only if no connection matches both.
+    /// Returns false only if no connection matches both. Since a name can resolve to any address, a name may
+    /// overlap any block.
     pub(crate) fn may_overlap(&self, other: &Self) -> bool {
         let under =
             |name: &str, parent: &str| name.strip_suffix(parent).is_some_and(|rest| rest.ends_with('.'));

@@ -1,9 +1,9 @@
-//! One case of each pattern, for tools that try a rule out.
+//! Makes one concrete instance of a pattern, for tools that try a rule out.
 
 use crate::endpoint::HTTPS_PORT;
 use crate::{Endpoint, Glob, Host, Name, Peer, Ports, Segment, Service, Url, Web, WebRequest};
 
-/// Stands where a pattern leaves the choice.
+/// The text that replaces each wildcard.
 const FILLER: &str = "example";
 
 fn fill_wildcards(segments: &[Segment]) -> Vec<Segment> {
@@ -15,7 +15,7 @@ fn fill_wildcards(segments: &[Segment]) -> Vec<Segment> {
 }
 
 impl Endpoint {
-    /// One host and one port.
+    /// Returns an endpoint with one host and one port that this one matches.
     pub fn example(&self) -> Self {
         let host = match &self.host {
             Host::Subdomains(parent) => Host::Name(format!("{FILLER}.{parent}")),
@@ -29,25 +29,27 @@ impl Endpoint {
         }
     }
 
-    /// `None` for a pattern.
+    /// Returns the peer that this names, or `None` if its host is a pattern.
     pub fn peer(&self) -> Option<Peer> {
         Peer::from_host(&self.host)
     }
 }
 
 impl Url {
+    /// Returns a literal URL that this pattern matches.
     pub fn example(&self) -> Self {
         Self { secure: self.secure, endpoint: self.endpoint.example(), path: fill_wildcards(&self.path) }
     }
 
-    /// As a client takes it, for a URL that is no pattern.
+    /// Returns the URL without quotes, as a client takes it. The URL must not be a pattern.
     pub fn address(&self) -> String {
         self.to_string().trim_matches('"').to_owned()
     }
 }
 
 impl Web {
-    /// A request to `url` for each of the rule's methods or operations, and each name that it lists or excepts.
+    /// Returns a request to `url` for each of the rule's methods or operations, and for each name that it
+    /// lists or excepts.
     pub fn examples(&self, url: &Url) -> Vec<WebRequest> {
         let listed = self.names.iter().flat_map(|names| names.list.iter().chain(&names.except));
         let mut names: Vec<_> = listed.map(|name| Some(Name(fill_wildcards(&name.0)))).collect();
@@ -69,7 +71,8 @@ impl Web {
 }
 
 impl WebRequest {
-    /// The URL and JSON of a small POST that makes this request to an MCP server, an agent or a model, and carries `text`.
+    /// Returns the URL and JSON body of a small POST that makes this request and carries `text`, which is not
+    /// escaped. Returns `None` unless the request is to an MCP server, an agent or a model.
     pub fn post(&self, text: &str) -> Option<(String, String)> {
         let address = self.url.address();
         let name = self.name.as_ref().map(|name| format!("{:?}", name.text()));
@@ -104,7 +107,7 @@ impl WebRequest {
 }
 
 impl Name {
-    /// As it is sent. A star is left out.
+    /// Returns the name as it is sent in a request. Components that hold a wildcard are left out.
     pub fn text(&self) -> String {
         self.0.iter().filter_map(Segment::literal).collect::<Vec<_>>().join("/")
     }

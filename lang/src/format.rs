@@ -1,4 +1,6 @@
-//! Lays a policy out. Only white space changes, and each word and comment stays on its own line.
+//! The policy formatter.
+//!
+//! Only white space changes: each word and each comment stays on the line where its author put it.
 
 use crate::diagnostic::{Diagnostic, Source};
 use crate::lexer::{self, Token};
@@ -6,14 +8,17 @@ use crate::modules;
 
 const INDENT: &str = "  ";
 
+/// One line of output, split into its code and its comment.
 #[derive(Clone, Default)]
 struct Line<'a> {
     code: String,
     comment: &'a str,
+    /// The line continues a statement that began above, and so is indented.
     is_inside_statement: bool,
 }
 
-/// The file's source, and its new text unless it has errors of its own. The files that it uses are not read.
+/// Returns the file's source, with either its formatted text or its errors. The files that it uses are not
+/// read.
 pub fn format(name: &str, bytes: &[u8]) -> (Source, Result<String, Vec<Diagnostic>>) {
     let (source, parsed) = modules::parse(name, bytes, 0);
     let errors: Vec<_> = parsed.diagnostics.into_iter().filter(Diagnostic::is_error).collect();
@@ -21,6 +26,7 @@ pub fn format(name: &str, bytes: &[u8]) -> (Source, Result<String, Vec<Diagnosti
     (source, text)
 }
 
+/// Rebuilds each line from its tokens with normal spacing, and drops the blank lines inside a statement.
 fn split_lines(source: &Source) -> Vec<Line<'_>> {
     let mut lines: Vec<_> =
         source.text.split('\n').map(|text| Line { comment: text.trim(), ..Line::default() }).collect();
@@ -49,7 +55,7 @@ fn split_lines(source: &Source) -> Vec<Line<'_>> {
     lines
 }
 
-/// The comments at the ends of neighbouring lines start in one column.
+/// Joins the lines, aligns the trailing comments of neighbouring lines, and collapses runs of blank lines.
 fn render(lines: &[Line<'_>]) -> String {
     let is_annotated = |line: &Line<'_>| !line.code.is_empty() && !line.comment.is_empty();
     let indented =

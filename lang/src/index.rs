@@ -1,6 +1,7 @@
-//! Finds the rules that could bear on a request, so that many `expect` lines stay cheap.
+//! Finds the rules that could apply to a request, so that many `expect` lines stay cheap.
 //!
-//! It may name too many rules, never too few. It decides nothing.
+//! An index may return too many rules, but never too few. It decides nothing. A rule is identified by its
+//! position in `Policy::rules`.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -14,22 +15,25 @@ use crate::policy::{Kind, Peer, Policy, Rule};
 use crate::targets::Targets;
 use crate::url::Url;
 
+/// A key under which rules are filed, and which a request looks up.
 #[derive(PartialEq, Eq, Hash)]
 pub enum IndexKey {
     /// The components before a pattern's first wildcard.
     Path(Vec<String>),
     /// The last plain name of a pattern that starts with `**`.
     Name(String),
-    /// `None` for a pattern.
+    /// An environment variable's name. Every pattern with a wildcard is filed under `None`.
     Variable(Option<String>),
     Syscall(&'static str),
     Host(Host),
     Listen,
     Gpu,
+    /// The name of an MCP server on stdio.
     Server(String),
     Route,
 }
 
+/// An index of the rules that have no URLs. [`UrlIndex`] holds those that do.
 pub struct RuleIndex(HashMap<IndexKey, Vec<usize>>);
 
 impl RuleIndex {
@@ -83,16 +87,19 @@ fn pattern_keys(path: &PathPattern, places: &Places) -> Vec<IndexKey> {
         .collect()
 }
 
+/// Returns a key for each variable in `socket env "NAME"`, since that rule also passes the variable in.
 fn socket_variable_keys(kind: &Kind) -> Vec<IndexKey> {
     let Kind::Files { paths, .. } = kind else { return Vec::new() };
     paths.variables().map(|name| IndexKey::Variable(Some(name.to_owned()))).collect()
 }
 
+/// Returns every key under which a rule that matches `path` could be filed.
 pub fn path_keys(path: &[String]) -> impl Iterator<Item = IndexKey> {
     let starts = (0..=path.len()).map(|depth| IndexKey::Path(path.iter().take(depth).cloned().collect()));
     starts.chain(path.iter().cloned().map(IndexKey::Name))
 }
 
+/// Returns every key under which a rule that matches `peer` could be filed.
 pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = IndexKey> {
     let mut hosts = vec![Host::Any, Host::Localhost];
     if let Peer::Name(name) | Peer::Resolved { name, .. } = peer {
@@ -109,11 +116,12 @@ pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = IndexKey> {
     hosts.into_iter().map(IndexKey::Host)
 }
 
-/// Rules by the host of their URLs, and by the plain names that their paths start with.
+/// An index of rules by the host of their URLs, and then by the literal components that their paths start
+/// with.
 pub struct UrlIndex(HashMap<Host, BTreeMap<Vec<String>, Vec<usize>>>);
 
 impl UrlIndex {
-    /// Of the inspected and `connect` rules that are `wanted`.
+    /// Indexes the inspected rules and `connect` rules that `wanted` accepts.
     pub fn new(policy: &Policy, wanted: impl Fn(&Rule) -> bool) -> Self {
         let mut index = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
         let rules = policy.rules.iter().enumerate().filter(|(_, rule)| wanted(rule));
@@ -138,7 +146,7 @@ impl UrlIndex {
         Self(index)
     }
 
-    /// The rules on this host or a wider one, whose paths lie above or under this one.
+    /// Returns the rules on this URL's host or a wider one, whose paths lie above or beneath its path.
     pub fn rules_near(&self, url: &Url) -> BTreeSet<usize> {
         let peers = match &url.endpoint.host {
             Host::Name(name) => vec![Peer::Name(name.clone())],

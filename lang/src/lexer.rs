@@ -8,10 +8,12 @@ use logos::Logos;
 use crate::comparison::Comparison;
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
 
+/// How deep a condition, or a chain of `use` statements, can nest.
 pub const MAX_NESTING: usize = 64;
-/// The tests in one condition. Cedar takes about 13 KB to parse each.
+/// The most tests in one condition. Cedar takes about 13 KB to parse each.
 const MAX_TESTS: usize = 10_000;
-/// The words, strings and signs of one statement. A file of host names in one list has room.
+/// The most words, strings and signs in one statement. This leaves room for a whole file of host names in one
+/// list.
 const MAX_TOKENS: usize = 1_000_000;
 
 /// A line that starts with one of these continues the statement before it.
@@ -24,11 +26,13 @@ pub const MODIFIERS: &[&str] = &[
 #[logos(skip r"[ \t\u{a0}]+")]
 #[logos(skip(r"#[^\n]*", allow_greedy = true))]
 pub enum Token<'a> {
-    /// Keywords, names and numbers. Also what should have been quoted, so that the checker can say so.
+    /// A keyword, name or number. This also matches paths and hosts that should have been quoted, so that the
+    /// checker can say so.
     #[regex(r"[A-Za-z0-9_@.%*:/~$+\[\]\-]+")]
     Word(&'a str),
     #[regex(r#""([^"\\\n]|\\[^\n])*""#, |lex| lex.slice().get(1..lex.slice().len() - 1))]
     String(&'a str),
+    /// A string that is not closed, or that is in single or curly quotes.
     #[regex(r#""([^"\\\n]|\\[^\n])*\\?"#)]
     #[regex(r#"[“”„‘’'][^“”‘’'"\n]*[“”‘’'"]?"#)]
     BadQuotes,
@@ -63,9 +67,10 @@ pub enum Token<'a> {
     Newline,
 }
 
+/// A token between its start and end offsets, as LALRPOP takes it.
 pub type SpannedToken<'a> = (usize, Token<'a>, usize);
 
-/// The tokens of each statement, or the first reason that it has none.
+/// Yields the tokens of each statement, or the first lexical error in it.
 pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<SpannedToken<'_>>, Diagnostic>> {
     let mut tokens = Token::lexer(&source.text).spanned().peekable();
     std::iter::from_fn(move || {
@@ -86,16 +91,17 @@ pub fn statements(source: &Source) -> impl Iterator<Item = Result<Vec<SpannedTok
     })
 }
 
+/// Collects the tokens of one statement, and finds where it ends.
 #[derive(Default)]
 struct StatementBuilder<'a> {
-    /// Those before the first error.
+    /// The tokens up to the first error.
     tokens: Vec<SpannedToken<'a>>,
-    /// The `&&` and `||` so far.
+    /// The number of `&&` and `||` so far.
     logical_operators: usize,
     after_comma: bool,
     error: Option<Diagnostic>,
     in_braces: bool,
-    /// The open `(` and `!` that the next operand stands under.
+    /// The open `(` and `!` that enclose the next operand.
     nesting: Vec<Token<'a>>,
 }
 
@@ -104,6 +110,7 @@ impl<'a> StatementBuilder<'a> {
         !self.tokens.is_empty() || self.error.is_some()
     }
 
+    /// Whether a line that starts with `next` belongs to this statement.
     fn continues_with(&self, next: Option<Token<'_>>) -> bool {
         match next {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
@@ -121,6 +128,7 @@ impl<'a> StatementBuilder<'a> {
         }
     }
 
+    /// Adds a token. `None` stands for a character that starts no token.
     fn push(&mut self, source: &Source, token: Option<Token<'a>>, span: Span) {
         self.after_comma = token.map_or(self.after_comma, |token| token == Token::Comma);
         match token {
@@ -167,7 +175,8 @@ impl<'a> StatementBuilder<'a> {
     }
 }
 
-/// Characters that hide or reorder text, so that a reviewer would not see the rule that we do.
+/// Whether `c` hides or reorders text, so that a person reading the policy would not see the rule that is
+/// enforced.
 pub fn is_hidden(c: char) -> bool {
     (c.is_control() && c != '\n' && c != '\t')
         || matches!(c, '\u{200b}' | '\u{2028}'..='\u{202e}' | '\u{2060}' | '\u{2066}'..='\u{2069}' | '\u{feff}')

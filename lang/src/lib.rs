@@ -1,7 +1,11 @@
-//! The aee language: text in, a checked [`Policy`] and diagnostics out.
+//! The aee language: turns policy text into a checked [`Policy`] and diagnostics.
 //!
-//! Nothing here touches the disk. Files arrive through [`Files`], and the
-//! places that `.` and `~` stand for arrive as [`Places`].
+//! `lexer` splits a file into statements, `parser` reads each loosely, and `check` gives it meaning.
+//! `modules` then expands every `use`, and `cross_checks` compares the statements with each other. The
+//! [`Evaluator`] defines what the result means.
+//!
+//! Nothing here touches the disk. Files arrive through [`Files`], and the paths that `.` and `~` stand for
+//! arrive as [`Places`].
 
 mod ast;
 mod check;

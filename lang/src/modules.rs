@@ -1,7 +1,8 @@
-//! Joins a policy with everything that it `use`s.
+//! Loads a policy together with every file and built-in module that it `use`s.
 //!
-//! Each file is parsed once. Its rules are added once for each distinct set of
-//! `except` targets under which it is reached, so a diamond of imports stays linear.
+//! Each file is parsed once. Its rules are added once for each distinct set of `except` targets under which
+//! it is reached, so a diamond of imports stays linear. A policy that allows a GPU gets `std.gpu` without
+//! naming it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
@@ -15,21 +16,24 @@ use crate::lexer::MAX_NESTING;
 use crate::policy::{Effect, Kind, Origin, Policy, Rule};
 use crate::std_modules::STD;
 
+/// The size of the largest policy file that is accepted.
 pub const MAX_FILE_BYTES: usize = 8 << 20;
-/// Bounds bytes of policy times the `except` targets applied to them, over all files.
+/// The bound on the bytes of each file times the `except` targets applied to it, summed over all files.
 const MAX_WORK: usize = 64 << 20;
 /// Each file counts this much toward `MAX_WORK` besides its size, so that empty files are bounded too.
 const WORK_PER_FILE: usize = 64;
 
+/// The contents of a policy file, which have not been checked yet.
 pub struct File {
-    /// The same for every name of one file.
+    /// Identifies the file. Every path to one file must give the same ID.
     pub id: String,
-    /// Shown in `file:line`.
+    /// The name that diagnostics show in `file:line`.
     pub name: String,
     pub bytes: Vec<u8>,
 }
 
 impl File {
+    /// Returns the built-in module with this name, such as `std.base`.
     pub fn built_in(name: &str) -> Option<Self> {
         let (name, text) = STD.iter().find(|(known, _)| *known == name)?;
         Some(Self { id: format!("<{name}>"), name: (*name).to_owned(), bytes: text.as_bytes().to_vec() })
@@ -38,11 +42,12 @@ impl File {
 
 /// Finds the files that a policy `use`s.
 pub trait Files {
-    /// Reads `path` as written in the file with this id and name. The error is a reason to show.
+    /// Reads `path`, as a `use` spells it in the file with this ID and name. The error's text is shown to the
+    /// user.
     fn read(&mut self, from_id: &str, from_name: &str, path: &str) -> io::Result<File>;
 }
 
-/// The policy is complete only if no diagnostic is an error.
+/// The result of loading a policy. The policy is complete only if no diagnostic is an error.
 pub struct Checked {
     pub policy: Policy,
     pub diagnostics: Vec<Diagnostic>,
@@ -54,7 +59,7 @@ impl Checked {
     }
 }
 
-/// Checks `roots` as one file that uses each.
+/// Loads and checks `roots`, as if one file used each of them.
 pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
     let mut loader = Loader {
         files,
@@ -69,7 +74,8 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
         let loaded = loader.load_file(root);
         loader.add_rules(&loaded, &[]);
     }
-    // A policy that uses the module itself, perhaps with an `except`, has it as written.
+    // A GPU grant brings in `std.gpu`. A policy that uses that module itself, perhaps with an `except`, keeps
+    // it as written.
     let grants_gpu = |rule: &&Rule| rule.effect == Effect::Allow && matches!(rule.kind, Kind::Gpu(_));
     if let Some(origin) = loader.checked.policy.rules.iter().find(grants_gpu).map(|rule| rule.origin.clone())
         && let Some(module) =
@@ -82,7 +88,7 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
     loader.finish()
 }
 
-/// Checks a policy that uses no file.
+/// Loads and checks a policy that uses only built-in modules.
 pub fn load_text(text: &str) -> Checked {
     struct NoFiles;
     impl Files for NoFiles {
@@ -93,30 +99,37 @@ pub fn load_text(text: &str) -> Checked {
     load(vec![File { id: "policy".into(), name: "policy".into(), bytes: text.into() }], &mut NoFiles)
 }
 
+/// A file that has been read and checked by itself.
 struct LoadedFile {
     id: String,
     name: String,
     source: usize,
     size: usize,
     parsed: CheckedFile,
+    /// The file behind each of its imports, or `None` for one that cannot be read. These are opened only
+    /// once.
     imported: std::cell::OnceCell<Vec<Option<Rc<LoadedFile>>>>,
 }
 
-/// Where an `except` target was written: source, start and end.
+/// Where an `except` target was written: the index of its source, its start and its end.
 type ExceptLocation = (usize, usize, usize);
 
 struct Loader<'a> {
     files: &'a mut dyn Files,
     checked: Checked,
     loaded_by_id: HashMap<String, Rc<LoadedFile>>,
+    /// Each source whose rules have been added, with the `except` targets that were applied to them.
     added: HashSet<(usize, Vec<ExceptLocation>)>,
+    /// The chain of files that led to the one being added.
     stack: Vec<Rc<LoadedFile>>,
-    /// For each `except` target, the sources that it took something from.
+    /// For each `except` target, the sources whose rules it took something from.
     sources_changed: BTreeMap<ExceptLocation, BTreeSet<usize>>,
+    /// The work done so far, which `MAX_WORK` bounds.
     work: usize,
 }
 
 impl Loader<'_> {
+    /// Checks a file and registers it as a source, unless it has been loaded before.
     fn load_file(&mut self, file: File) -> Rc<LoadedFile> {
         if let Some(loaded) = self.loaded_by_id.get(&file.id) {
             return Rc::clone(loaded);
@@ -160,6 +173,7 @@ impl Loader<'_> {
         Some(self.load_file(file))
     }
 
+    /// Adds the rules of a file's imports and then its own, with the `except` targets taken out of each.
     fn add_rules(&mut self, loaded: &Rc<LoadedFile>, except: &[(&Exception, ExceptLocation)]) {
         if !self.added.insert((loaded.source, except.iter().map(|(_, location)| *location).collect())) {
             return;
@@ -200,6 +214,7 @@ impl Loader<'_> {
         }
     }
 
+    /// Whether `used` can be added without a cycle and within the limits. If it cannot, this reports why.
     fn may_import(
         &mut self,
         from: &LoadedFile,
@@ -244,6 +259,7 @@ impl Loader<'_> {
             .push(Diagnostic::new(code, span.clone(), message, help).in_source(loaded.source));
     }
 
+    /// Runs the checks that need the whole policy, and puts the diagnostics in order.
     fn finish(mut self) -> Checked {
         let conflicts = cross_checks::conflicts(&self.checked.policy);
         self.checked.diagnostics.extend(conflicts);
@@ -291,7 +307,7 @@ pub(crate) fn parse(name: &str, bytes: &[u8], index: usize) -> (Source, CheckedF
     }
 }
 
-/// An error comes with the text before the fault.
+/// Returns the bytes as text. An error comes with the text that precedes the fault.
 fn decode(bytes: &[u8]) -> Result<&str, (&str, Diagnostic)> {
     if bytes.len() > MAX_FILE_BYTES {
         let message = format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20);

@@ -1,4 +1,7 @@
-//! Path patterns.
+//! Parses and compares the path patterns of file rules.
+//!
+//! A pattern is only text: its anchor stays symbolic, and no link is followed. A pattern that matches a
+//! directory also covers everything under it.
 
 use std::fmt;
 
@@ -9,20 +12,25 @@ use crate::text::Glob;
 
 const MAX_PATH_BYTES: usize = 4096;
 
+/// A path that starts at an anchor, and that may hold `*` and `**`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PathPattern {
     pub anchor: Anchor,
-    /// Never ends in `AnyDepth`: a directory already covers what is under it.
+    /// The components after the anchor. The last is never `AnyDepth`, since a directory already covers what
+    /// is under it.
     pub segments: Vec<Segment>,
 }
 
+/// One component of a pattern for paths, URLs or refs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Segment {
     Name(Glob),
+    /// `**`, which matches any number of components, including none.
     AnyDepth,
 }
 
 impl Segment {
+    /// Returns the component's text, or `None` if it holds a wildcard.
     pub fn literal(&self) -> Option<&str> {
         match self {
             Self::Name(glob) => glob.literal(),
@@ -32,7 +40,8 @@ impl Segment {
 }
 
 impl PathPattern {
-    /// Reads a string literal. `..` is left in: a request may hold it, and a rule may not.
+    /// Parses a string literal. Any `..` after the first component is kept, because a request may hold one. A
+    /// rule may not, and so calls [`Self::refuse_parent_dir`].
     pub(crate) fn parse(raw: &str, span: &Span) -> Result<Self, Diagnostic> {
         let bad =
             |message: &str, help: String| Err(Diagnostic::new(Code::BadPath, span.clone(), message, help));
@@ -69,6 +78,7 @@ impl PathPattern {
         Self::parse_relative(anchor, rest, span)
     }
 
+    /// Parses a string literal as a path under `anchor`.
     pub(crate) fn parse_relative(anchor: Anchor, raw: &str, span: &Span) -> Result<Self, Diagnostic> {
         if raw.len() > MAX_PATH_BYTES {
             let message = format!("this path is longer than {MAX_PATH_BYTES} bytes");
@@ -109,7 +119,7 @@ impl PathPattern {
         self.segments.iter().all(|segment| segment.literal().is_some())
     }
 
-    /// False only if no path lies under both, wherever the anchors are.
+    /// Returns false only if no path lies under both patterns, wherever the anchors are.
     pub(crate) fn may_overlap(&self, other: &Self) -> bool {
         let agree = |(a, b): (&Segment, &Segment)| match (a, b) {
             (Segment::Name(a), Segment::Name(b)) => Some(a.may_overlap(b)),
@@ -119,7 +129,7 @@ impl PathPattern {
     }
 }
 
-/// The numbers of leading components of `path` that `segments` can match in full.
+/// Returns, in rising order, each `n` for which `segments` match exactly the first `n` components of `path`.
 pub(crate) fn matching_depths(segments: &[Segment], path: &[impl AsRef<str>]) -> Vec<usize> {
     segments.iter().fold(vec![0], |depths, segment| match segment {
         Segment::AnyDepth => depths.first().map_or_else(Vec::new, |&least| (least..=path.len()).collect()),

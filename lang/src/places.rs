@@ -11,12 +11,14 @@ use crate::path::Anchor;
 pub struct Places {
     pub workspace: String,
     pub home: String,
+    /// The git directories of the workspace.
     pub repository: Vec<String>,
+    /// The values of the environment variables that `socket env "NAME"` can refer to.
     pub variables: BTreeMap<String, String>,
 }
 
 impl Places {
-    /// The names of each path that `anchor` stands for.
+    /// Returns each path that `anchor` stands for, split into its components.
     pub fn paths_of(&self, anchor: &Anchor) -> Vec<Vec<String>> {
         let split =
             |path: &String| path.split('/').filter(|name| !name.is_empty()).map(str::to_owned).collect();

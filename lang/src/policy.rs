@@ -1,4 +1,7 @@
-//! A checked policy: every `use` expanded, every name known, every pattern valid.
+//! A checked policy, and the requests that can be put to it.
+//!
+//! In a policy that loaded without errors, every `use` is expanded, every name is known and every pattern is
+//! valid. The order of its rules has no meaning.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -17,30 +20,35 @@ use crate::targets::Targets;
 use crate::text::Glob;
 use crate::web::{Route, Secret, StdioRequest, Web, WebRequest};
 
+/// The rules and expectations of a policy and of everything that it uses.
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub sources: Vec<Source>,
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
-    /// For each source that is a built-in module, the first statement that brought it.
+    /// Maps the index of each source that is a built-in module to the first statement that brought it in.
     pub modules: BTreeMap<usize, Origin>,
-    /// The rules again with each `ask` as a `deny`, if there is one. What only these deny must wait.
+    /// The same rules with each `ask` turned into a `deny`, or `None` if there is no `ask`. A request that
+    /// only this version denies must wait for approval.
     pub(crate) unapproved: Option<Box<Policy>>,
 }
 
 impl Policy {
-    /// The author's own line behind `origin`: itself, or the `use` of its built-in module.
+    /// Returns the author's own statement behind `origin`. That is `origin` itself, unless it lies in a
+    /// built-in module, and then it is the statement that brought the module in.
     pub fn authored_origin<'a>(&'a self, origin: &'a Origin) -> &'a Origin {
         self.modules.get(&origin.source).map_or(origin, |used| self.authored_origin(used))
     }
 
-    /// The built-in module that the author named, if `origin` is in one.
+    /// If `origin` is in a built-in module, returns the outermost such module, which is the one that the
+    /// author named.
     pub fn module(&self, origin: &Origin) -> Option<&'static str> {
         let source = self.sources.get(origin.source)?;
         let built_in = STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
         self.modules.get(&origin.source).and_then(|used| self.module(used)).or(Some(built_in.0))
     }
 
+    /// Builds the value of [`Self::unapproved`].
     pub(crate) fn without_approval(&self) -> Option<Self> {
         let ask_as_deny = |rule: &Rule| match &rule.kind {
             _ if !rule.asks => rule.clone(),
@@ -53,7 +61,7 @@ impl Policy {
         asks.then(|| Self { rules: self.rules.iter().map(ask_as_deny).collect(), ..Self::default() })
     }
 
-    /// `file:line`.
+    /// Returns where a statement is, as `file:line`.
     pub fn location(&self, origin: &Origin) -> String {
         let source = self.sources.get(origin.source);
         source.map_or_else(String::new, |s| format!("{}:{}", s.name, s.line(origin.span.start)))
@@ -65,52 +73,61 @@ impl Policy {
         })
     }
 
-    /// The statement as written.
+    /// Returns the statement as it was written.
     pub fn text(&self, origin: &Origin) -> &str {
         self.sources.get(origin.source).map_or("", |source| source.slice(origin.span.clone()))
     }
 }
 
+/// Where a statement was written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
+    /// The index of its file in [`Policy::sources`].
     pub source: usize,
     pub span: Span,
 }
 
+/// One checked rule with its modifiers. A statement such as `allow git fetch, push` makes several.
 #[derive(Clone, Debug)]
 pub struct Rule {
     pub origin: Origin,
-    /// `Allow` for what is neither, such as a limit.
+    /// A statement that neither allows nor denies, such as a limit, has `Allow`.
     pub effect: Effect,
-    /// An `ask`: it grants what an `allow` would, and holds for approval all that a `deny` would stop.
+    /// The rule is an `ask`. It grants what an `allow` would, and holds for approval everything that a `deny`
+    /// would stop.
     pub asks: bool,
     pub kind: Kind,
-    /// Empty for every program.
+    /// The programs whose connections the rule applies to. If this is empty, it applies to every program.
     pub by: Vec<String>,
+    /// The reason that is shown with a denial.
     pub because: Option<String>,
+    /// The sandbox may start even if the host cannot enforce this rule.
     pub optional: bool,
+    /// The author accepts that this rule opens a channel or is broad, and is not warned.
     pub trusted: bool,
-    /// The writes that a `deny write` lets through all the same.
+    /// The kinds of write that a `deny write` still lets through.
     pub unless: Vec<Unless>,
     /// What a `deny read` gives a reader in place of an error.
     pub instead: Option<StandIn>,
 }
 
+/// The content that `instead` shows in place of a denied file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StandIn {
     Empty,
     File(PathPattern),
 }
 
+/// What a rule is about, with its targets.
 #[derive(Clone, Debug)]
 pub enum Kind {
     Files {
         actions: Vec<FileAction>,
         paths: Targets<PathPattern>,
     },
-    /// `deny write ... if harmful`. It goes by content alone, so it decides no request.
+    /// A `deny write ... if harmful`. It depends on the written content alone, so it decides no [`Request`].
     HarmfulWrites(Targets<PathPattern>),
-    /// `private`, or `cache` when kept.
+    /// A `cache` if `kept` is set, and otherwise a `private`.
     Directories {
         kept: bool,
         paths: Vec<PathPattern>,
@@ -131,6 +148,7 @@ pub enum Kind {
     Listen(Targets<Ports>),
     Gpu(Targets<Gpu>),
     Limit(Limit),
+    /// A rule on requests that the gateway inspects.
     Web(Box<Web>),
     /// An MCP rule on the servers that `aee-shim mcp` runs under these names. It has no URLs.
     Stdio(Vec<String>, Box<Web>),
@@ -138,24 +156,26 @@ pub enum Kind {
     Secret(Secret),
 }
 
+/// The resource and the amount of a `limit` statement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
-    /// In bytes.
+    /// Memory, in bytes.
     Memory(u64),
-    /// In thousandths of a CPU.
+    /// CPU time, in thousandths of a CPU.
     Cpu(u32),
     Processes(u32),
     Time(Duration),
-    /// In bytes.
+    /// GPU memory, in bytes.
     GpuMemory(u64),
-    /// In per cent.
+    /// A GPU's time, in per cent.
     GpuCompute(u8),
-    /// In bytes.
+    /// Data sent out, in bytes.
     Upload(u64),
     Tokens(u64),
 }
 
-/// Whether `rule` names every GPU that `asked` does, or none of them. Returns `None` where only the host can tell.
+/// Whether `rule` names every GPU that `asked` does (true) or none of them (false). Returns `None` if only
+/// the host can tell.
 pub(crate) fn gpu_covers(rule: &Gpu, asked: &Gpu) -> Option<bool> {
     match (rule, asked) {
         (Gpu::All, _) => Some(true),
@@ -164,6 +184,7 @@ pub(crate) fn gpu_covers(rule: &Gpu, asked: &Gpu) -> Option<bool> {
     }
 }
 
+/// What a file rule or a request does with a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileAction {
     Read,
@@ -172,12 +193,13 @@ pub enum FileAction {
     Socket,
 }
 
+/// A `when` on the arguments of a system call.
 #[derive(Clone, Debug)]
 pub enum Condition {
     Any(Vec<Condition>),
     All(Vec<Condition>),
     Not(Box<Condition>),
-    /// `argN & mask OPERATOR value`, unsigned.
+    /// The unsigned comparison `argN & mask OPERATOR value`.
     Test {
         arg: u8,
         mask: u64,
@@ -186,6 +208,7 @@ pub enum Condition {
     },
 }
 
+/// An `expect` statement: the verdict that each of its requests must get.
 #[derive(Clone, Debug)]
 pub struct Expect {
     pub origin: Origin,
@@ -215,7 +238,7 @@ pub enum Peer {
     Address(IpAddr),
     /// A name that has not been resolved yet.
     Name(String),
-    /// A name and an address that it resolved to; `own` if the host itself has that address.
+    /// A name with an address that it resolved to. `own` is set if the host itself has that address.
     Resolved {
         name: String,
         address: IpAddr,
@@ -224,7 +247,7 @@ pub enum Peer {
 }
 
 impl Peer {
-    /// `None` for a pattern.
+    /// Returns the one peer that `host` names, or `None` if it is a pattern.
     pub(crate) fn from_host(host: &Host) -> Option<Self> {
         match host {
             Host::Name(_) | Host::Localhost => Some(Self::Name(host.to_string())),

@@ -13,10 +13,11 @@ pub(crate) const MAX_ARGUMENTS: usize = 6;
 /// One system call, on whichever architectures have it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Syscall {
-    /// Its place in [`Syscall::all`].
+    /// The call's position in [`Syscall::all`].
     pub index: usize,
     pub name: &'static str,
     group: &'static str,
+    /// The text that follows the name in `GROUPS`, whose digits list the 64-bit arguments.
     wide: &'static str,
 }
 
@@ -48,13 +49,13 @@ impl Syscall {
     }
 }
 
-/// The calls of a group such as `@files`.
+/// Returns the calls of a group such as `@files`.
 pub fn group(name: &str) -> Option<impl Iterator<Item = Syscall> + use<>> {
     let name = group_names().find(|known| *known == name)?;
     Some(Syscall::all().skip_while(move |call| call.group != name).take_while(move |call| call.group == name))
 }
 
-/// The call of this name, or the calls of this group.
+/// Returns the call with this name, or the calls of the group with this name.
 pub(crate) fn expand(name: &str) -> impl Iterator<Item = Syscall> + use<> {
     group(name).into_iter().flatten().chain(Syscall::named(name))
 }

@@ -1,8 +1,11 @@
-//! String literals: their escapes, and `*` as a pattern.
+//! Decodes the escapes of string literals, and matches text against patterns with `*`.
+//!
+//! In a [`Glob`], `*` matches a slash too. Patterns for paths and URLs are split at their slashes first.
 
 use std::fmt;
 
-/// Text in which `*` stands for any run of characters: the literal pieces between the stars.
+/// A pattern in which `*` stands for any run of characters. It is stored as the literal pieces between the
+/// stars, so `a*` is `["a", ""]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Glob(pub Vec<String>);
 
@@ -26,6 +29,7 @@ impl Glob {
         Self(pieces)
     }
 
+    /// Returns the pattern's text, or `None` if it holds a star.
     pub fn literal(&self) -> Option<&str> {
         match self.0.as_slice() {
             [only] => Some(only),
@@ -37,7 +41,7 @@ impl Glob {
         if let Some(only) = self.literal() {
             return only == text;
         }
-        // Every offset at which the pieces so far can end.
+        // `ends` holds every offset at which the pieces so far can end.
         let mut pieces = self.0.iter();
         let mut ends: Vec<usize> =
             pieces.next().filter(|p| text.starts_with(*p)).map(String::len).into_iter().collect();
@@ -49,7 +53,7 @@ impl Glob {
         ends.contains(&text.len())
     }
 
-    /// False only if no text matches both.
+    /// Returns false only if no text matches both.
     pub(crate) fn may_overlap(&self, other: &Self) -> bool {
         match (self.literal(), other.literal()) {
             (Some(text), _) => other.matches(text),
@@ -73,7 +77,7 @@ impl fmt::Display for Glob {
     }
 }
 
-/// The text of a string literal in which `*` is not special.
+/// Returns the text of a string literal in which `*` is not special.
 pub(crate) fn unescape(raw: &str) -> String {
     Glob::parse(raw).0.join("*")
 }

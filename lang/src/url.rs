@@ -1,7 +1,9 @@
-//! URL patterns, and what the patterns for URLs and refs have in common.
+//! URL patterns, and the matching of components that they share with patterns for refs and resources.
 //!
-//! Servers differ on an encoded slash, on case, and on what ends a name. So a URL matches
-//! *surely* if it does however it is read, and *possibly* if it does in any one reading.
+//! Servers differ on an encoded slash, on case, and on which characters end a name. Each way to interpret a
+//! path is called a *reading*. A URL matches a pattern *surely* if it does in every reading, and *possibly*
+//! if it does in at least one. What lets a request pass must match surely, and what stops it need only match
+//! possibly.
 
 use std::fmt;
 
@@ -13,14 +15,17 @@ use crate::path::Segment;
 use crate::text::Glob;
 
 const MAX_URL_BYTES: usize = 4096;
+/// The characters that are percent-encoded when a component is displayed.
 const ENCODED: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'%').add(b'*').add(b'/').add(b'?').add(b'\\');
 
+/// A URL or URL pattern, without a query.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Url {
+    /// The scheme is `https` or `wss`.
     pub secure: bool,
     pub endpoint: Endpoint,
-    /// Decoded. A final slash leaves an empty name.
+    /// The percent-decoded components of the path. A final slash leaves an empty last component.
     pub path: Vec<Segment>,
 }
 
@@ -66,7 +71,7 @@ impl Url {
         })
     }
 
-    /// Everything on a host.
+    /// Returns the pattern for every path on an endpoint.
     pub(crate) fn whole_host(secure: bool, endpoint: Endpoint) -> Self {
         Self { secure, endpoint, path: vec![Segment::AnyDepth] }
     }
@@ -79,6 +84,7 @@ impl Url {
             || names.iter().rev().skip(1).any(|name| name.is_empty() || name.starts_with(';'))
     }
 
+    /// Whether this names one host, one port and one path.
     pub fn is_literal(&self) -> bool {
         !self.has_wild_host()
             && self.endpoint.ports.first == self.endpoint.ports.last
@@ -89,14 +95,14 @@ impl Url {
         matches!(self.endpoint.host, Host::Any | Host::Subdomains(_))
     }
 
-    /// With no final slash.
+    /// Returns this URL without a final slash.
     #[must_use]
     pub(crate) fn trimmed(mut self) -> Self {
         self.path.pop_if(|last| last.literal() == Some(""));
         self
     }
 
-    /// With no final slash and no `.git`.
+    /// Returns this URL without a final slash or `.git`, which is how git rules name a repository.
     #[must_use]
     pub fn repository(&self) -> Self {
         let mut url = self.clone().trimmed();
@@ -109,7 +115,7 @@ impl Url {
         url
     }
 
-    /// `tail` is a plain path, which may end in `**`.
+    /// Appends `tail`, which is a literal path that may end in `**`.
     #[must_use]
     pub(crate) fn join(&self, tail: &str) -> Self {
         let mut url = self.clone().trimmed();
@@ -120,19 +126,19 @@ impl Url {
         url
     }
 
-    /// This URL and all that is beneath it, if its path has no wildcard.
+    /// Returns the pattern for this URL and everything beneath it, or `None` if its path has a wildcard.
     pub(crate) fn subtree(&self) -> Option<Self> {
         self.path.iter().all(|segment| segment.literal().is_some()).then(|| self.join("**"))
     }
 
-    /// `URL/*/**`: what is beneath this URL, without the URL itself.
+    /// Returns `URL/*/**`, which matches what is beneath this URL but not the URL itself.
     pub(crate) fn descendants(&self) -> Self {
         let mut url = self.join("**");
         url.path.insert(url.path.len() - 1, Segment::Name(Glob(vec![String::new(); 2])));
         url
     }
 
-    /// Whether everything that `other` names surely matches.
+    /// Whether every URL that `other` names surely matches this pattern.
     pub(crate) fn covers(&self, other: &Self) -> bool {
         self.secure == other.secure
             && self.endpoint.covers(&other.endpoint)
@@ -140,7 +146,7 @@ impl Url {
             && path_covers(&split_decoded(&self.path), &split_decoded(&other.path))
     }
 
-    /// Whether anything that `other` names surely matches.
+    /// Whether some URL that `other` names surely matches this pattern.
     pub(crate) fn intersects(&self, other: &Self) -> bool {
         self.secure == other.secure
             && self.endpoint.intersects(&other.endpoint)
@@ -148,7 +154,8 @@ impl Url {
             && paths_intersect(&split_decoded(&self.path), &split_decoded(&other.path))
     }
 
-    /// As `covers` if `wholly`, and else as `intersects`, but in any one reading.
+    /// Like [`Self::covers`] if `wholly` is set, and otherwise like [`Self::intersects`], except that a match
+    /// in one reading is enough.
     pub(crate) fn possibly_matches(&self, other: &Self, wholly: bool) -> bool {
         let (paths, hosts): (fn(&_, &_) -> _, fn(&_, &_) -> _) =
             if wholly { (path_covers, Endpoint::covers) } else { (paths_intersect, Endpoint::intersects) };
@@ -180,12 +187,12 @@ impl Url {
             .any(matches_in_reading)
     }
 
-    /// False only if no request matches both.
+    /// Returns false only if no request matches both.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.possibly_matches(other, false) || other.possibly_matches(self, false)
     }
 
-    /// The scheme, host and port.
+    /// Returns the scheme and host, with the port unless it is the scheme's default.
     pub fn origin(&self) -> String {
         let scheme = if self.secure { "https" } else { "http" };
         let Endpoint { host, ports } = &self.endpoint;
@@ -196,7 +203,8 @@ impl Url {
         }
     }
 
-    /// The plain names before the first wildcard, cut so that every reading of a match starts with them.
+    /// Returns the literal components before the first wildcard, normalised so that every reading of a
+    /// matching URL starts with them. Indexes use this as a key.
     pub fn stem(&self) -> Vec<String> {
         let plain = |segment: &Segment| {
             let name = segment.literal()?.split([';', '?', '#']).next()?.trim_end_matches(".git");
@@ -207,7 +215,7 @@ impl Url {
 }
 
 impl fmt::Display for Url {
-    /// In quotes.
+    /// Writes the URL as a policy's string literal, in quotes.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "\"{}", self.origin())?;
         for segment in &self.path {
@@ -250,7 +258,8 @@ pub(crate) fn percent_decode(segment: Segment) -> Segment {
     ))
 }
 
-/// Whether servers could read a decoded name as something else than a name.
+/// Whether a server could read this decoded component as something other than a plain name, such as `..`, a
+/// separator or a second layer of encoding.
 pub(crate) fn is_ambiguous_name(name: &str) -> bool {
     matches!(name.split(';').next().unwrap_or(name).trim(), "." | "..")
         || name.contains(|c: char| {
@@ -259,17 +268,20 @@ pub(crate) fn is_ambiguous_name(name: &str) -> bool {
         || percent_decode_str(name).ne(name.bytes())
 }
 
+/// Returns the component's text, with `star` in place of each wildcard.
 pub(crate) fn segment_text(segment: &Segment, star: &str) -> String {
     if let Segment::Name(glob) = segment { glob.0.join(star) } else { star.to_owned() }
 }
 
-/// As a server reads it that decodes before it splits.
+/// Splits each component at its decoded slashes. This is the reading of a server that decodes before it
+/// splits.
 pub(crate) fn split_decoded(path: &[Segment]) -> Vec<Segment> {
     let parts = |segment: &Segment| match segment {
         Segment::AnyDepth => vec![Segment::AnyDepth],
         Segment::Name(Glob(pieces)) => {
             let glob = |part: &str| Segment::Name(Glob(part.split('\0').map(str::to_owned).collect()));
-            // An encoded NUL is ambiguous under any name, and so must not pass for a star.
+            // NUL marks the stars below, so a NUL that was encoded in the URL must not pass for one. Its
+            // replacement is a control character too, so the name stays ambiguous.
             let pieces: Vec<_> = pieces.iter().map(|piece| piece.replace('\0', "\u{1}")).collect();
             pieces.join("\0").split('/').map(glob).collect()
         }
@@ -287,7 +299,7 @@ pub(crate) fn lowercase(path: &[Segment]) -> Vec<Segment> {
     path.iter().map(fold).collect()
 }
 
-/// True only if `wide` matches all that `narrow` does.
+/// Returns true only if `wide` matches every path that `narrow` does.
 pub(crate) fn path_covers(wide: &[Segment], narrow: &[Segment]) -> bool {
     let step = |depths: Vec<usize>, segment: &Segment| match segment {
         Segment::AnyDepth => depths.first().map_or_else(Vec::new, |&least| (least..=narrow.len()).collect()),

@@ -1,4 +1,7 @@
-//! Rules and requests that the gateway inspects, and the secrets that they carry.
+//! The rules and requests that the gateway inspects, with model routes and the secrets that rules carry.
+//!
+//! This module holds only the data. `eval::web` defines what it means. Each request displays as the phrase
+//! that `expect` and `explain` take.
 
 use std::fmt;
 
@@ -10,25 +13,31 @@ use crate::targets::Targets;
 use crate::text::Glob;
 use crate::url::{self, Url};
 
+/// A rule on the requests of one service, such as HTTP, git or MCP.
 #[derive(Clone, Debug)]
 pub struct Web {
     pub service: Service,
     /// HTTP methods, GraphQL or A2A operations, or at most one kind of MCP request.
     pub verbs: Vec<&'static str>,
-    /// Repositories have no `.git`, and no base has a final slash.
+    /// The rule's URLs. A repository has no `.git`, and the base URL of a service has no final slash.
     pub urls: Targets<Url>,
-    /// What an `ask` holds beneath its URLs, without granting it.
+    /// The patterns beneath an `ask`'s URLs, where it holds requests for approval but grants nothing.
     pub beneath: Vec<Url>,
+    /// The refs, fields, packages, models or MCP names that the rule is narrowed to. `None` means all of
+    /// them.
     pub names: Option<Targets<Name>>,
-    /// Each ends in `**`.
+    /// The URLs after `files`, where the service keeps its downloads. Each ends in `**`.
     pub files: Vec<Url>,
+    /// The lockfiles that pin which packages may be downloaded.
     pub locked: Vec<PathPattern>,
+    /// The name of the secret that matching requests carry.
     pub with: Option<String>,
     pub when: Option<Test>,
 }
 
 impl Web {
-    /// The rule of an `ask` as it holds requests.
+    /// Returns the rule with which an `ask` holds requests for approval: this one, with `beneath` added to
+    /// its URLs.
     #[must_use]
     pub fn for_approval(&self) -> Self {
         let mut web = self.clone();
@@ -44,24 +53,25 @@ impl Web {
         }
     }
 
-    /// The words between `allow` and the URLs.
+    /// Returns the words between `allow` and the URLs.
     pub fn action(&self) -> String {
         let verbs = if self.service == Service::Mcp { String::new() } else { self.verbs.join(", ") };
         format!("{} {verbs}", self.service.action()).trim_end().to_owned()
     }
 }
 
-/// Sends the requests for some models to another endpoint.
+/// A `route` statement, which sends the requests for some models to another endpoint.
 #[derive(Clone, Debug)]
 pub struct Route {
     pub models: Targets<Name>,
     pub to: Url,
-    /// The name that the model has there, if another.
+    /// The name that the model has at the destination, if that differs.
     pub model: Option<String>,
     pub with: Option<String>,
 }
 
-/// A pattern for refs or resources, which has components, or for any other name, which has one.
+/// A pattern for the thing that a request names. A ref or an MCP resource is split at its slashes, and any
+/// other name is a single component.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name(pub Vec<Segment>);
 
@@ -80,7 +90,7 @@ impl Name {
 }
 
 impl fmt::Display for Name {
-    /// In quotes.
+    /// Writes the name as a policy's string literal, in quotes.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |segment: &Segment| match segment {
             Segment::Name(glob) => glob.to_string(),
@@ -90,15 +100,18 @@ impl fmt::Display for Name {
     }
 }
 
-/// A `when` on a request. A test of what is missing or mistyped neither holds nor fails.
+/// A `when` on an inspected request. A test of an attribute that is missing or has the wrong type neither
+/// holds nor fails.
 #[derive(Clone, Debug)]
 pub enum Test {
     Any(Vec<Test>),
     All(Vec<Test>),
     Not(Box<Test>),
+    /// A check of one attribute, whose path is split into parts, such as `["args", "id"]`.
     Attribute(Vec<String>, Check),
 }
 
+/// What a [`Test`] asks of one attribute.
 #[derive(Clone, Debug)]
 pub enum Check {
     Compare(Comparison, Value),
@@ -107,6 +120,7 @@ pub enum Check {
     Exists,
 }
 
+/// A literal in a condition, or the value of a request's attribute.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {
     String(String),
@@ -124,10 +138,11 @@ impl fmt::Display for Value {
     }
 }
 
+/// A request that the gateway would inspect, as `expect` or `explain` describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct WebRequest {
     pub service: Service,
-    /// Empty for a service that has none.
+    /// The method or operation. It is empty for a service that has none.
     pub verb: &'static str,
     pub url: Url,
     pub name: Option<Name>,
@@ -191,14 +206,16 @@ fn write_condition(f: &mut fmt::Formatter<'_>, values: &[(Vec<String>, Value)]) 
     }
 }
 
+/// A `secret` statement. It says where the value comes from, and never holds the value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Secret {
     pub name: String,
     pub source: SecretSource,
-    /// Holds the placeholder inside.
+    /// The environment variable that holds the secret's placeholder inside the sandbox.
     pub variable: Option<String>,
 }
 
+/// Where the shim reads a secret's value, outside the sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SecretSource {
     Env(String),

@@ -1,4 +1,4 @@
-//! What policies mean, said as `expect` lines that the reference evaluator must pass.
+//! Tests what policies mean, mostly through `expect` lines that the reference evaluator must pass.
 
 #![cfg(test)]
 
@@ -6,7 +6,7 @@ use aee_lang::{Checked, Code, Evaluator, File, Files, Kind, Limit, Places, Polic
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-/// Each file is named by its path, and made by this function.
+/// Serves any path, with the rules that this function returns for it.
 struct GeneratedFiles(fn(&str) -> String);
 
 impl Files for GeneratedFiles {
@@ -27,6 +27,7 @@ fn evaluator(policy: &Policy) -> Evaluator<'_> {
     Evaluator::new(policy, Places { workspace, home, repository: Vec::new(), variables: Default::default() })
 }
 
+/// Asserts that the policy has no diagnostics, and that each of its `expect` lines holds.
 #[track_caller]
 fn assert_expects_with(rules: &str, files: fn(&str) -> String) {
     let Checked { policy, diagnostics } = load(rules, files);
@@ -302,6 +303,7 @@ proptest! {
     }
 }
 
+/// Returns the codes of the diagnostics for these rules, in a policy that declares the secrets `a` and `b`.
 fn codes(rules: &str) -> Vec<Code> {
     let secrets = "secret a = env \"A\"\nsecret b = env \"B\"\n";
     load(&format!("{secrets}{rules}"), |_| String::new())

@@ -1,6 +1,7 @@
-//! A URL that stops requests covers what is beneath it, as a directory does, unless its path has a wildcard.
+//! Extends the URLs that stop requests to what is beneath them.
 //!
-//! The patterns are written out here, so that no backend has to know the rule.
+//! Such a URL covers its subtree, as a directory does, unless its path has a wildcard. The extra patterns are
+//! written into the rule here, so that no backend has to know of this.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,7 +16,8 @@ pub fn extend(rule: &mut Rule) {
     let Web { service, urls: Targets { list, except }, beneath, .. } = &mut **web;
     let service = *service;
     let stops = rule.effect == Effect::Deny || rule.asks;
-    // `URL except URL/*/**` is the page alone. As a pattern, that exception would also spare it with a final slash.
+    // `URL except URL/*/**` means that one page alone. The exception is dropped where possible, because as a
+    // pattern it would also spare the page when it is requested with a final slash.
     let mut pages = HashSet::new();
     if stops && !except.is_empty() {
         let inner: HashMap<_, _> = list.iter().map(|url| (url.descendants(), url)).collect();
@@ -25,21 +27,22 @@ pub fn extend(rule: &mut Rule) {
         }
     }
     if rule.effect == Effect::Allow {
-        // An exception that would leave nothing of what it stands above can only mean that one page.
+        // An exception whose subtree would cancel a target can only have been meant as that one page.
         let targets: HashSet<_> = list.iter().filter(|_| !except.is_empty()).collect();
         let is_meant =
             |subtree: &Url| !targets.contains(subtree) && !list.iter().all(|target| subtree.covers(target));
         *except = except.iter().flat_map(|url| patterns(url, service, is_meant)).collect();
     }
     if rule.asks && service != Service::Http {
-        // There is nothing to grant beneath a repository or a server, and a ceiling would count it as more.
+        // There is nothing to grant beneath a repository or a server, and a `--within` ceiling would count
+        // the subtree as a wider grant.
         *beneath = list.iter().filter(|url| !pages.contains(*url)).filter_map(Url::subtree).collect();
     } else if stops {
         *list = list.iter().flat_map(|url| patterns(url, service, |_| !pages.contains(url))).collect();
     }
 }
 
-/// The patterns for `url` and what is beneath it, or `url` alone where its subtree is not wanted.
+/// Returns the patterns for `url` and what is beneath it, or `url` alone if `is_wanted` rejects its subtree.
 pub fn patterns(url: &Url, service: Service, is_wanted: impl Fn(&Url) -> bool) -> Vec<Url> {
     match url.subtree().filter(is_wanted) {
         Some(subtree) if service == Service::Http => vec![subtree],

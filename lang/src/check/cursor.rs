@@ -1,4 +1,6 @@
-//! Reads a statement's items from left to right.
+//! Reads a statement's items from left to right, and builds diagnostics that point at the item just read.
+//!
+//! In these methods `what` describes the expected item in an error message, and `example` goes into its help.
 
 use super::placeholder;
 use crate::ast::{Item, ItemKind};
@@ -8,10 +10,11 @@ const MAX_QUOTED_LINE_BYTES: usize = 400;
 
 pub type Result<T> = std::result::Result<T, Diagnostic>;
 
+/// A position in one statement, with the mistakes found so far.
 pub struct Cursor<'a> {
     source: &'a Source,
     rest: &'a [Item<'a>],
-    /// The item taken last.
+    /// The span of the item that was taken last.
     pub last_span: Span,
     pub statement_span: Span,
     /// Mistakes that did not stop the reading of this statement.
@@ -66,24 +69,25 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// A string that names something.
+    /// Reads a string that names something, and checks that it holds no placeholder.
     pub fn string(&mut self, what: &str, example: &str) -> Result<&'a str> {
         let raw = self.free_text(what, example)?;
         self.check_filled_in(raw, &self.last_span.clone()).map(|()| raw)
     }
 
+    /// Refuses a string that holds `${...}`, and warns of other text that looks like a placeholder.
     pub fn check_filled_in(&mut self, raw: &str, span: &Span) -> Result<()> {
         placeholder::refuse_interpolation(raw, span)?;
         self.warn(placeholder::warning_for_name(raw, span));
         Ok(())
     }
 
-    /// A statement has one warning at most.
+    /// Records a warning. A statement keeps only its first.
     pub fn warn(&mut self, warning: Option<Diagnostic>) {
         self.warning = self.warning.take().or(warning);
     }
 
-    /// A string that is only passed on, such as a reason.
+    /// Reads a string that is only passed on, such as a reason, and so may look like a placeholder.
     pub fn free_text(&mut self, what: &str, example: &str) -> Result<&'a str> {
         match self.next() {
             Some(ItemKind::String(raw)) => Ok(raw),
@@ -96,6 +100,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// Reads one of the `known` words. For a misspelling, the error suggests the nearest.
     pub fn keyword(&mut self, what: &str, known: &[&'static str]) -> Result<&'static str> {
         let word = self.word(what, &known.join(", "))?;
         if let Some(found) = known.iter().find(|known| **known == word) {
@@ -108,7 +113,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// A comma list. A bad entry is recorded and the rest are still read.
+    /// Reads a comma-separated list. A bad entry is recorded in `errors`, and the rest are still read.
     pub fn list<T>(&mut self, mut entry: impl FnMut(&mut Self) -> Result<T>) -> Vec<T> {
         let mut entries = Vec::new();
         loop {
@@ -129,7 +134,7 @@ impl<'a> Cursor<'a> {
         Diagnostic::new(code, self.last_span.clone(), message, help)
     }
 
-    /// An error whose help is the line with the last item replaced.
+    /// Returns an error whose help shows the line with the last item replaced.
     pub fn error_with_fix(&self, code: Code, message: String, replacement: &str) -> Diagnostic {
         let line = self.source.line_span(self.last_span.start);
         // Quoting a very long line for each of its mistakes would cost the square of its length.

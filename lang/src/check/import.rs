@@ -1,4 +1,7 @@
-//! Checks a `use`, and applies its `except` to the rules that it brings.
+//! Checks a `use` statement, and applies its `except` targets to the rules that it brings in.
+//!
+//! An exception names no action. It is subtracted from every imported rule whose targets have its shape,
+//! whether that rule allows or denies.
 
 use super::cursor::{Cursor, Result};
 use super::{beneath, modifiers, placeholder, target, web};
@@ -13,12 +16,14 @@ use crate::targets::Targets;
 use crate::text::{Glob, unescape};
 use crate::url::Url;
 
+/// A checked `use` statement.
 pub struct Import {
     pub module: Module,
     pub span: Span,
     pub except: Vec<(Exception, Span)>,
 }
 
+/// What a `use` names: a built-in module, or a file by its path.
 pub enum Module {
     Std(&'static str),
     File(String),
@@ -27,7 +32,7 @@ pub enum Module {
 /// A target after `use ... except`. Its shape says which rules it subtracts from.
 pub enum Exception {
     Path(PathPattern),
-    /// A bare word in quotes can be both a variable and a host.
+    /// A quoted name. One such as `"db"` can be read as both a variable and a host, and then has both parts.
     VariableOrHost(Option<Glob>, Option<Endpoint>),
     Ports(Ports),
     Syscalls(Vec<Syscall>),
@@ -94,7 +99,8 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
 }
 
 impl Exception {
-    /// Takes this target out of a rule. Returns false if the rule cannot have held it.
+    /// Takes this target out of a rule, and sets the rule to `None` if that removes it whole. Returns false
+    /// if the rule cannot have matched the target.
     pub fn subtract_from(&self, rule: &mut Option<Rule>) -> bool {
         let allows = rule.as_ref().is_some_and(|rule| rule.effect == Effect::Allow);
         match (self, rule.as_mut().map(|rule| &mut rule.kind)) {
@@ -129,7 +135,7 @@ impl Exception {
                     service if service.row().has_base => url.clone().trimmed(),
                     _ => url.clone(),
                 };
-                // Of a `deny`, only a target that was written the same way is lifted with what is beneath it.
+                // A `deny` is lifted from the whole subtree only if one of its own targets is that subtree.
                 let is_wanted = |subtree: &Url| allows || web.urls.list.contains(subtree);
                 let each = beneath::patterns(&url, web.service, is_wanted);
                 each.iter().filter(|url| add_exception(&mut web.urls, *url, Url::overlaps)).count() > 0
@@ -161,6 +167,7 @@ impl Exception {
     }
 }
 
+/// Adds `exception` if it overlaps one of the targets, and returns whether it did.
 fn add_exception<T: Clone>(
     targets: &mut Targets<T>,
     exception: &T,

@@ -1,4 +1,6 @@
-//! Checks a `limit`, and reads its quantity.
+//! Checks a `limit` statement, and reads its quantity.
+//!
+//! A spelling that other tools read in different ways, such as `4G`, is an error that suggests an exact one.
 
 use std::time::Duration;
 
@@ -53,14 +55,15 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
     Ok(limit)
 }
 
-/// Digits with at most one point, and what follows them.
+/// Splits a word into its leading decimal number and the unit that follows.
 fn split_number(word: &str) -> Option<(f64, &str)> {
     let end = word.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(word.len());
     let (digits, rest) = word.split_at_checked(end)?;
     Some((digits.parse().ok()?, rest))
 }
 
-/// `4GiB`, `1.5GiB` or `500MB`.
+/// Reads a size such as `4GiB`, `1.5GiB` or `500MB`, and returns it in bytes. `least_text` is how an error
+/// spells the minimum, `least`.
 fn size(c: &mut Cursor<'_>, least_text: &str, least: u64) -> Result<u64> {
     let word = c.word("a size", "4GiB")?;
     let scale =
@@ -91,7 +94,7 @@ fn size(c: &mut Cursor<'_>, least_text: &str, least: u64) -> Result<u64> {
     Err(c.error(Code::BadQuantity, message, help))
 }
 
-/// In thousandths.
+/// Reads a number of CPUs, and returns it in thousandths.
 fn cores(c: &mut Cursor<'_>) -> Result<u32> {
     let word = c.word("a number of CPUs", "1.5")?;
     let message = format!("`{word}` is not a number of CPUs from 0.01 to 8192");
@@ -134,7 +137,7 @@ fn percent(c: &mut Cursor<'_>) -> Result<u8> {
     })
 }
 
-/// `90s`, `1.5h` or `1h30m`.
+/// Reads a length of time such as `90s`, `1.5h` or `1h30m`.
 fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
     let word = c.word("a length of time", "2h")?;
     let mut rest = word;

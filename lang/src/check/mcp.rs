@@ -1,4 +1,7 @@
-//! Checks MCP rules and requests, which name the server before what is asked of it.
+//! Checks MCP rules and requests.
+//!
+//! Unlike the other services, these name the server first and what is asked of it afterwards. A server is a
+//! URL, or the name under which `aee-shim mcp` runs it on stdio.
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
@@ -23,7 +26,7 @@ enum Server {
     Stdio(String),
 }
 
-/// One rule for each kind of request, and for each of the two transports.
+/// Reads an MCP statement, and returns one rule for each kind of request and each of the two transports.
 pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modifiers<'a>)> {
     let allows = effect == Effect::Allow;
     let servers = web::with_exceptions(c, |c| server(c, |c| web::url_pattern(c, Service::Mcp)));
@@ -78,7 +81,7 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
     Ok((rules, modifiers))
 }
 
-/// One request for each server, kind and name.
+/// Reads an MCP request phrase, and returns one request for each server, kind and name.
 pub fn requests<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Request>, Modifiers<'a>)> {
     let servers = c.list(|c| server(c, |c| Ok(web::request_url(c, Service::Mcp)?.0)));
     let kinds = kinds(c, false)?;
@@ -143,6 +146,7 @@ fn partition_servers(servers: Vec<Server>) -> (Vec<Url>, Vec<String>) {
     (urls, names)
 }
 
+/// Reads the list of request kinds, which may be absent unless it is `needed`.
 fn kinds(c: &mut Cursor<'_>, needed: bool) -> Result<Vec<&'static str>> {
     let mut kinds = Vec::new();
     if !matches!(c.peek(), Some(ItemKind::Word(word)) if !MODIFIERS.contains(word)) {
@@ -163,6 +167,7 @@ fn kinds(c: &mut Cursor<'_>, needed: bool) -> Result<Vec<&'static str>> {
     }
 }
 
+/// Whether a list of names comes next. If one is `needed`, only `sampling` may go without it.
 fn has_names(c: &mut Cursor<'_>, kinds: &[&str], needed: bool) -> Result<bool> {
     match (matches!(c.peek(), Some(ItemKind::String(_))), kinds.contains(&"sampling")) {
         (true, true) => {
@@ -178,7 +183,7 @@ fn has_names(c: &mut Cursor<'_>, kinds: &[&str], needed: bool) -> Result<bool> {
     }
 }
 
-/// One string, as each of the kinds reads it.
+/// Reads one string, and returns the name that it stands for under each of `kinds`.
 fn names(c: &mut Cursor<'_>, kinds: &[&str], is_pattern: bool) -> Result<Vec<Name>> {
     if matches!(c.peek(), Some(ItemKind::Word(word)) if REQUEST_KINDS.contains(word)) {
         c.next();
@@ -203,6 +208,8 @@ fn names(c: &mut Cursor<'_>, kinds: &[&str], is_pattern: bool) -> Result<Vec<Nam
     kinds.iter().map(read).collect()
 }
 
+/// Parses a resource's URI. A pattern with an ambiguous URI is an error. A request keeps such a URI, so that
+/// the evaluator can deny it.
 fn resource(c: &Cursor<'_>, raw: &str, is_pattern: bool) -> Result<Name> {
     let read = |text: &str| {
         let segments = url::parse_segments(

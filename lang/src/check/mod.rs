@@ -1,4 +1,8 @@
 //! Gives meaning to one file's statements, and reports every mistake in it.
+//!
+//! Each submodule reads one kind of statement, or one part of it, from a `Cursor`, which is always called
+//! `c`. A mistake in one statement does not stop the next from being checked. Imports are only recorded here,
+//! and `modules` follows them.
 
 mod beneath;
 mod cursor;
@@ -29,16 +33,18 @@ use crate::{lexer, parser};
 /// Past this many mistakes the file is not a policy, and reading on only costs time.
 const MAX_ERRORS: usize = 1000;
 
+/// The statements and diagnostics of one file, before its imports are followed.
 #[derive(Default)]
 pub struct CheckedFile {
     pub imports: Vec<Import>,
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
     pub diagnostics: Vec<Diagnostic>,
-    /// Kept apart until the end, so that they never count toward giving up on the file.
+    /// Warnings join `diagnostics` only at the end, so that they never count toward `MAX_ERRORS`.
     pub warnings: Vec<Diagnostic>,
 }
 
+/// Checks one file, which has this index among the policy's sources.
 pub fn file(source: &Source, index: usize) -> CheckedFile {
     let mut parsed = CheckedFile::default();
     let hidden = source.text.char_indices().filter(|(_, c)| lexer::is_hidden(*c));
@@ -184,6 +190,7 @@ fn declaration<'a>(c: &mut Cursor<'a>, word: &str) -> Result<(Kind, Modifiers<'a
     Ok((kind, modifiers::read_without_except(c, &["because", "optional"])?))
 }
 
+/// Whether a rule of this kind can be an `ask`.
 fn can_await_approval(kind: &Kind) -> bool {
     match kind {
         Kind::Web(web) | Kind::Stdio(_, web) => !web.verbs.contains(&"sampling"),

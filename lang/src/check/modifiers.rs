@@ -1,4 +1,6 @@
-//! Reads what follows a statement's targets.
+//! Reads the modifiers that follow a statement's targets, such as `except`, `when` and `because`.
+//!
+//! Each caller lists the modifiers that its statement accepts. Any other is an error, and is never ignored.
 
 use std::collections::BTreeSet;
 
@@ -10,9 +12,11 @@ use crate::lexer::MODIFIERS;
 use crate::policy::{StandIn, Unless};
 use crate::text::unescape;
 
+/// The modifiers of one statement. The condition is still unchecked, since its meaning depends on the rule.
 #[derive(Default)]
 pub struct Modifiers<'a> {
     pub when: Option<&'a Expr<'a>>,
+    /// The name of a secret, and where that name was written.
     pub with: Option<(String, Span)>,
     pub by: Vec<String>,
     pub because: Option<String>,
@@ -23,7 +27,8 @@ pub struct Modifiers<'a> {
     pub instead: Option<StandIn>,
 }
 
-/// Reads to the end of the statement. `except` reads one entry of an `except` list.
+/// Reads to the end of the statement, and returns the modifiers and the exceptions. `except` reads one entry
+/// of an `except` list.
 pub fn read<'a, T>(
     c: &mut Cursor<'a>,
     accepted: &[&str],
@@ -32,7 +37,8 @@ pub fn read<'a, T>(
     read_with(c, accepted, except, |_, _| {})
 }
 
-/// `service_modifier` reads what follows a modifier that only some services have, such as `refs`.
+/// Like [`read`], but calls `service_modifier` to read what follows a modifier that only some services have,
+/// such as `refs`.
 pub fn read_with<'a, T>(
     c: &mut Cursor<'a>,
     accepted: &[&str],
@@ -121,6 +127,7 @@ fn unless(c: &mut Cursor<'_>) -> Result<Unless> {
     })
 }
 
+/// Checks each string in a condition for placeholders.
 fn check_strings(c: &mut Cursor<'_>, expr: &Expr<'_>) -> Result<()> {
     match &expr.kind {
         ExprKind::Any(parts) | ExprKind::All(parts) => {
@@ -135,7 +142,7 @@ fn check_strings(c: &mut Cursor<'_>, expr: &Expr<'_>) -> Result<()> {
     }
 }
 
-/// For a statement that takes no `except`.
+/// Reads the modifiers of a statement that takes no `except`.
 pub fn read_without_except<'a>(c: &mut Cursor<'a>, accepted: &[&str]) -> Result<Modifiers<'a>> {
     read(c, accepted, |_| Ok(())).map(|(modifiers, _)| modifiers)
 }

@@ -1,8 +1,10 @@
-//! Finds text that its author expects to be filled in. Nothing fills it in, so the rule would match nothing.
+//! Finds text that its author expects to be filled in, such as `${HOME}` or `{owner}`.
+//!
+//! The language substitutes nothing, so such a rule would silently miss what it was meant to match.
 
 use crate::diagnostic::{Code, Diagnostic, Span};
 
-/// What follows each `$` of a string literal that is not escaped.
+/// Yields the text that follows each unescaped `$` of a string literal.
 fn after_dollars(raw: &str) -> impl Iterator<Item = &str> {
     let mut is_escaped = false;
     raw.char_indices().filter_map(move |(at, c)| {
@@ -17,6 +19,7 @@ fn starts_with_variable(rest: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_uppercase()) && !name.contains(|c: char| c.is_ascii_lowercase())
 }
 
+/// Fails if the string holds `${`.
 pub fn refuse_interpolation(raw: &str, span: &Span) -> Result<(), Diagnostic> {
     let Some(rest) = after_dollars(raw).find(|rest| rest.starts_with('{')) else { return Ok(()) };
     let instead =
@@ -25,7 +28,8 @@ pub fn refuse_interpolation(raw: &str, span: &Span) -> Result<(), Diagnostic> {
     Err(Diagnostic::new(Code::Unsupported, span.clone(), "nothing fills in `${...}` in a policy", help))
 }
 
-/// A variable's value may be meant for a shell inside, so this is a warning.
+/// Warns of a variable reference in the value of a `set env`. It is not an error, because the value may be
+/// meant for a shell inside the sandbox.
 pub fn warning_for_value(raw: &str, span: &Span) -> Option<Diagnostic> {
     after_dollars(raw).find(|rest| rest.starts_with('{') || starts_with_variable(rest))?;
     let message = "nothing fills in a variable here: the command gets the text as it stands";
@@ -37,7 +41,8 @@ pub fn warning_for_value(raw: &str, span: &Span) -> Option<Diagnostic> {
     ))
 }
 
-/// The placeholders of shells, templates and API manuals. Real names can look the same, so this is a warning.
+/// Warns of the placeholders that shells, templates and API manuals use. It is not an error, because real
+/// names can look the same.
 pub fn warning_for_name(raw: &str, span: &Span) -> Option<Diagnostic> {
     let is_url = raw.contains("://");
     let is_from_a_manual = |name: &str| {

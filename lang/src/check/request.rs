@@ -1,4 +1,6 @@
-//! Checks a request: the phrase after `expect allow`, or the one given to `explain`.
+//! Checks a request: the phrase after the verdict of an `expect`, or the one given to `explain`.
+//!
+//! A request is spelt like a rule, but each of its targets names one thing and is not a pattern.
 
 use super::cursor::{Cursor, Result};
 use super::rule::{self, Action, SimpleAction};
@@ -9,7 +11,7 @@ use crate::path::PathPattern;
 use crate::policy::{FileAction, Peer, Request};
 use crate::syscalls::MAX_ARGUMENTS;
 
-/// A comma list of actions or targets gives one request for each.
+/// Reads a request phrase. A list of actions or targets gives one request for each.
 pub fn read(c: &mut Cursor<'_>) -> Result<Vec<Request>> {
     let (requests, modifiers) = match rule::action(c)? {
         Action::Web(service, verbs) => {

@@ -1,4 +1,7 @@
 //! Checks a `when { ... }` on an inspected request.
+//!
+//! Each attribute must belong to the service, and be tested as the type that it has. Only `args` and `body`
+//! can hold values of any type.
 
 use super::cursor::Result;
 use crate::ast::{Expr, ExprKind};
@@ -53,6 +56,7 @@ pub fn check(expr: &Expr<'_>, service: Service) -> Result<Test> {
     attribute(&path, &check, service, &expr.span).map(|path| Test::Attribute(path, check))
 }
 
+/// Checks that the service has this attribute and that `check` suits its type. Returns the attribute's path.
 fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Result<Vec<String>> {
     let (root, rest) = written.split_once('.').map_or((written, None), |(root, rest)| (root, Some(rest)));
     let known = service.row().attributes;
@@ -106,7 +110,7 @@ fn attribute(written: &str, check: &Check, service: Service, span: &Span) -> Res
     })
 }
 
-/// The attributes that a request's condition fixes.
+/// Returns the attribute values that a request's condition gives. It may hold only `==` tests joined by `&&`.
 pub fn values(expr: &Expr<'_>, service: Service) -> Result<Vec<(Vec<String>, Value)>> {
     let mut waiting = vec![check(expr, service)?];
     let mut given = Vec::new();
@@ -145,6 +149,7 @@ fn word<'a>(expr: &'a Expr<'_>) -> Result<&'a str> {
     }
 }
 
+/// Returns the operator that means the same with its operands swapped.
 fn flipped(operator: Comparison) -> Comparison {
     match operator {
         Comparison::Less => Comparison::Greater,

@@ -1,4 +1,6 @@
-//! Checks a `route`.
+//! Checks a `route` statement, which sends the requests for some models to another API.
+//!
+//! The models may be patterns, but the destination and the name after `as` must be literal.
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};

@@ -1,4 +1,7 @@
-//! Checks the statements that become rules.
+//! Reads the action of a rule or a request, and checks the rules that the gateway does not inspect.
+//!
+//! These are the rules on files, sockets, variables, connections, ports, GPUs and system calls, and also
+//! `private`, `cache` and `set`.
 
 use std::collections::BTreeSet;
 
@@ -15,14 +18,17 @@ use crate::web::Service;
 const COMMON_MODIFIERS: &[&str] = &["except", "because", "optional"];
 const MAX_LISTEN_PORTS: u16 = 256;
 
+/// The words that say what a rule or a request is about.
 pub enum Action {
     Simple(SimpleAction),
     Syscall,
     Mcp,
-    /// With its methods or operations. Those of a push hold `fetch` if that is named too.
+    /// An inspected service, with its methods or operations. `git fetch, push` is a push with the verb
+    /// `fetch`.
     Web(Service, Vec<&'static str>),
 }
 
+/// An action that takes a list of targets and no `when`.
 pub enum SimpleAction {
     Files(Vec<FileAction>),
     Socket,
@@ -32,7 +38,7 @@ pub enum SimpleAction {
     Gpu,
 }
 
-/// The words between `allow` and the targets, which a request starts with too.
+/// Reads the words between `allow` and the targets. A request starts with the same words.
 pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
     let mut known = vec!["read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu"];
     known.extend(Service::all().map(Service::first_word));
@@ -83,6 +89,7 @@ fn simple_action(c: &mut Cursor<'_>, word: &str) -> Result<SimpleAction> {
     })
 }
 
+/// Reads the targets and modifiers that follow a simple action.
 pub fn allow_or_deny<'a>(
     c: &mut Cursor<'a>,
     effect: Effect,
@@ -154,7 +161,8 @@ pub fn syscalls<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifie
     Ok((Kind::Syscalls { calls, when }, modifiers))
 }
 
-/// The modifiers of a rule that may draw a warning, which `trusted` accepts.
+/// Returns the modifiers of a rule that can draw a warning. An `allow` takes `trusted`, which accepts the
+/// warning.
 fn usual_modifiers(effect: Effect) -> Vec<&'static str> {
     let mut accepted = COMMON_MODIFIERS.to_vec();
     if effect == Effect::Allow {
@@ -174,6 +182,7 @@ fn targets<'a, T>(
     Ok((kind(Targets { list, except }), modifiers))
 }
 
+/// Reads the targets of a `cache` if `kept` is set, and otherwise those of a `private`.
 pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Kind {
     Kind::Directories { kept, paths: c.list(target::directory) }
 }

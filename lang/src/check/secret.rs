@@ -1,4 +1,6 @@
-//! Checks a `secret`.
+//! Checks a `secret` statement, which names where a value comes from.
+//!
+//! A policy never holds the value itself, and the message for one written by mistake does not repeat it.
 
 use super::cursor::{Cursor, Result};
 use super::target;

@@ -1,4 +1,7 @@
 //! Checks a `when { ... }` on system calls.
+//!
+//! The kernel reads some arguments as only 32 bits. A larger number is an error if any of the rule's calls
+//! reads the argument that way.
 
 use std::collections::BTreeSet;
 
@@ -22,6 +25,7 @@ pub fn check(expr: &Expr<'_>, calls: &BTreeSet<Syscall>) -> Result<Condition> {
     }
 }
 
+/// Checks one comparison. With no `right`, the argument is compared with zero.
 fn test(
     left: &Expr<'_>,
     operator: Comparison,
@@ -49,7 +53,7 @@ fn word<'a>(expr: &'a Expr<'_>) -> &'a str {
     if let ExprKind::Word(word) = expr.unwrapped().kind { word } else { "" }
 }
 
-/// `narrow` is a call that reads only 32 bits of the argument.
+/// Parses a number. `narrow` is a call of the rule that reads only 32 bits of the argument, if there is one.
 fn number(item: &Expr<'_>, narrow: Option<&Syscall>) -> Result<u64> {
     let word = word(item);
     let (negative, digits) = word.strip_prefix('-').map_or((false, word), |digits| (true, digits));
@@ -72,7 +76,8 @@ fn number(item: &Expr<'_>, narrow: Option<&Syscall>) -> Result<u64> {
     }
 }
 
-/// The arguments that a request's condition fixes.
+/// Fills `args` with the values that a request's condition gives. Returns false unless the condition is made
+/// of `argN == VALUE` tests joined by `&&`, with each argument at most once.
 pub fn arguments(condition: &Condition, args: &mut [Option<u64>; MAX_ARGUMENTS]) -> bool {
     match *condition {
         Condition::All(ref all) => all.iter().all(|condition| arguments(condition, args)),

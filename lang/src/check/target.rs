@@ -1,4 +1,6 @@
-//! Reads one target of each kind.
+//! Reads a single target of each kind: a path, a program, a variable, an endpoint, a system call or a GPU.
+//!
+//! Rules, requests and the `except` of a `use` share these readers, so a target is spelt the same in each.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +16,7 @@ use crate::text::Glob;
 /// The number of hexadecimal digits in each group of a UUID.
 const UUID_GROUP_LENGTHS: [usize; 5] = [8, 4, 4, 4, 12];
 
-/// A path as a request may give it.
+/// Reads a path that may hold `..`, as a request's may.
 pub fn any_path(c: &mut Cursor<'_>) -> Result<PathPattern> {
     if c.eat_word("repository") {
         let raw = if let Some(ItemKind::String(_)) = c.peek() { c.string("", "")? } else { "" };
@@ -32,6 +34,7 @@ pub fn any_path(c: &mut Cursor<'_>) -> Result<PathPattern> {
     PathPattern::parse(c.string("a path", "\"./src\"")?, &c.last_span)
 }
 
+/// Reads a rule's path pattern, and warns of shell wildcards that the language does not have.
 pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
     let path = any_path(c)?.refuse_parent_dir(&c.last_span)?;
     let from_a_shell = |name: &str| {
@@ -46,7 +49,8 @@ pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
     Ok(path)
 }
 
-/// The target of `exec`. A bare name there means a program on `PATH`, so the usual help would miss it.
+/// Reads the target of `exec`. An author who writes a bare name there means a program on `PATH`, so it gets
+/// its own help in place of that for a relative path.
 pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
     let is_bare = |raw: &str| raw.starts_with(char::is_alphanumeric) && !raw.contains(['/', '$']);
     let name = match c.peek() {
@@ -63,7 +67,7 @@ pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
     })
 }
 
-/// `env "NAME"`, or else what `path` reads.
+/// Reads `env "NAME"`, or else calls `path`.
 pub fn socket(c: &mut Cursor<'_>, path: fn(&mut Cursor<'_>) -> Result<PathPattern>) -> Result<PathPattern> {
     if !c.eat_word("env") {
         return path(c);
@@ -71,6 +75,7 @@ pub fn socket(c: &mut Cursor<'_>, path: fn(&mut Cursor<'_>) -> Result<PathPatter
     Ok(PathPattern { anchor: Anchor::Variable(variable(c)?), segments: Vec::new() })
 }
 
+/// Reads the target of a `private` or a `cache`.
 pub fn directory(c: &mut Cursor<'_>) -> Result<PathPattern> {
     let path = path(c)?;
     let whole_tree = path.segments.is_empty() && path.anchor == Anchor::Root;
@@ -85,7 +90,7 @@ pub fn directory(c: &mut Cursor<'_>) -> Result<PathPattern> {
     Ok(path)
 }
 
-/// One file, which the shim reads.
+/// Reads the literal path of one file, which the shim will read.
 pub fn file(c: &mut Cursor<'_>, example: &str) -> Result<PathPattern> {
     let path =
         PathPattern::parse(c.string("a path", example)?, &c.last_span)?.refuse_parent_dir(&c.last_span)?;
@@ -95,7 +100,7 @@ pub fn file(c: &mut Cursor<'_>, example: &str) -> Result<PathPattern> {
     Ok(path)
 }
 
-/// A name to find on `PATH`, or a path.
+/// Reads the target of `by`, which is a name to find on `PATH`, or a path.
 pub fn program(c: &mut Cursor<'_>) -> Result<String> {
     let glob = Glob::parse(c.string("a program", "\"curl\"")?);
     let anchored = |name: &&str| {
@@ -108,6 +113,7 @@ pub fn program(c: &mut Cursor<'_>) -> Result<String> {
     })
 }
 
+/// Returns the error for a pattern in a place that takes exactly one `what`.
 pub fn pattern_not_allowed(c: &Cursor<'_>, what: &str) -> Diagnostic {
     let help = format!("name one {what} that the pattern would match");
     c.error(Code::BadRequest, format!("a request names one {what}, not a pattern"), help)
@@ -144,13 +150,13 @@ pub fn ports(c: &mut Cursor<'_>) -> Result<Ports> {
     Ports::parse(c.word("a port", "3000")?, &c.last_span)
 }
 
-/// A comma list of calls and groups.
+/// Reads a list of calls and groups, and expands the groups.
 pub fn syscall_list(c: &mut Cursor<'_>) -> BTreeSet<Syscall> {
     let named: BTreeSet<_> = c.list(syscall_word).into_iter().collect();
     named.into_iter().flat_map(syscalls::expand).collect()
 }
 
-/// The name of a call or a group.
+/// Reads the name of a call or a group.
 pub fn syscall_word<'a>(c: &mut Cursor<'a>) -> Result<&'a str> {
     let word = c.word("a system call", "ptrace")?;
     let known = Syscall::named(word).is_some() || syscalls::group_names().any(|group| group == word);
@@ -170,7 +176,7 @@ pub fn syscall_word<'a>(c: &mut Cursor<'a>) -> Result<&'a str> {
     })
 }
 
-/// An index, a UUID in quotes, or `all`.
+/// Reads an index, a UUID in quotes, or `all`.
 pub fn gpu(c: &mut Cursor<'_>) -> Result<Gpu> {
     let uuid = |text: &str| {
         let digits = text.to_ascii_lowercase().strip_prefix("gpu-")?.to_owned();

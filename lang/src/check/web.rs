@@ -1,4 +1,7 @@
-//! Checks the rules and requests that the gateway inspects.
+//! Checks the rules and requests that the gateway inspects, except for those of MCP, which `mcp` checks.
+//!
+//! URLs and package names are normalised here, so that the evaluator and the backends see one spelling of
+//! each.
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
@@ -13,9 +16,11 @@ use crate::url::{self, Url};
 use crate::web::{Name, Service, Value, Web, WebRequest};
 use aee_vocabulary::{METHODS, ModelEndpoint, NameFolding, RegistryKind};
 
+/// The most requests that the lists of one phrase may multiply out to.
 pub const MAX_REQUESTS: usize = 10_000;
 
-/// Reads the rest of an action, and returns its service and verbs. `service` is the first whose action starts with the word just read.
+/// Reads the rest of an action, and returns its service and verbs. `service` is the first whose action starts
+/// with the word just read.
 pub fn action(c: &mut Cursor<'_>, service: Service) -> Result<(Service, Vec<&'static str>)> {
     let verbs = match service {
         Service::Http => verbs(c, service, "a method")?,
@@ -59,7 +64,7 @@ fn git_action(c: &mut Cursor<'_>) -> Result<(Service, Vec<&'static str>)> {
     })
 }
 
-/// One rule, or for `git fetch, push` one of each.
+/// Reads a statement's targets and modifiers. Returns one rule, or two for `git fetch, push`.
 pub fn rules<'a>(
     c: &mut Cursor<'a>,
     effect: Effect,
@@ -115,7 +120,7 @@ pub fn rules<'a>(
     Ok((fetch.into_iter().chain([web]).map(|web| Kind::Web(Box::new(web))).collect(), modifiers))
 }
 
-/// A list, and each `except` that follows it.
+/// Reads a list, and each `except` that follows it.
 pub fn with_exceptions<'a, T>(
     c: &mut Cursor<'a>,
     entry: impl Fn(&mut Cursor<'a>) -> Result<T>,
@@ -139,7 +144,7 @@ pub fn too_many_requests(c: &Cursor<'_>) -> Diagnostic {
     c.error(Code::TooLarge, format!("these lists make over {MAX_REQUESTS} requests"), "split the line")
 }
 
-/// One request for each verb, URL and name.
+/// Reads a request phrase, and returns one request for each verb, URL and name.
 pub fn requests<'a>(
     c: &mut Cursor<'a>,
     service: Service,
@@ -181,6 +186,7 @@ pub fn requests<'a>(
 
 type Query = Vec<(Vec<String>, Value)>;
 
+/// Reads the literal URL of a request. For `http`, its query is returned as `query.NAME` attributes.
 pub fn request_url(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)> {
     let raw = c.string("a URL", "\"https://api.example/v1\"")?;
     let (raw, query) = raw.split_once('?').unwrap_or((raw, ""));
@@ -192,6 +198,7 @@ pub fn request_url(c: &mut Cursor<'_>, service: Service) -> Result<(Url, Query)>
     Ok((if service.row().has_base { url.trimmed() } else { url }, query.collect()))
 }
 
+/// Reads a URL pattern, and refuses one whose path servers disagree on.
 pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
     let url = Url::parse(c.string("a URL", "\"https://api.example/v1/**\"")?, &c.last_span)?;
     if url.is_ambiguous() {
@@ -218,13 +225,14 @@ fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
     }
 }
 
-/// Where a registry or its files start.
+/// Reads the URL at which a registry or its downloads start.
 fn base_url(c: &mut Cursor<'_>) -> Result<Url> {
     let mut url = url(c)?.trimmed();
     url.path.pop_if(|last| *last == Segment::AnyDepth);
     Ok(url)
 }
 
+/// Reads a rule's URL, in the form that its service expects.
 pub fn url_pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
     if service.is_registry() {
         return Some(base_url(c)?).filter(Url::is_literal).ok_or_else(|| {
@@ -269,6 +277,7 @@ pub fn url_pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
     })
 }
 
+/// Reads a pattern for a ref, a model, a package or a GraphQL field, as the service requires.
 pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
     let raw = c.string("a name or pattern", "\"refs/heads/agent/**\"")?;
     let bad = |message: &str, help: &str| Err(c.error(Code::BadName, message, help));

@@ -1,4 +1,4 @@
-//! What is wrong between the statements on models, and between those on MCP servers.
+//! Finds the mistakes between statements on models, and between statements on MCP servers.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -12,7 +12,7 @@ use crate::web::{Name, Route, Service};
 const MAX_ROUTES: usize = 256;
 const MAX_SUGGESTIONS: usize = 100;
 
-/// Each route's secret is declared, and no model has two routes.
+/// Checks that each route's secret is declared, and that no model has two different routes.
 pub fn route_errors(policy: &Policy) -> Vec<Diagnostic> {
     let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
     let mut earlier: Vec<(&Rule, &Route, Targets<Name>)> = Vec::new();
@@ -54,7 +54,8 @@ pub fn route_errors(policy: &Policy) -> Vec<Diagnostic> {
     diagnostics
 }
 
-/// Routes and `limit tokens` act only on what a `model` rule names.
+/// Warns of a `route` or a `limit tokens` in a policy with no `allow model`, since they act only on the APIs
+/// that such a rule names.
 pub fn statements_without_a_model(policy: &Policy) -> Vec<Diagnostic> {
     if policy.rules.iter().filter_map(allowed_web_rule).any(|(_, web)| web.service == Service::Model) {
         return Vec::new();
@@ -63,7 +64,7 @@ pub fn statements_without_a_model(policy: &Policy) -> Vec<Diagnostic> {
         .rules
         .iter()
         .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens(_))))
-        // A shared file may set them for whichever policy has a model.
+        // Only the root file is checked, since a shared file may set these for whichever policy has a model.
         .filter(|rule| rule.origin.source == 0);
     let message = "this acts only on the APIs that an `allow model` names, and there is none";
     let help =
@@ -71,7 +72,8 @@ pub fn statements_without_a_model(policy: &Policy) -> Vec<Diagnostic> {
     idle.map(|rule| diagnostic_at(rule, Code::NoEffect, message.to_owned(), help)).collect()
 }
 
-/// A mistyped name would leave open what the deny was meant to close.
+/// Warns of a `deny` on a stdio server whose name looks like a misspelling of an allowed one. It would leave
+/// open what it was meant to close.
 pub fn unknown_servers(policy: &Policy) -> Vec<Diagnostic> {
     let named = |effect| {
         policy.rules.iter().filter(move |rule| rule.effect == effect).flat_map(|rule| match &rule.kind {

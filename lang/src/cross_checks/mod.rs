@@ -1,4 +1,7 @@
-//! What is wrong only between two statements: secrets that clash, and rules that others make pointless.
+//! Finds the mistakes that show only between statements, such as secrets that clash and rules that others
+//! make pointless.
+//!
+//! These checks run on the whole policy, after every `use` has been expanded.
 
 mod agents;
 
@@ -13,7 +16,8 @@ use crate::targets::Targets;
 use crate::url::{self, Url};
 use crate::web::{Name, Secret, Service, Web, WebRequest};
 
-/// Order never matters, so neither of two values for one name can win.
+/// Reports each variable or secret that is given two values. The order of statements never matters, so
+/// neither value can win.
 pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
     let mut values = HashMap::new();
     let mut secrets = HashMap::new();
@@ -50,7 +54,7 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
     diagnostics
 }
 
-/// Call only on a policy with no statement missing.
+/// Runs the checks that a missing statement would mislead. Call it only on a policy that has no errors.
 pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
     [
         secret_binding_errors(policy),
@@ -67,12 +71,13 @@ fn allowed_web_rule(rule: &Rule) -> Option<(&Rule, &Web)> {
     if let (Effect::Allow, Kind::Web(web)) = (rule.effect, &rule.kind) { Some((rule, web)) } else { None }
 }
 
-/// Each `with` names a secret, and no request gets two.
+/// Checks that each `with` names a declared secret, and that no request could get two secrets.
 fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
     let declared: HashSet<_> = policy.secrets().map(|(_, secret)| &secret.name).collect();
     let index =
         UrlIndex::new(policy, |rule| allowed_web_rule(rule).is_some_and(|(_, web)| web.with.is_some()));
-    // By secret, so that many rules with one secret on one URL are never compared.
+    // The rules near each URL are grouped by secret, so that many rules with the same secret on one URL are
+    // never compared with each other.
     let mut neighbours = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
     let mut diagnostics = Vec::new();
     for (rule, web) in policy.rules.iter().filter_map(allowed_web_rule) {
@@ -113,6 +118,7 @@ fn unknown_secret(rule: &Rule, name: &str) -> Diagnostic {
     diagnostic_at(rule, Code::UnknownSecret, format!("there is no secret `{name}`"), &help)
 }
 
+/// Warns of each inspected rule that narrows nothing, because a `connect` or `http` rule allows all of it.
 fn shadowed_rules(policy: &Policy) -> Vec<Diagnostic> {
     let connects = UrlIndex::new(policy, |rule| {
         rule.effect == Effect::Allow && matches!(rule.kind, Kind::Connect { .. })
@@ -142,7 +148,8 @@ fn shadowed_rules(policy: &Policy) -> Vec<Diagnostic> {
     policy.rules.iter().filter_map(allowed_web_rule).filter_map(warn).collect()
 }
 
-/// A `deny` with a wildcard in its path matches only that, and can look as if it covered what is beneath.
+/// Warns of a `deny` whose path has a wildcard, where something beneath it is allowed. Such a rule matches
+/// only that path, but can look as if it covered the subtree.
 fn denies_missing_subtree(policy: &Policy) -> Vec<Diagnostic> {
     let index = UrlIndex::new(policy, |rule| allowed_web_rule(rule).is_some());
     let warn = |rule: &Rule| {
@@ -184,7 +191,7 @@ fn diagnostic_at(rule: &Rule, code: Code, message: String, help: &str) -> Diagno
     Diagnostic::new(code, rule.origin.span.clone(), message, help).in_source(rule.origin.source)
 }
 
-/// The HTTP requests that a rule opens at one of its URLs.
+/// Returns the HTTP requests that a rule opens at one of its URLs.
 fn opened_requests(web: &Web, url: &Url) -> Vec<(&'static str, Url)> {
     let mut spellings = vec![url.clone()];
     if web.service.is_git()
@@ -212,7 +219,7 @@ fn names_method(listed: &str, method: &str) -> bool {
     listed == method || (listed == "ANY" && method != "WEBSOCKET")
 }
 
-/// Whether `other`, at a layer above, allows everything that `web` does at `url`.
+/// Whether `other`, a `connect` or `http` rule, allows everything that `web` does at `url`.
 fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
     other.by.is_empty()
         && match &other.kind {
@@ -230,7 +237,8 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
                 wide.when.is_none()
                     && (web.with.is_none() || web.with == wide.with)
                     && match web.service {
-                        // Any one of its paths takes every model.
+                        // Each of the API's paths serves every model, so one open path is enough to bypass
+                        // the narrowing.
                         Service::Model if web.names.is_some() || web.when.is_some() => {
                             opened_requests(web, url).iter().any(covered)
                         }
@@ -241,7 +249,7 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
         }
 }
 
-/// False only if no request matches both, whatever their conditions.
+/// Returns false only if no request matches both rules, whatever their conditions.
 fn rules_overlap(one: &Web, other: &Web) -> bool {
     let is_excepted = |except: &[Url], url: &Url| except.iter().any(|pattern| pattern.covers(url));
     let urls = |a: &Url, b: &Url| {

@@ -1,4 +1,8 @@
-//! What `connect` rules mean.
+//! Defines what `connect` rules mean.
+//!
+//! A rule on a name does not open every address that the name could resolve to. A local address, or one of
+//! the host's own, also needs a rule on the address. So does a private address, unless the name was allowed
+//! exactly.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -32,6 +36,7 @@ impl<'a> Evaluator<'a> {
         )
     }
 
+    /// Decides a connection to one port of one peer.
     fn decide_port(&self, protocol: Protocol, peer: &Peer, port: u16, by: Option<&str>) -> Decision<'a> {
         let is_name = |host: &Host| matches!(host, Host::Name(_) | Host::Subdomains(_) | Host::Any);
         match *peer {
@@ -53,7 +58,8 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// A `deny` or `except` needs only to mention the peer. An `allow` must also be of a kind that `grants`.
+    /// Decides from the `connect` rules that match. A `deny` or an `except` applies if it mentions the peer
+    /// at all. An `allow` applies only if `grants` also accepts its host pattern.
     fn apply_connect_rules(
         &self,
         protocol: Protocol,
@@ -90,14 +96,17 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// Loopback opens only to a block inside it, and the unspecified address is another way to say loopback.
+/// Whether `host` is a block of a kind that can grant `address`. Only a block inside the loopback range
+/// grants a loopback address. No block grants the unspecified address, which is another way to reach
+/// loopback.
 fn block_can_grant(host: &Host, address: IpAddr) -> bool {
     let address = address.to_canonical();
     let Host::Block(block) = host else { return false };
     !address.is_unspecified() && (!address.is_loopback() || block.network().is_loopback())
 }
 
-/// Loopback, link-local, multicast and the like: no name reaches these by itself.
+/// Whether the address is loopback, link-local, multicast or the like. A rule on a name never grants these by
+/// itself.
 fn is_local(address: IpAddr) -> bool {
     match nat64_target(address) {
         IpAddr::V4(v4) => {
@@ -125,7 +134,7 @@ fn is_carrier_grade_nat(address: Ipv4Addr) -> bool {
     matches!(address.octets(), [100, 64..=127, _, _])
 }
 
-/// The IPv4 address that a NAT64 gateway would dial.
+/// Returns the IPv4 address that a NAT64 gateway would connect to, or else the address in its canonical form.
 fn nat64_target(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(v6) if v6.segments().starts_with(&NAT64_PREFIX) => {

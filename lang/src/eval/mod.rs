@@ -1,8 +1,10 @@
-//! The reference evaluator: what a policy means.
+//! The reference evaluator, which defines what a policy means.
 //!
-//! Written to be read, not to be fast. Every backend is tested against it and
-//! shares no matching code with it. Paths are judged as text; links are the
-//! launcher's business.
+//! It is written to be read, not to be fast. Every backend is tested against it and shares no matching code
+//! with it. Paths are compared as text, and links are left to the shim.
+//!
+//! A request may leave a part out, such as a port or an argument. Whether a rule applies is therefore an
+//! `Option<bool>`, in which `None` means that it depends on the missing part.
 
 mod connect;
 mod web;
@@ -21,25 +23,29 @@ use crate::web::Service;
 /// The number of components in `/dev/NAME`. A grant must match at least this deep to reach a device.
 const DEVICE_DEPTH: usize = 2;
 
+/// The evaluator's answer to a request, with the rules behind it.
 #[derive(Clone, Debug)]
 pub struct Decision<'a> {
     pub effect: Effect,
-    /// The deciding rules. None for a denial by default; a `private` or `cache` where one hides the path.
+    /// The rules that decided. For a denial by default this is empty, or holds the `private` or `cache` that
+    /// hides the path.
     pub rules: Vec<&'a Rule>,
     /// The request leaves a part out, and some values of that part may be allowed. `effect` is then `Deny`.
     pub varies: bool,
 }
 
 impl<'a> Decision<'a> {
-    /// It is allowed once it has been approved. `rules` are then the `ask` rules.
+    /// Whether the request is allowed only once it has been approved. `rules` are then the `ask` rules.
     pub fn asks(&self) -> bool {
         self.effect == Effect::Allow && self.rules.iter().any(|rule| rule.asks && rule.effect == Effect::Deny)
     }
 
+    /// Returns `allow`, `ask` or `deny`.
     pub fn verdict(&self) -> &'static str {
         self.effect.verdict(self.asks())
     }
 
+    /// Decides from the rules that apply. A `deny` beats an `allow`, and with no rule the request is denied.
     fn from_rules(rules: impl IntoIterator<Item = &'a Rule>) -> Self {
         let (denies, allows): (Vec<_>, Vec<_>) =
             rules.into_iter().partition(|rule| rule.effect == Effect::Deny);
@@ -49,7 +55,8 @@ impl<'a> Decision<'a> {
         Self { effect: Effect::Deny, rules: denies, varies: false }
     }
 
-    /// Each rule with whether it applies, or `None` where that depends on a part that was left out.
+    /// Decides from rules that are each paired with whether they apply. `None` means that this depends on a
+    /// part that the request left out.
     fn from_uncertain_rules(rules: Vec<(&'a Rule, Option<bool>)>) -> Self {
         let any = |effect, least| {
             rules
@@ -67,7 +74,8 @@ impl<'a> Decision<'a> {
         Self { effect: Effect::Deny, rules, varies: true }
     }
 
-    /// One answer for several values of a part that was left out.
+    /// Combines the decisions for several values of a part that was left out. If they differ, the result
+    /// varies.
     fn merge(each: impl Iterator<Item = Self>) -> Self {
         let merged = each.reduce(|mut all, next| {
             all.varies |= next.varies || all.effect != next.effect;
@@ -82,14 +90,16 @@ impl<'a> Decision<'a> {
     }
 }
 
+/// Decides requests against one policy.
 pub struct Evaluator<'a> {
     policy: &'a Policy,
     places: Places,
     index: RuleIndex,
-    /// Of the `http` rules, and of the other inspected ones.
+    /// The index of the `http` rules, followed by the index of the other inspected rules.
     urls: [UrlIndex; 2],
+    /// The evaluator of the same policy with each `ask` turned into a `deny`.
     unapproved: Option<Box<Self>>,
-    /// Each file that a `locked` names, once, with its first rule.
+    /// Each distinct file that a `locked` names, with the first rule that names it.
     lockfiles: Vec<(&'a Rule, &'a PathPattern)>,
 }
 
@@ -111,6 +121,7 @@ impl<'a> Evaluator<'a> {
         Self { policy, index: RuleIndex::new(policy, &places), urls, places, unapproved, lockfiles }
     }
 
+    /// Decides a request, including whether it must wait for approval.
     pub fn decide(&self, request: &Request) -> Decision<'a> {
         let decision = self.decide_by(request, None);
         let unapproved = self.unapproved.as_ref().filter(|_| decision.effect == Effect::Allow);
@@ -124,6 +135,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Decides a request that the program `by` makes, and treats each `ask` as an `allow`.
     fn decide_by(&self, request: &Request, by: Option<&str>) -> Decision<'a> {
         match request {
             Request::By(request, program) => self.decide_by(request, Some(program)),
@@ -171,7 +183,7 @@ impl<'a> Evaluator<'a> {
         self.index.find(keys).into_iter().filter_map(move |position| rules.get(position))
     }
 
-    /// The deepest level of `path` at which `pattern` matches.
+    /// Returns the largest number of leading components of `path` that `pattern` matches.
     pub fn depth(&self, pattern: &PathPattern, path: &[String]) -> Option<usize> {
         let from = |start: Vec<String>| {
             Some(start.len() + path::matching_depths(&pattern.segments, path.strip_prefix(&*start)?).pop()?)
@@ -183,7 +195,7 @@ impl<'a> Evaluator<'a> {
         let deepest =
             |patterns: &[PathPattern]| patterns.iter().filter_map(|pattern| self.depth(pattern, path)).max();
         let candidates: Vec<_> = self.candidate_rules(index::path_keys(path)).collect();
-        // A directory of the sandbox's own hides the host's from every grant above it.
+        // A `private` or `cache` directory hides the host's directory from every grant above it.
         let private_directory = candidates.iter().filter_map(|rule| match &rule.kind {
             Kind::Directories { paths, .. } => Some((deepest(paths)?, *rule)),
             _ => None,
@@ -200,6 +212,8 @@ impl<'a> Evaluator<'a> {
         };
         let applies = |rule: &&Rule| {
             let Kind::Files { actions, paths } = &rule.kind else { return false };
+            // `write` and `exec` include `read`. So allowing either allows reading, and denying `read` denies
+            // both.
             let includes =
                 |wide, narrow| wide == narrow || (narrow == FileAction::Read && wide != FileAction::Socket);
             let named = actions.iter().any(|&action| match rule.effect {
@@ -232,7 +246,8 @@ impl<'a> Evaluator<'a> {
         )
     }
 
-    /// Only the host knows which index has which UUID, so a rule on the one may or may not bear on the other.
+    /// Only the host knows which index has which UUID, so a rule that names an index may or may not apply to
+    /// a request that names a UUID, and the reverse.
     fn decide_gpu(&self, asked: &Gpu) -> Decision<'a> {
         let names = |list: &[Gpu]| any_holds(list.iter().map(|gpu| gpu_covers(gpu, asked)));
         let applies = |rule: &Rule| match &rule.kind {
@@ -245,6 +260,7 @@ impl<'a> Evaluator<'a> {
     }
 }
 
+/// Appends the request's components to `path`, which is where its anchor lies, and resolves `..` as text.
 fn absolute_path(mut path: Vec<String>, request: &PathPattern) -> Vec<String> {
     // `repository` alone asks about git's data, not about replacing the directory.
     if request.anchor == Anchor::Repository && request.segments.is_empty() {
@@ -260,7 +276,7 @@ fn absolute_path(mut path: Vec<String>, request: &PathPattern) -> Vec<String> {
     path
 }
 
-/// One port from each stretch of `ports` that `rules` treat alike.
+/// Returns one port from each part of the range `ports` that `rules` treat alike.
 fn representative_ports<'a>(
     ports: Ports,
     rules: impl Iterator<Item = &'a Rule>,
@@ -286,13 +302,15 @@ fn all_hold(each: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
     kleene_fold(each, false)
 }
 
-/// "Any" if `decisive` is true, and "all" if it is false, where `None` is unknown.
+/// Returns `decisive` if any value is `decisive`, else `None` if any is unknown, and else the opposite. This
+/// is a three-valued "or" for true, and a three-valued "and" for false.
 fn kleene_fold(each: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> Option<bool> {
     let each: Vec<_> = each.into_iter().collect();
     if each.contains(&Some(decisive)) { Some(decisive) } else { (!each.contains(&None)).then_some(!decisive) }
 }
 
-/// `None` where the answer depends on an argument that was left out.
+/// Evaluates a system call's condition. Returns `None` if the answer depends on an argument that was left
+/// out.
 fn condition_holds(
     condition: &Condition,
     call: Syscall,
@@ -314,7 +332,8 @@ fn condition_holds(
     }
 }
 
-/// Programs are judged as text: a bare name stands for any absolute path that ends in it.
+/// Whether the rule's `by` list takes in the program that makes the request. Programs are compared as text,
+/// and a bare name matches any absolute path that ends in it.
 fn matches_program(rule: &Rule, by: Option<&str>) -> Option<bool> {
     let ends = |path: &str, name: &str| path.starts_with('/') && path.rsplit('/').next() == Some(name);
     let same = |a: &str, b: &str| a == b || ends(a, b) || ends(b, a);

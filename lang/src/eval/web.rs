@@ -1,7 +1,8 @@
-//! What inspected rules mean.
+//! Defines what inspected rules mean.
 //!
-//! A request is judged by the rules of its own service, by the `http` rules on each
-//! HTTP request that it takes, and by the `connect` rules on its host.
+//! A request is decided by the rules of its own service, by the `http` rules on each HTTP request that it is
+//! made of, and by the `connect` rules on its host. Doubt goes against the request: `url` explains the
+//! difference between matching *surely* and *possibly*.
 
 use aee_vocabulary::ModelEndpoint;
 
@@ -14,7 +15,8 @@ use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
 
-/// An attribute's value: `None` if the request leaves it out, and `Some(None)` if it gives it twice.
+/// Looks up an attribute of a request. It returns `None` if the request leaves the attribute out, and
+/// `Some(None)` if the request gives it twice.
 type AttributeLookup<'a> = dyn Fn(&[String]) -> Option<Option<Value>> + 'a;
 
 impl<'a> Evaluator<'a> {
@@ -23,6 +25,7 @@ impl<'a> Evaluator<'a> {
         let Some(peer) = Peer::from_host(&endpoint.host) else { return Decision::from_rules([]) };
         let connect = self.decide_connect(Protocol::Tcp, &peer, endpoint.ports, by);
         let [http_index, service_index] = &self.urls;
+        // The gateway refuses an ambiguous path, but it sees paths only on a host that some rule inspects.
         if request.url.is_ambiguous() {
             let on_host = Url::whole_host(request.url.secure, endpoint.clone());
             let inspects = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.urls.list.iter().any(|url| url.possibly_matches(&on_host, false)));
@@ -40,7 +43,8 @@ impl<'a> Evaluator<'a> {
             let service_rules =
                 self.rules_near(service_index, &request.url).filter_map(|rule| match &rule.kind {
                     Kind::Web(web) if web.service != request.service => None,
-                    // A push opens with a handshake that names no ref, so what narrows a rule does not count there.
+                    // A push opens with a handshake that names no ref, so a rule's `refs` and `when` do not
+                    // count there.
                     Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
                         let counts =
                             rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
@@ -65,7 +69,7 @@ impl<'a> Evaluator<'a> {
         if request.service == Service::Model {
             return Decision::merge(each.into_iter());
         }
-        // One step that is refused stops the whole.
+        // If one of the HTTP requests is refused, the whole request is.
         let refusals = each.iter().rev().filter(|step| step.effect == Effect::Deny && !step.varies);
         match refusals.min_by_key(|step| step.rules.is_empty()) {
             Some(refused) => refused.clone(),
@@ -73,7 +77,8 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// A request for a model that is allowed, and routed, must also not be denied where it goes.
+    /// Revises `decision` for a model request that is allowed and routed: it must also not be denied at the
+    /// route's destination.
     pub(super) fn apply_routes(
         &self,
         request: &WebRequest,
@@ -132,7 +137,8 @@ impl<'a> Evaluator<'a> {
         index.rules_near(url).into_iter().filter_map(move |position| rules.get(position))
     }
 
-    /// `None` where that depends on a part that was left out.
+    /// Whether an inspected rule applies to the request, sent with `verb` to `url`. Returns `None` if that
+    /// depends on a part that was left out.
     fn rule_applies(
         &self,
         rule: &Rule,
@@ -150,7 +156,8 @@ impl<'a> Evaluator<'a> {
                 known_if_uniform(pattern.possibly_matches(url, true), pattern.possibly_matches(url, false))
             }
         };
-        // A model API is named with or without its version. Some servers serve both paths, so a deny covers both.
+        // A model API is named with or without its version. Some servers serve both paths, so a deny covers
+        // both.
         let is_versioned = |url: &Url| url.path.last().and_then(path::Segment::literal) == Some("v1");
         let mut other = url.clone();
         if web.service == Service::Model && other.path.pop_if(|_| is_versioned(url)).is_none() {
@@ -171,11 +178,12 @@ impl<'a> Evaluator<'a> {
             return narrowed;
         }
         let named = if other == *url { on_url(url) } else { any_holds([url, &other].map(on_url)) };
-        // Only the shim reads a lockfile.
+        // Only the shim reads lockfiles, so here it is unknown whether a `locked` rule applies.
         all_hold([narrowed, named, web.locked.is_empty().then_some(true), matches_program(rule, by)])
     }
 
-    /// Whether the rule's verbs, names and condition take the request in.
+    /// Whether the rule's verbs, names and condition match the request. The URL and the program are not
+    /// compared.
     fn matches_request(
         &self,
         rule: &Rule,
@@ -210,7 +218,8 @@ impl<'a> Evaluator<'a> {
         all_hold(tests)
     }
 
-    /// Whether `test` comes out as `wanted`. With a mistyped attribute it comes out as neither.
+    /// Whether `test` comes out as `wanted`. With an attribute of the wrong type, it comes out as neither
+    /// true nor false.
     fn evaluates_to(&self, test: &Test, wanted: bool, value: &AttributeLookup<'_>) -> Option<bool> {
         let each = |tests: &[Test], decisive| {
             kleene_fold(tests.iter().map(|test| self.evaluates_to(test, wanted, value)), decisive)
@@ -239,7 +248,8 @@ impl<'a> Evaluator<'a> {
         Some(outcome == Some(wanted))
     }
 
-    /// `None` for text that is not a plain path.
+    /// Whether the path `text` lies under `pattern`. A relative path starts at the workspace. Returns `None`
+    /// if the text is not a plain path.
     fn is_under(&self, text: &str, pattern: &PathPattern) -> Option<bool> {
         let first = text.split('/').next().unwrap_or(text);
         if text.is_empty() || text.starts_with('~') || first.contains(':') || text.contains(['\0', '\\']) {
@@ -263,7 +273,7 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-/// The HTTP requests that a request is made of.
+/// Returns the method and URL of each HTTP request that a request is made of.
 pub(crate) fn http_requests(request: &WebRequest) -> Vec<(&'static str, Url)> {
     let url = &request.url;
     let package = request.name.as_ref().and_then(|name| name.0.first()?.literal());
@@ -291,7 +301,8 @@ fn asks_for_ambiguous_resource(verb: &str, name: Option<&Name>) -> bool {
     verb == "resource" && name.is_some_and(Name::is_ambiguous_resource)
 }
 
-/// Where doubt counts, case and a file's host are ignored, and a resource covers what is under it.
+/// Whether `name` matches `pattern`. Unless the match must be sure, case and the host of a `file:` URI are
+/// ignored, and a resource covers what is under it.
 fn name_matches(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
     if surely {
         return url::path_covers(&pattern.0, &name.0);
@@ -314,11 +325,13 @@ fn given_value(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Value
     values.iter().find(|(given, _)| given == path).map(|(_, value)| value.clone())
 }
 
+/// Returns true for what always holds, false for what never does, and `None` for what only sometimes does.
 fn known_if_uniform(always: bool, ever: bool) -> Option<bool> {
     (always || !ever).then_some(always)
 }
 
-/// Doubt goes against the request: a pattern that would let it pass must match surely.
+/// Whether a rule's targets match, where the second argument of `matches` asks for a sure match. Doubt goes
+/// against the request, so a pattern that would let it pass must match surely.
 fn targets_match<T>(
     targets: &Targets<T>,
     allows: bool,
@@ -328,8 +341,9 @@ fn targets_match<T>(
     all_hold([any(&targets.list, allows), any(&targets.except, !allows).map(|excepted| !excepted)])
 }
 
+/// Looks up an attribute of `request`, with the result that [`AttributeLookup`] describes.
 fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Option<Value>> {
-    // Many servers read the query and the body as one.
+    // Many servers merge the query and the body, so a key that is in both counts as given twice.
     let is_given_in = |root: &str| {
         let is_alike = |given: &[String]| matches!((given, path), ([first, a, ..], [_, b, ..]) if first == root && a.eq_ignore_ascii_case(b));
         request.values.iter().any(|(given, _)| is_alike(given))

@@ -1,7 +1,7 @@
 //! The words that a checked policy and a compiled plan have in common, and the table of services.
 //!
-//! Nothing here matches a request against a rule. The reference evaluator and the backends each have their own
-//! matchers, so that tests can compare the two.
+//! Nothing here matches a request against a rule. The reference evaluator and the backends each have their
+//! own matchers, so that tests can compare the two.
 //!
 //! These types are part of `plan.json`, which users store. Their serialised names never change.
 

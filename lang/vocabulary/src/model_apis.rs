@@ -16,19 +16,20 @@ impl ModelApiKind {
 /// What a request to an endpoint has the model do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ModelWork {
-    /// It writes an answer, whose stream reports usage only when it is asked to.
+    /// The model writes an answer, whose stream reports usage only when the request asks for that.
     Chat,
-    /// It writes an answer, whose stream always reports usage.
+    /// The model writes an answer, whose stream always reports usage.
     Generation,
     Embedding,
-    /// It counts tokens, which uses none.
+    /// The server counts a prompt's tokens, which spends none.
     Count,
 }
 
+/// One path of a model API that takes a POST.
 #[derive(Debug, PartialEq, Eq)]
 pub struct ModelEndpoint {
     pub api: ModelApiKind,
-    /// The names that follow the API's URL.
+    /// The path components that follow the API's base URL.
     pub path: &'static [&'static str],
     pub work: ModelWork,
     /// The keys of the body that bound the output. A server ignores those of another API.
@@ -38,7 +39,7 @@ pub struct ModelEndpoint {
 }
 
 impl ModelEndpoint {
-    /// An endpoint comes before any whose path is the end of its own.
+    /// Every known endpoint. Each comes before any other whose path is a suffix of its own.
     pub const ALL: &[Self] = {
         use ModelApiKind::{Anthropic, OpenAi};
         use ModelWork::{Chat, Count, Embedding, Generation};

@@ -1,7 +1,8 @@
 //! The table of package registries.
 //!
-//! A row gives a registry its words in the language, its name in plans and its Cedar action. What its URLs, index
-//! and lockfiles look like is in the crate `aee-registries`, which does not compile until it knows the new row.
+//! A row gives a registry its words in the language, its name in plans and its Cedar action. What its URLs,
+//! index and lockfiles look like is in the crate `aee-registries`, which does not compile until it knows the
+//! new row.
 
 use crate::service_row::ServiceRow;
 
@@ -18,7 +19,7 @@ pub struct RegistryRow {
     pub keeps_files_under_name: bool,
     /// The registry usually serves its downloads from a second host, which a rule must name in `files`.
     pub has_download_host: bool,
-    /// The lockfile that advice names.
+    /// The lockfile that help messages suggest.
     pub usual_lockfile: &'static str,
     /// Each manifest that people mistake for a lockfile, with the lockfile that they mean.
     pub manifests: &'static [(&'static str, &'static str)],

@@ -4,17 +4,18 @@
 
 /// The facts about a service that are the same wherever it is used.
 pub struct ServiceRow {
-    /// Its name in `plan.json`.
+    /// The service's name in `plan.json`.
     pub key: &'static str,
     /// The words that follow `allow`, which are also the name of its Cedar action.
     pub action: &'static str,
     /// The methods or operations that a rule lists between the action and the URLs.
     pub verbs: &'static [&'static str],
-    /// The modifier that narrows a rule by name.
+    /// The modifier that narrows a rule by name, such as `refs` or `packages`.
     pub names: Option<&'static str>,
-    /// What a `when` can test. An attribute that ends in a dot has parts.
+    /// The attributes that a `when` can test. One that ends in a dot takes a name after it, as in
+    /// `query.page`.
     pub attributes: &'static [&'static str],
-    /// A rule's URL is where the service starts, so a final slash says nothing.
+    /// A rule's URL is the base at which the service starts, so a final slash makes no difference.
     pub has_base: bool,
     /// A request with no verb is a handshake, which every rule on that server allows.
     pub opens_without_verb: bool,

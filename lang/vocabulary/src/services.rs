@@ -28,7 +28,7 @@ pub const METHODS: &[&str] = &[
     "REPORT",
 ];
 
-/// What an inspected rule is about.
+/// The protocol that an inspected rule is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Service {
     Http,

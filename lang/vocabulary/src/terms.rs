@@ -1,4 +1,4 @@
-//! The small enums that rules are made of.
+//! The small enums that both a policy's rules and a plan's rules are made of.
 
 use std::fmt;
 
@@ -55,7 +55,8 @@ impl Protocol {
     }
 }
 
-/// A kind of write that `unless` lets through a `deny write`. A request is about a write of none of these kinds.
+/// A kind of write that `unless` lets through a `deny write`. A request in `expect` or `explain` stands for a
+/// write of none of these kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Unless {
@@ -85,11 +86,12 @@ pub enum Anchor {
 #[serde(rename_all = "snake_case")]
 pub enum Host {
     Name(String),
-    /// `*.NAME`.
+    /// `*.NAME`, which is every name under `NAME` at any depth, but not `NAME` itself.
     Subdomains(String),
     /// `*`, which is every name in an `allow`, and every name and address in a `deny` or an `except`.
     Any,
     Localhost,
+    /// A CIDR block. A single address is a block with the longest prefix.
     Block(IpNet),
 }
 
@@ -113,7 +115,7 @@ impl fmt::Display for Host {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gpu {
-    /// The index as NVML and `nvidia-smi` count, which CUDA need not.
+    /// The index as NVML and `nvidia-smi` count. CUDA may number the GPUs differently.
     Index(u8),
     /// `GPU-` and lower-case hexadecimal digits.
     Uuid(String),
