@@ -1,7 +1,7 @@
 //! Parses one statement's tokens with the grammar in `grammar.lalrpop`.
 //!
-//! The grammar takes any run of words and strings, so only a misplaced operator or a malformed condition fails
-//! here. `check` reports every other mistake.
+//! The grammar takes any run of words and strings, so only a misplaced operator or a malformed condition
+//! fails here. `check` reports every other mistake.
 
 use lalrpop_util::ParseError;
 

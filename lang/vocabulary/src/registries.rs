@@ -15,7 +15,8 @@ pub struct RegistryRow {
     /// The characters that a package's name may hold besides ASCII letters and digits.
     pub name_marks: &'static str,
     pub name_folding: NameFolding,
-    /// The path of each of a package's downloads starts with the package's name, right under the registry's URL.
+    /// The path of each of a package's downloads starts with the package's name, right under the registry's
+    /// URL.
     pub keeps_files_under_name: bool,
     /// The registry usually serves its downloads from a second host, which a rule must name in `files`.
     pub has_download_host: bool,

@@ -21,7 +21,8 @@ pub struct ServiceRow {
     pub opens_without_verb: bool,
     /// The service only downloads. The gateway rebuilds its requests, so the sandbox chooses no body.
     pub is_download: bool,
-    /// The protocol fixes the keys at the top of a body, so none of them is a credential or a method override.
+    /// The protocol fixes the keys at the top of a body, so none of them is a credential or a method
+    /// override.
     pub has_fixed_keys: bool,
     /// Under a rule with no `with`, a rebuilt request keeps the sandbox's own credential.
     pub keeps_own_credential: bool,
