@@ -101,7 +101,7 @@ fn lower_ask(asks: &mut Asks, origin: Origin, Rule { kind, by, .. }: &Rule) {
         Kind::Connect { protocol, endpoints } => {
             asks.connect.push(network::connect(origin, Effect::Deny, *protocol, endpoints, by))
         }
-        Kind::Web(web) => asks.inspect.push(web::rule(origin, Effect::Deny, &web.holding(), &[], by)),
+        Kind::Web(web) => asks.inspect.push(web::rule(origin, Effect::Deny, &web.for_approval(), &[], by)),
         Kind::Stdio(servers, web) => asks.stdio.push(web::rule(origin, Effect::Deny, web, servers, &[])),
         _ => {}
     }

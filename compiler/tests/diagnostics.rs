@@ -20,12 +20,12 @@ limit memory 4GiB"#;
 struct FakeFiles;
 
 impl Files for FakeFiles {
-    fn read(&mut self, _: &str, _: &str, path: &str) -> Result<File, String> {
+    fn read(&mut self, _: &str, _: &str, path: &str) -> std::io::Result<File> {
         match path {
             "./team.aee" => Ok(file("team.aee", b"aee 1\nuse \"./policy.aee\"\n")),
             "./plain.aee" => Ok(file("plain.aee", b"aee 1\nallow listen 1\n")),
             "./policy.aee" => Ok(file("policy.aee", b"")),
-            _ => Err("No such file or directory".into()),
+            _ => Err(std::io::Error::other("No such file or directory")),
         }
     }
 }

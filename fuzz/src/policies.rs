@@ -17,8 +17,8 @@ const SYS_SOCKET: u32 = 41;
 struct NoFiles;
 
 impl Files for NoFiles {
-    fn read(&mut self, _: &str, _: &str, _: &str) -> Result<File, String> {
-        Err("there is no such file".to_owned())
+    fn read(&mut self, _: &str, _: &str, _: &str) -> std::io::Result<File> {
+        Err(std::io::ErrorKind::NotFound.into())
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use aee_gateway::fuzzing::Rig;
-use aee_gateway::{Approvals, Authority, Event, Inspection, Judged, Secret, Secrets, Supervisor};
+use aee_gateway::{Approvals, Authority, Event, Inspection, RequestDecision, Secret, Secrets, Supervisor};
 use aee_lang::{Effect, Evaluator, Policy, Source};
 use aee_plan::{Architecture, Caller, Plan};
 
@@ -72,7 +72,7 @@ struct CheckingSupervisor {
 
 impl Supervisor for CheckingSupervisor {
     fn record(&self, event: &Event<'_>) -> bool {
-        if let Event::Request(Judged { request, refusal: None, .. }) = event {
+        if let Event::Request(RequestDecision { request, refusal: None, .. }) = event {
             assert_evaluator_allows(request);
             self.allowed.fetch_add(1, Ordering::Relaxed);
         }
@@ -107,7 +107,7 @@ impl Supervisor for CheckingSupervisor {
         None
     }
 
-    fn way_in(&self, _: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+    fn inbound_socket(&self, _: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
         Err(io::ErrorKind::Unsupported.into())
     }
 }

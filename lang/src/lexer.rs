@@ -115,8 +115,8 @@ impl<'a> StatementBuilder<'a> {
         match next {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
             Some(Token::Word(
-                "allow" | "deny" | "expect" | "use" | "limit" | "private" | "cache" | "set" | "secret"
-                | "route",
+                "allow" | "deny" | "ask" | "expect" | "use" | "limit" | "private" | "cache" | "set"
+                | "secret" | "route",
             )) => false,
             Some(Token::Word(word))
                 if MODIFIERS.contains(&word)

@@ -88,7 +88,7 @@ impl<'a> Blame<'a> {
                 source.map_or("", |source| source.slice(source.line_span(origin.span.start))).trim(),
             )
         };
-        let written = self.policy.written(origin);
+        let written = self.policy.authored_origin(origin);
         let within =
             (written != origin).then(|| format!(" ({}: {})", self.policy.location(origin), text(origin)));
         PolicyLine { rule: self.policy.location(written), text: text(written) + &within.unwrap_or_default() }

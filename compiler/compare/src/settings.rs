@@ -226,7 +226,7 @@ fn kept<'a>(
     }
     let names = |path: &PathPattern| {
         let rest = path.segments.iter().filter_map(|segment| segment.literal().map(str::to_owned));
-        places.of(&path.anchor).concat().into_iter().chain(rest).collect::<Vec<_>>()
+        places.paths_of(&path.anchor).concat().into_iter().chain(rest).collect::<Vec<_>>()
     };
     let known: HashSet<_> = caches(narrow).map(|(_, path)| names(path)).collect();
     let is_known = |path: Vec<String>| {

@@ -122,5 +122,5 @@ fn link_targets(pattern: &PathPattern, host: &HostFilesystem<'_>) -> Vec<PathPat
         let real = Some((host.resolve)(&path)).filter(|real| *real != path)?;
         Some(absolute_pattern(&real, pattern.segments.get(stem.len()..)?))
     };
-    host.places.of(&pattern.anchor).into_iter().filter_map(resolve_from).collect()
+    host.places.paths_of(&pattern.anchor).into_iter().filter_map(resolve_from).collect()
 }

@@ -118,7 +118,7 @@ impl<'a> Difference<'a> {
     fn causes(&self, widening: &Widening<'_>) -> Vec<String> {
         let line = |(rule, NamedPolicy { policy, .. }): (Option<&Rule>, NamedPolicy<'_>)| {
             let rule = rule?;
-            let written = policy.written(&rule.origin);
+            let written = policy.authored_origin(&rule.origin);
             let through = if *written == rule.origin {
                 String::new()
             } else {
@@ -136,8 +136,12 @@ impl<'a> Difference<'a> {
     /// that are left out after it.
     fn shown(&self) -> impl Iterator<Item = (&Widening<'a>, usize)> {
         let origins = |widening: &Widening<'a>| {
-            let narrower = widening.narrower.map(|rule| self.narrower.policy.written(&rule.origin));
-            (widening.kind, widening.wider.map(|rule| self.wider.policy.written(&rule.origin)), narrower)
+            let narrower = widening.narrower.map(|rule| self.narrower.policy.authored_origin(&rule.origin));
+            (
+                widening.kind,
+                widening.wider.map(|rule| self.wider.policy.authored_origin(&rule.origin)),
+                narrower,
+            )
         };
         self.widenings.chunk_by(move |widening, next| origins(widening) == origins(next)).flat_map(|alike| {
             let rest = |position| if position + 1 == MAX_ALIKE { alike.len() - MAX_ALIKE } else { 0 };
@@ -174,7 +178,7 @@ impl<'a> Difference<'a> {
     pub fn diagnostics(&self) -> Vec<Diagnostic> {
         let diagnostic = |(widening, unshown): (&Widening<'_>, usize)| {
             let code = if widening.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
-            let at = widening.wider.map(|rule| self.wider.policy.written(&rule.origin));
+            let at = widening.wider.map(|rule| self.wider.policy.authored_origin(&rule.origin));
             let remedy = match (widening.kind, widening.narrower) {
                 (WideningKind::TooComplex, _) => {
                     "use fewer wildcards in this rule, and in those that overlap it"

@@ -36,15 +36,15 @@ impl Disk {
 }
 
 impl Files for Disk {
-    fn read(&mut self, from_id: &str, from_name: &str, path: &str) -> Result<File, String> {
+    fn read(&mut self, from_id: &str, from_name: &str, path: &str) -> io::Result<File> {
         let beside = |file: &str| Path::new(file).parent().unwrap_or(Path::new("")).join(path);
         let name: PathBuf =
             beside(from_name).components().filter(|part| *part != Component::CurDir).collect();
         let path = beside(from_id);
         if fs::metadata(&path).is_ok_and(|found| !found.is_file()) {
-            return Err("it is not a regular file".to_owned());
+            return Err(io::Error::other("it is not a regular file"));
         }
-        self.file(&path, name.to_string_lossy().into_owned()).map_err(|error| error.to_string())
+        self.file(&path, name.to_string_lossy().into_owned())
     }
 }
 

@@ -115,7 +115,7 @@ pub fn warnings(policy: &Policy, places: &Places) -> Vec<Diagnostic> {
 
 /// Splits a path that starts with `/` or `~` into its components.
 fn path_components(places: &Places, path: &str) -> Vec<String> {
-    let start = if path.starts_with('~') { places.of(&Anchor::Home).concat() } else { Vec::new() };
+    let start = if path.starts_with('~') { places.paths_of(&Anchor::Home).concat() } else { Vec::new() };
     start.into_iter().chain(path.split('/').skip(1).map(str::to_owned)).collect()
 }
 
@@ -209,7 +209,7 @@ impl<'a> BreadthChecker<'a> {
             return None;
         }
         // Most targets share no prefix with any of the paths, which is quicker to test than a match.
-        let mut start = self.places.of(&target.anchor).concat();
+        let mut start = self.places.paths_of(&target.anchor).concat();
         start.extend(target.segments.iter().map_while(Segment::literal).map(str::to_owned));
         let level = |path: &[String]| {
             path.starts_with(&start).then(|| self.level(FileAction::Read, target, paths, path))?

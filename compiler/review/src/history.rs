@@ -111,7 +111,7 @@ fn checkouts_above(policy: &Policy, places: &Places) -> Vec<PathBuf> {
     for rule in &policy.rules {
         let Kind::Files { paths, .. } = &rule.kind else { continue };
         for path in paths.list.iter().filter(|path| path.anchor != Anchor::Repository) {
-            let start = ["/".to_owned()].into_iter().chain(places.of(&path.anchor).concat());
+            let start = ["/".to_owned()].into_iter().chain(places.paths_of(&path.anchor).concat());
             let plain = path.segments.iter().map_while(Segment::literal).map(str::to_owned);
             directories.extend(start.chain(plain).collect::<PathBuf>().ancestors().map(Path::to_owned));
         }

@@ -28,7 +28,7 @@ pub fn matching_paths(policy: &Policy, places: &Places) -> Result<(MatchedPaths,
     let split = |pattern: &'_ PathPattern| {
         let stem: Vec<_> = pattern.segments.iter().map_while(Segment::literal).map(str::to_owned).collect();
         let each = places
-            .of(&pattern.anchor)
+            .paths_of(&pattern.anchor)
             .into_iter()
             .map(|start| Path::new("/").join([start, stem.clone()].concat().join("/")));
         (each.collect::<Vec<_>>(), stem.len())

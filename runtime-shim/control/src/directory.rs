@@ -87,9 +87,16 @@ impl Directory {
 
     /// Runs `work` under the directory's lock, so that no other process claims or frees a name meanwhile.
     pub(crate) fn with_lock<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        self.handle.lock()?;
+        // A lock belongs to an open file, so threads that shared one would not exclude each other.
+        let handle = std::fs::File::from(rustix::fs::openat(
+            &self.handle,
+            ".",
+            rustix::fs::OFlags::CLOEXEC,
+            Mode::empty(),
+        )?);
+        handle.lock()?;
         let result = work();
-        self.handle.unlock().and(result)
+        handle.unlock().and(result)
     }
 
     /// Removes the name's socket if nothing listens on it, and returns whether it did. The lock must be held.

@@ -177,7 +177,8 @@ impl UsedFiles {
             .cloned()
             .chain(unused)
             .chain(outside.filter(|path| !planner.is_in_secret(path)));
-        let hidden = hidden.chain(planner.offers.keys().filter(|path| secrets::is_file(path)).cloned());
+        let hidden =
+            hidden.chain(planner.offers.keys().filter(|path| secrets::is_secret_file(path)).cloned());
         draft.list(
             "deny read",
             hidden.filter(is_shown).map(|path| places.spell(&path)).collect::<BTreeSet<_>>(),
@@ -289,7 +290,7 @@ impl<'a> GrantPlanner<'a> {
         let is_repository_around = |above: &&Path| {
             path.starts_with(above) && !places.home.starts_with(above) && above.join(".git").exists()
         };
-        if let Some(secret) = secret_place.or(Some(path).filter(|path| secrets::is_file(path))) {
+        if let Some(secret) = secret_place.or(Some(path).filter(|path| secrets::is_secret_file(path))) {
             self.offer(secret, lacking, "may hold secrets, so this is for you to decide");
         } else if lacking.contains(Access::SOCKET) && made.is_none() {
             self.offer(path, lacking, "a service of the host's, which acts outside the sandbox");

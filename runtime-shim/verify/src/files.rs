@@ -229,7 +229,7 @@ fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a
 /// Returns the part of `path` before its first wildcard, once for each directory that its anchor stands for.
 fn literal_prefixes(path: &PathPattern, places: &Places) -> Vec<PathBuf> {
     let mut starts = Vec::new();
-    for anchor in places.of(&path.anchor) {
+    for anchor in places.paths_of(&path.anchor) {
         let names = anchor.iter().map(String::as_str).chain(path.segments.iter().map_while(Segment::literal));
         starts.push(["/"].into_iter().chain(names).collect());
     }

@@ -71,7 +71,8 @@ impl Findings {
         };
         let probes: Vec<_> = results.map(finding).collect();
         let mut covered: HashSet<_> = probes.iter().flat_map(|probe| probe.rules.clone()).collect();
-        let authored = policy.rules.iter().filter(|rule| *policy.written(&rule.origin) == rule.origin);
+        let authored =
+            policy.rules.iter().filter(|rule| *policy.authored_origin(&rule.origin) == rule.origin);
         let authored = authored.filter(|rule| !matches!(rule.kind, Kind::SetEnv { .. } | Kind::Secret(_)));
         let lines = authored.map(|rule| UnprobedRule {
             rule: policy.location(&rule.origin),

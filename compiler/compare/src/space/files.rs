@@ -55,7 +55,7 @@ pub fn plain_path(part: RequestPart) -> Formula {
 pub fn anchored<'a>(path: &str, variables: impl Iterator<Item = &'a Anchor>, places: &Places) -> PathPattern {
     let segments = names_in(path);
     let from = |anchor: &Anchor| {
-        let start = places.of(anchor).pop().filter(|start| !start.is_empty())?;
+        let start = places.paths_of(anchor).pop().filter(|start| !start.is_empty())?;
         let rest = segments.strip_prefix(literal(start).as_slice())?;
         (rest.is_empty() || !matches!(anchor, Anchor::Variable(_)))
             .then(|| PathPattern { anchor: anchor.clone(), segments: rest.to_vec() })
@@ -71,7 +71,10 @@ fn literal(names: Vec<String>) -> Vec<Segment> {
 
 /// Returns the pattern from the root, once for each place that its anchor stands for.
 fn absolute(pattern: &PathPattern, places: &Places) -> impl Iterator<Item = Vec<Segment>> {
-    places.of(&pattern.anchor).into_iter().map(|start| [literal(start), pattern.segments.clone()].concat())
+    places
+        .paths_of(&pattern.anchor)
+        .into_iter()
+        .map(|start| [literal(start), pattern.segments.clone()].concat())
 }
 
 /// Returns the formula that the path is, or is under, a match of at least `least` names.

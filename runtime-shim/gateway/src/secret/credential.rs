@@ -138,7 +138,8 @@ impl Credential<'_> {
             *query = query.split('&').map(substitute).collect::<Vec<_>>().join("&");
         }
         if !placed && let Some(value) = self.default_authorization(takes_basic) {
-            headers.append(header::AUTHORIZATION, value);
+            // Any header of that name that is left is empty, and a server might read it in place of ours.
+            headers.insert(header::AUTHORIZATION, value);
         }
     }
 

@@ -98,7 +98,7 @@ impl aee_gateway::Supervisor for GatewayLink {
         self.callers.lock().ok()?.as_mut()?.identify(peer, ends)
     }
 
-    fn way_in(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
+    fn inbound_socket(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
         if let Redirection::Broker(routes) = &self.redirection {
             return routes.way_in(address);
         }

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Once};
 
 use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
-use aee_gateway::{Approvals, Event, Judged, Question};
+use aee_gateway::{Approvals, Event, Question, RequestDecision};
 use aee_history::History;
 use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
@@ -108,10 +108,11 @@ impl Recorder {
                 let decision = decision(format!("listen {port}"), Some(origin), None);
                 self.audit.inbound(&decision, peer, port)
             }
-            Event::Request(Judged { dial, method, url, request, rule, refusal, quiet, secret }) => self
-                .record_inspected(request, rule, refusal, quiet, |decision| {
+            Event::Request(RequestDecision { dial, method, url, request, rule, refusal, quiet, secret }) => {
+                self.record_inspected(request, rule, refusal, quiet, |decision| {
                     self.audit.request(decision, InspectedRequest { dial, method, url, secret })
-                }),
+                })
+            }
             Event::Message { server, request, rule, refusal } => {
                 self.record_inspected(request, rule, refusal, false, |decision| {
                     self.audit.message(decision, server)
