@@ -117,16 +117,20 @@ pause()"#;
 #[test]
 fn a_flood_of_denials_starves_no_work_and_fills_neither_the_terminal_nor_the_log() {
     let script = format!(
-        r#"pause()
+        r#"import select
+pause()
 flood = subprocess.Popen(["curl", "-s", "-XPUT", "http://echo.test:8081/" + "a" * 8000 + "[1-{}]"], stdout=subprocess.DEVNULL)
 datagrams = socket.socket(type=socket.SOCK_DGRAM)
 for port in range(1, 6000):
     datagrams.sendto(b"no", ("203.0.113.10", port))
     if port % 50 == 0:
         socket.gethostbyname("paced.test")
-datagrams.settimeout(60)
-datagrams.sendto(b"passed", ("other.test", 7000))
-print(datagrams.recv(9).decode())
+# A full queue drops datagrams, so this one is sent until it is answered.
+for _ in range(60):
+    datagrams.sendto(b"passed", ("other.test", 7000))
+    if select.select([datagrams], [], [], 1)[0]:
+        break
+print(datagrams.recv(9, socket.MSG_DONTWAIT).decode())
 work()
 flood.wait()
 open(".envrc", "w").close()"#,
