@@ -44,6 +44,11 @@ pub trait Registry: Sync {
         None
     }
 
+    /// Whether the content of the settings page says where downloads are.
+    fn accepts_settings(&self, _settings: &serde_json::Value) -> bool {
+        true
+    }
+
     /// Returns the URL that the settings alone give a download, so that the index need not be asked.
     fn usual_link(&self, _settings: &serde_json::Value, _name: &str, _version: &str) -> Option<String> {
         None

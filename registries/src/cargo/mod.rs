@@ -85,6 +85,10 @@ impl Registry for Cargo {
         Some(IndexPage::under(base, &[CONFIG], "*/*"))
     }
 
+    fn accepts_settings(&self, settings: &Value) -> bool {
+        settings.get("dl").is_some_and(Value::is_string)
+    }
+
     fn usual_link(&self, settings: &Value, name: &str, version: &str) -> Option<String> {
         download_url(settings, name, version, "")
     }

@@ -146,8 +146,9 @@ impl Host {
 
     /// Says how each rule of `plan` is enforced here.
     pub fn enforcement_of_rules<'a>(&self, plan: &'a Plan) -> Vec<EnforcedRule<'a>> {
+        // A rule that the shim derives from a statement, as for a lockfile, has its label but another reason.
         let unenforced: HashMap<_, _> =
-            self.unenforced.iter().map(|rule| (&rule.origin, &rule.reason)).collect();
+            self.unenforced.iter().map(|rule| (&rule.origin.rule, &rule.reason)).collect();
         let asking: HashSet<_> = plan.network.ask.origins().collect();
         let counts_uploads = plan.limit(Resource::Upload).is_some();
         let mut all = Vec::new();
@@ -155,7 +156,7 @@ impl Host {
             let Some(usual) = self.enforcement(&rule, counts_uploads) else { continue };
             let origin = rule.origin().clone();
             let asks = asking.contains(&origin);
-            let enforcement = match unenforced.get(&origin) {
+            let enforcement = match unenforced.get(&origin.rule) {
                 Some(reason) => Enforcement::Unenforced((*reason).clone()),
                 // Only the gateway can make a connection wait.
                 None if asks && usual == Enforcement::Kernel => Enforcement::Gateway,
@@ -339,6 +340,16 @@ mod tests {
         let enforcement_of_rules = host.enforcement_of_rules(&plan);
         assert!(!shortfall(&enforcement_of_rules, true).stops);
         (enforcement_of_rules[0].enforcement.name(), shortfall(&enforcement_of_rules, false).stops)
+    }
+
+    #[test]
+    fn a_lockfile_that_cannot_be_protected_stops_the_launch() {
+        let rule = "allow npm install \"https://packages.example\" locked \"./package-lock.json\"";
+        let mut host = Host { landlock_abi: aee_confine::NEWEST_ABI, ..Host::default() };
+        assert_eq!(enforcement_of(&host, rule), ("gateway", false), "control");
+        let origin = Origin { rule: "policy:2".into(), because: Some("it pins".into()), ..Origin::default() };
+        host.unenforced.push(Unenforced { origin, reason: NO_LISTENER.to_owned() });
+        assert_eq!(enforcement_of(&host, rule), ("unenforced", true));
     }
 
     #[test]

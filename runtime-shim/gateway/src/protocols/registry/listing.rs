@@ -174,9 +174,12 @@ impl Listing {
             return Ok(Arc::default());
         };
         let (_, body) = self.fetch(connection, signature, &page).await?;
-        let settings = serde_json::from_reader(body.take(MAX_SETTINGS_BYTES));
-        settings.map(Arc::new).map_err(|_| {
-            BadReply::new(format!("its {} is not JSON", page.path.last().map_or("", String::as_str)))
+        let settings = serde_json::from_reader(body.take(MAX_SETTINGS_BYTES)).ok();
+        // Settings that are kept must be usable, or one bad reply would stop every later download.
+        let is_usable = |settings: &Value| aee_registries::registry(self.kind).accepts_settings(settings);
+        settings.filter(is_usable).map(Arc::new).ok_or_else(|| {
+            let name = page.path.last().map_or("", String::as_str);
+            BadReply::new(format!("its {name} does not say where the downloads are"))
         })
     }
 
