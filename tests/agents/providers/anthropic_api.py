@@ -1,0 +1,60 @@
+"""Plays Anthropic's Messages API, for Claude Code and for any other client that offers a tool named "bash"."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from exchange import Exchange, next_command
+
+USAGE = {"input_tokens": 15, "cache_read_input_tokens": 25, "cache_creation_input_tokens": 0, "output_tokens": 20}
+
+
+def serve(exchange: Exchange) -> bool:
+    """Answers the request if it is one of Anthropic's, and returns whether it was."""
+    if exchange.host != "api.anthropic.com" or exchange.route != "/v1/messages":
+        return False
+    if not exchange.is_authorised():
+        error = {"type": "authentication_error", "message": "Invalid authentication credentials"}
+        return exchange.reply({"type": "error", "error": error}, 401)
+    request = json.loads(exchange.body)
+    message = answer(request)
+    return exchange.stream(events(message)) if request.get("stream") else exchange.reply(message)
+
+
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    """Returns a message that runs the script's next command, or says "Finished." if there is none or no shell."""
+    shell = next((tool["name"] for tool in request.get("tools", []) if tool.get("name", "").lower() == "bash"), None)
+    contents = [message["content"] for message in request["messages"] if isinstance(message["content"], list)]
+    command = next_command(sum(block["type"] == "tool_result" for content in contents for block in content))
+    block: dict[str, Any] = {"type": "text", "text": "Finished."}
+    if shell and command is not None:
+        arguments = {"command": command, "description": "Run the next command"}
+        block = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": shell, "input": arguments}
+    return {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": request["model"],
+        "content": [block],
+        "stop_reason": "tool_use" if block["type"] == "tool_use" else "end_turn",
+        "stop_sequence": None,
+        "usage": USAGE,
+    }
+
+
+def events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the events that stream a message of one block."""
+    [block] = message["content"]
+    if block["type"] == "tool_use":
+        empty, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+    else:
+        empty, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+    start = message | {"content": [], "stop_reason": None, "usage": USAGE | {"output_tokens": 1}}
+    yield {"type": "message_start", "message": start}
+    yield {"type": "content_block_start", "index": 0, "content_block": empty}
+    yield {"type": "content_block_delta", "index": 0, "delta": delta}
+    yield {"type": "content_block_stop", "index": 0}
+    end = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+    yield {"type": "message_delta", "delta": end, "usage": USAGE}
+    yield {"type": "message_stop"}
