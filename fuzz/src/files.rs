@@ -1,6 +1,6 @@
 //! Fuzzes the parsers of what the shim reads in a workspace: lockfiles and git's files.
 
-use aee_plan::RegistryKind::{Cargo, Npm, Pip};
+use aee_plan::RegistryKind::{self, Npm, Pip};
 use aee_registries::Lock;
 
 use crate::{split_label, with_temporary_file};
@@ -9,9 +9,11 @@ use crate::{split_label, with_temporary_file};
 pub fn lockfile(input: &[u8]) {
     let Some((name, text)) = split_label(input) else { return };
     let kind = match name {
-        "package-lock.json" | "pnpm-lock.yaml" | "yarn.lock" => Npm,
-        "uv.lock" | "requirements.txt" => Pip,
-        "Cargo.lock" => Cargo,
+        "pnpm-lock.yaml" | "yarn.lock" => Npm,
+        "uv.lock" => Pip,
+        _ if let Some(kind) = RegistryKind::ALL.iter().find(|kind| kind.row().usual_lockfile == name) => {
+            *kind
+        }
         _ => return,
     };
     let read = |text: &[u8]| {

@@ -111,6 +111,7 @@ pub struct IndexPage {
 
 /// A package's page, as the registry gave it.
 pub struct FetchedPage<'a> {
+    /// The page's whole path, which starts with that of the registry's URL.
     pub path: &'a [String],
     pub package: &'a str,
     pub is_json: bool,

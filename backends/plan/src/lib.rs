@@ -1,6 +1,6 @@
 //! Defines a compiled policy, and the matchers that decide from it at run time.
 //!
-//! These types are `plan.json`. Users store that file, so a change here needs a new [`FORMAT`] and a way to
+//! These types are `plan.json`. Users store that file, so a new field needs a new [`FORMAT`] and a way to
 //! read the old one.
 
 mod cedar;

@@ -95,7 +95,7 @@ pub fn rules<'a>(
         |c| url_pattern(c, service),
         |c, word| match word {
             "files" => files = c.list(|c| Ok(base_url(c)?.join("**"))),
-            "locked" => locked = c.list(lockfile),
+            "locked" if let Some(kind) = service.registry() => locked = c.list(|c| lockfile(c, kind)),
             _ => names = Some(with_exceptions(c, |c| name(c, service))),
         },
     )?;
@@ -212,9 +212,9 @@ pub fn url(c: &mut Cursor<'_>) -> Result<Url> {
     Ok(url)
 }
 
-fn lockfile(c: &mut Cursor<'_>) -> Result<PathPattern> {
-    let path = target::file(c, "\"./package-lock.json\"")?;
-    let mut manifests = RegistryKind::ALL.iter().flat_map(|kind| kind.row().manifests);
+fn lockfile(c: &mut Cursor<'_>, kind: RegistryKind) -> Result<PathPattern> {
+    let path = target::file(c, &format!("\"./{}\"", kind.row().usual_lockfile))?;
+    let mut manifests = kind.row().manifests.iter();
     match manifests.find(|(manifest, _)| path.segments.last().and_then(Segment::literal) == Some(manifest)) {
         Some((manifest, lockfile)) => Err(c.error_with_fix(
             Code::BadPath,

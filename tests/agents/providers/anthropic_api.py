@@ -5,13 +5,16 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from exchange import Exchange, next_command
+from exchange import Exchange, next_command, rotate
 
+LOGIN_HOSTS = {"platform.claude.com", "console.anthropic.com"}
 USAGE = {"input_tokens": 15, "cache_read_input_tokens": 25, "cache_creation_input_tokens": 0, "output_tokens": 20}
 
 
 def serve(exchange: Exchange) -> bool:
     """Answers the request if it is one of Anthropic's, and returns whether it was."""
+    if exchange.host in LOGIN_HOSTS and exchange.route == "/v1/oauth/token":
+        return refresh(exchange)
     if exchange.host != "api.anthropic.com" or exchange.route != "/v1/messages":
         return False
     if not exchange.is_authorised():
@@ -20,6 +23,18 @@ def serve(exchange: Exchange) -> bool:
     request = json.loads(exchange.body)
     message = answer(request)
     return exchange.stream(events(message)) if request.get("stream") else exchange.reply(message)
+
+
+def refresh(exchange: Exchange) -> bool:
+    """Trades the current refresh token for new tokens, which last eight hours and have the scopes asked for."""
+    request = json.loads(exchange.body)
+    account = rotate(request.get("refresh_token", ""))
+    if account is None:
+        error = {"error": "invalid_grant", "error_description": "Refresh token not found or invalid"}
+        return exchange.reply(error, 400)
+    tokens = {"access_token": account["access"], "refresh_token": account["refresh"]}
+    scope = request.get("scope", "user:inference user:profile")
+    return exchange.reply(tokens | {"token_type": "Bearer", "expires_in": 8 * 60 * 60, "scope": scope})
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
