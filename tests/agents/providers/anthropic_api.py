@@ -1,4 +1,4 @@
-"""Plays Anthropic's Messages API, for Claude Code and for any other client that offers a tool named "bash"."""
+"""Plays Anthropic's Messages API and OAuth refresh, for Claude Code and any client that offers a tool named "bash"."""
 
 import json
 import secrets
@@ -7,12 +7,16 @@ from typing import Any
 
 from exchange import Exchange, next_command, rotate
 
+# Claude Code's first interactive run exits unless both of these answer. It sends them no login.
+GREETINGS = {("api.anthropic.com", "/api/hello"), ("platform.claude.com", "/v1/oauth/hello")}
 LOGIN_HOSTS = {"platform.claude.com", "console.anthropic.com"}
 USAGE = {"input_tokens": 15, "cache_read_input_tokens": 25, "cache_creation_input_tokens": 0, "output_tokens": 20}
 
 
 def serve(exchange: Exchange) -> bool:
     """Answers the request if it is one of Anthropic's, and returns whether it was."""
+    if (exchange.host, exchange.route) in GREETINGS:
+        return exchange.reply({"message": "hello"})
     if exchange.host in LOGIN_HOSTS and exchange.route == "/v1/oauth/token":
         return refresh(exchange)
     if exchange.host != "api.anthropic.com" or exchange.route != "/v1/messages":
@@ -65,7 +69,7 @@ def events(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         empty, delta = block | {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
     else:
         empty, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
-    start = message | {"content": [], "stop_reason": None, "usage": USAGE | {"output_tokens": 1}}
+    start: dict[str, Any] = message | {"content": [], "stop_reason": None, "usage": USAGE | {"output_tokens": 1}}
     yield {"type": "message_start", "message": start}
     yield {"type": "content_block_start", "index": 0, "content_block": empty}
     yield {"type": "content_block_delta", "index": 0, "delta": delta}
