@@ -82,8 +82,8 @@ pub struct RegistryRequest<'a> {
 /// What a request asks a registry for.
 #[derive(Debug, PartialEq)]
 pub struct Wanted {
-    /// The package is named as `package_name` gives it. A request for the registry's own settings has no
-    /// name.
+    /// The package's name, as `package_name` gives it. A request for the registry's own settings, or for a
+    /// page about the whole index, has none.
     pub name: Option<String>,
     pub version: Option<String>,
     pub kind: WantedKind,
@@ -95,7 +95,8 @@ pub enum WantedKind {
     /// The request is for a page of the index, which the gateway asks for in this one spelling.
     Page(IndexPage),
     /// The request is a download. It holds the path that its name and version alone would give it, if there
-    /// is such a path.
+    /// is such a path. A request for that very path may be sent without asking the index, so give `None` if
+    /// a file's name can be split into a package and a version in more than one way.
     File(Option<Vec<String>>),
     /// The request is about a package, but an install does not make it.
     Other,
