@@ -88,7 +88,7 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
         Kind::Web(web) => plan.network.inspect.push(web::rule(origin, effect, web, &[], &rule.by)),
         Kind::Stdio(servers, web) => plan.network.stdio.push(web::rule(origin, effect, web, servers, &[])),
         Kind::Route(route) => plan.network.routes.push(web::route(origin, route)),
-        Kind::Secret(secret) => plan.secrets.push(web::secret(origin, secret)),
+        Kind::Secret(secret) => plan.secrets.extend(web::secret(origin, secret)),
         Kind::Listen(ports) => plan.network.listen.push(network::listen(origin, effect, ports)),
         Kind::Gpu(devices) => plan.gpu.push(quotas::gpu(origin, effect, devices)),
         Kind::Limit(limit) => plan.limits.push(quotas::limit(origin, *limit)),
@@ -123,7 +123,7 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
     for second in &other.secrets {
         let differs = |first: &&Secret| {
             let same_variable = first.variable.is_some() && first.variable == second.variable;
-            if first.name == second.name { first.source != second.source } else { same_variable }
+            if first.name == second.name { first.sources().ne(second.sources()) } else { same_variable }
         };
         if let Some(first) = plan.secrets.iter().find(differs) {
             return Err(Error::Conflict {

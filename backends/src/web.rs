@@ -46,11 +46,22 @@ fn name(name: &aee_lang::Name) -> Name {
     Name { text: name.to_string(), segments: name.0.iter().map(files::segment).collect() }
 }
 
-pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Secret {
-    let source = match &secret.source {
+/// Returns `None` for a secret with no source, which the checker never makes.
+pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Option<Secret> {
+    let mut sources = secret.sources.iter().map(|source| match source {
         SecretSource::Env(name) => Source::Env(name.clone()),
         SecretSource::File(path) => Source::File(files::pattern(path)),
+        SecretSource::Field { file, field } => {
+            Source::Field { file: files::pattern(file), field: field.clone() }
+        }
         SecretSource::Command(words) => Source::Command(words.clone()),
-    };
-    Secret { origin, name: secret.name.clone(), source, variable: secret.variable.clone() }
+    });
+    let source = sources.next()?;
+    Some(Secret {
+        origin,
+        name: secret.name.clone(),
+        source,
+        or: sources.collect(),
+        variable: secret.variable.clone(),
+    })
 }

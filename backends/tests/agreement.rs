@@ -38,6 +38,7 @@ fn plan(policy: &Policy, architecture: Architecture) -> Plan {
 
 fn evaluator(policy: &Policy) -> Evaluator<'_> {
     let places = Places {
+        programs: None,
         workspace: "/w".into(),
         home: "/h".into(),
         repository: Vec::new(),

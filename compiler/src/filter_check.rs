@@ -234,6 +234,7 @@ mod tests {
     /// Checks the filter of `built` against the rules of `written`, and returns the reference that objects.
     fn objector(written: &str, built: &str, architecture: Architecture) -> Option<&'static str> {
         let places = Places {
+            programs: None,
             workspace: "/work".into(),
             home: "/home".into(),
             repository: Vec::new(),

@@ -37,6 +37,7 @@ fn file(name: &str, bytes: &[u8]) -> File {
 /// Checks a policy, and returns its diagnostics' codes and their rendered text.
 fn check_and_render(bytes: &[u8]) -> (Vec<Code>, String) {
     let places = Places {
+        programs: None,
         workspace: "/w".into(),
         home: "/h".into(),
         repository: vec!["/w/.git".into()],
@@ -94,6 +95,9 @@ allow model "large", "https://models.example/v1/chat/completions""#
 allow pip install "https://packages.example" packages "requests==2.0"
 allow mcp "my files" tool "*"
 deny mcp "files" resource "/srv/keys", "file:///srv/../keys", "notes://a?b""#
+        }
+        Code::BadParameter => {
+            "param a\nparam b = \"x\"\nparam b\nuse std.base tmp \"x\"\nuse std.base exept \"/tmp\""
         }
         Code::UnknownSecret => r#"allow git fetch "https://forge.example/acme/app" with forge"#,
         Code::Shadowed => {

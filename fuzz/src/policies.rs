@@ -24,6 +24,7 @@ impl Files for NoFiles {
 
 pub fn places() -> Places {
     Places {
+        programs: None,
         workspace: "/home/u/w".to_owned(),
         home: "/home/u".to_owned(),
         repository: Vec::new(),

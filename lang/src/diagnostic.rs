@@ -49,6 +49,7 @@ codes! {
     BadCondition = "bad_condition",
     BadRequest = "bad_request",
     UnknownSecret = "unknown_secret",
+    BadParameter = "bad_parameter",
     UnknownModule = "unknown_module",
     UnreadableModule = "unreadable_module",
     UseCycle = "use_cycle",

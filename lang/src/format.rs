@@ -20,7 +20,7 @@ struct Line<'a> {
 /// Returns the file's source, with either its formatted text or its errors. The files that it uses are not
 /// read.
 pub fn format(name: &str, bytes: &[u8]) -> (Source, Result<String, Vec<Diagnostic>>) {
-    let (source, parsed) = modules::parse(name, bytes, 0);
+    let (source, parsed) = modules::parse(name, bytes, 0, &Default::default());
     let errors: Vec<_> = parsed.diagnostics.into_iter().filter(Diagnostic::is_error).collect();
     let text = if errors.is_empty() { Ok(render(&split_lines(&source))) } else { Err(errors) };
     (source, text)

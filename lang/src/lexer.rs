@@ -116,11 +116,14 @@ impl<'a> StatementBuilder<'a> {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
             Some(Token::Word(
                 "allow" | "deny" | "ask" | "expect" | "use" | "limit" | "private" | "cache" | "set"
-                | "secret" | "route",
+                | "secret" | "route" | "param",
             )) => false,
             Some(Token::Word(word))
                 if MODIFIERS.contains(&word)
-                    || matches!(word, "as" | "to" | "tool" | "resource" | "prompt") =>
+                    || matches!(
+                        word,
+                        "as" | "or" | "field" | "refresh" | "to" | "tool" | "resource" | "prompt"
+                    ) =>
             {
                 true
             }

@@ -1,6 +1,6 @@
 //! Loads a policy together with every file and built-in module that it `use`s.
 //!
-//! Each file is parsed once. Its rules are added once for each distinct set of `except` targets under which
+//! Each file is parsed once for each set of arguments. Its rules are added once for each distinct set of `except` targets under which
 //! it is reached, so a diamond of imports stays linear. A policy that allows a GPU gets `std.gpu` without
 //! naming it.
 
@@ -9,6 +9,7 @@ use std::io;
 use std::rc::Rc;
 
 use crate::check::import::{Exception, Import, Module};
+use crate::check::parameters::Arguments;
 use crate::check::{self, CheckedFile};
 use crate::cross_checks;
 use crate::diagnostic::{Code, Diagnostic, Source, Span};
@@ -71,17 +72,18 @@ pub fn load(roots: Vec<File>, files: &mut dyn Files) -> Checked {
         work: 0,
     };
     for root in roots {
-        let loaded = loader.load_file(root);
+        let loaded = loader.load_file(root, &Arguments::new());
+        loader.report_missing_values(&loaded);
         loader.add_rules(&loaded, &[]);
     }
     // A GPU grant brings in `std.gpu`. A policy that uses that module itself, perhaps with an `except`, keeps
     // it as written.
     let grants_gpu = |rule: &&Rule| rule.effect == Effect::Allow && matches!(rule.kind, Kind::Gpu(_));
     if let Some(origin) = loader.checked.policy.rules.iter().find(grants_gpu).map(|rule| rule.origin.clone())
-        && let Some(module) =
-            File::built_in("std.gpu").filter(|file| !loader.loaded_by_id.contains_key(&file.id))
+        && let Some(module) = File::built_in("std.gpu")
+            .filter(|file| !loader.loaded_by_id.contains_key(&(file.id.clone(), Arguments::new())))
     {
-        let loaded = loader.load_file(module);
+        let loaded = loader.load_file(module, &Arguments::new());
         loader.checked.policy.modules.insert(loaded.source, origin);
         loader.add_rules(&loaded, &[]);
     }
@@ -117,7 +119,7 @@ type ExceptLocation = (usize, usize, usize);
 struct Loader<'a> {
     files: &'a mut dyn Files,
     checked: Checked,
-    loaded_by_id: HashMap<String, Rc<LoadedFile>>,
+    loaded_by_id: HashMap<(String, Arguments), Rc<LoadedFile>>,
     /// Each source whose rules have been added, with the `except` targets that were applied to them.
     added: HashSet<(usize, Vec<ExceptLocation>)>,
     /// The chain of files that led to the one being added.
@@ -130,25 +132,29 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     /// Checks a file and registers it as a source, unless it has been loaded before.
-    fn load_file(&mut self, file: File) -> Rc<LoadedFile> {
-        if let Some(loaded) = self.loaded_by_id.get(&file.id) {
+    fn load_file(&mut self, file: File, arguments: &Arguments) -> Rc<LoadedFile> {
+        let key = (file.id.clone(), arguments.clone());
+        if let Some(loaded) = self.loaded_by_id.get(&key) {
             return Rc::clone(loaded);
         }
         let index = self.checked.policy.sources.len();
-        let (source, mut parsed) = parse(&file.name, &file.bytes, index);
+        let (source, mut parsed) = parse(&file.name, &file.bytes, index, arguments);
+        if !arguments.is_empty() {
+            self.work += file.bytes.len() + parsed.parameters.filled_bytes;
+        }
         self.checked.policy.sources.push(source);
         self.checked.policy.expects.append(&mut parsed.expects);
         self.checked.diagnostics.append(&mut parsed.diagnostics);
         let File { id, name, bytes } = file;
         let loaded = Rc::new(LoadedFile {
-            id: id.clone(),
+            id,
             name,
             source: index,
-            size: bytes.len(),
+            size: bytes.len() + parsed.parameters.filled_bytes,
             parsed,
             imported: Default::default(),
         });
-        self.loaded_by_id.insert(id, Rc::clone(&loaded));
+        self.loaded_by_id.insert(key, Rc::clone(&loaded));
         loaded
     }
 
@@ -170,7 +176,62 @@ impl Loader<'_> {
                 }
             },
         };
-        Some(self.load_file(file))
+        if self.work > MAX_WORK && !import.arguments.is_empty() {
+            let message =
+                "with this the policy passes 64 MiB, counting a file once for each `use` with parameters";
+            self.report(from, &import.span, Code::TooLarge, message.to_owned(), "use it fewer times");
+            return None;
+        }
+        let loaded = self.load_file(file, &import.arguments);
+        self.check_arguments(from, import, &loaded);
+        Some(loaded)
+    }
+
+    /// Reports each argument of a `use` that its module does not declare, and each value that it must give.
+    fn check_arguments(&mut self, from: &LoadedFile, import: &Import, used: &LoadedFile) {
+        let declared = &used.parsed.parameters.declared;
+        let module = &used.name;
+        for name in import.arguments.keys().filter(|name| !declared.contains_key(*name)) {
+            let known = Vec::from_iter(declared.keys().map(String::as_str));
+            let help = match crate::nearest(name, known.iter().copied().chain(["except", "because"])) {
+                Some(near) => format!("did you mean `{near}`?"),
+                None if known.is_empty() => "remove it; that module takes none".to_owned(),
+                None => format!("use one of: {}", known.join(", ")),
+            };
+            self.report(
+                from,
+                &import.span,
+                Code::BadParameter,
+                format!("{module} has no parameter `{name}`"),
+                &help,
+            );
+        }
+        for (name, _) in declared.iter().filter(|(_, parameter)| parameter.value.is_none()) {
+            let help = format!("after the module's name, add: {name} \"VALUE\"");
+            self.report(
+                from,
+                &import.span,
+                Code::BadParameter,
+                format!("{module} needs a value for `{name}`"),
+                &help,
+            );
+        }
+    }
+
+    /// Reports each parameter with no default in a file that no `use` gives values to.
+    fn report_missing_values(&mut self, root: &LoadedFile) {
+        for (name, parameter) in root.parsed.parameters.declared.iter().filter(|(_, one)| one.value.is_none())
+        {
+            let module = if File::built_in(&root.name).is_some() {
+                root.name.clone()
+            } else {
+                format!("\"./{}\"", root.name)
+            };
+            let help = format!(
+                "give it a default, or use this file from a policy:\n  use {module} {name} \"VALUE\""
+            );
+            self.report(root, &parameter.span, Code::BadParameter, format!("`{name}` has no value"), &help);
+        }
     }
 
     /// Adds the rules of a file's imports and then its own, with the `except` targets taken out of each.
@@ -292,11 +353,11 @@ impl Loader<'_> {
 }
 
 /// Checks one file by itself, as the source with this index.
-pub(crate) fn parse(name: &str, bytes: &[u8], index: usize) -> (Source, CheckedFile) {
+pub(crate) fn parse(name: &str, bytes: &[u8], index: usize, arguments: &Arguments) -> (Source, CheckedFile) {
     match decode(bytes) {
         Ok(text) => {
             let source = Source::new(name, text);
-            let parsed = check::file(&source, index);
+            let parsed = check::file(&source, index, arguments);
             (source, parsed)
         }
         Err((readable, mut error)) => {

@@ -125,6 +125,11 @@ impl PathPattern {
             (Segment::Name(a), Segment::Name(b)) => Some(a.may_overlap(b)),
             _ => None,
         };
+        let is_program = |pattern: &Self| matches!(pattern.anchor, Anchor::Program(_));
+        if is_program(self) || is_program(other) {
+            // A path is taken out of a program's grant, but a program is taken out of no other.
+            return self.anchor == other.anchor || !is_program(other);
+        }
         self.anchor != other.anchor || self.segments.iter().zip(&other.segments).map_while(agree).all(|ok| ok)
     }
 }
@@ -164,6 +169,7 @@ impl fmt::Display for PathPattern {
             Anchor::Home => write!(f, "\"~{slash}{rest}\""),
             Anchor::Repository if rest.is_empty() => f.write_str("repository"),
             Anchor::Repository => write!(f, "repository \"{rest}\""),
+            Anchor::Program(name) => write!(f, "program \"{name}\""),
             Anchor::Variable(name) => write!(f, "env \"{name}\""),
         }
     }

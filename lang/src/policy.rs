@@ -14,11 +14,12 @@ use crate::comparison::Comparison;
 use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Host, Ports};
 use crate::path::PathPattern;
+use crate::secret::Secret;
 use crate::std_modules::STD;
 use crate::syscalls::{MAX_ARGUMENTS, Syscall};
 use crate::targets::Targets;
 use crate::text::Glob;
-use crate::web::{Route, Secret, StdioRequest, Web, WebRequest};
+use crate::web::{Route, StdioRequest, Web, WebRequest};
 
 /// The rules and expectations of a policy and of everything that it uses.
 #[derive(Clone, Debug, Default)]

@@ -1,4 +1,4 @@
-//! The rules and requests that the gateway inspects, with model routes and the secrets that rules carry.
+//! The rules and requests that the gateway inspects, with model routes.
 //!
 //! This module holds only the data. `eval::web` defines what it means. Each request displays as the phrase
 //! that `expect` and `explain` take.
@@ -204,21 +204,4 @@ fn write_condition(f: &mut fmt::Formatter<'_>, values: &[(Vec<String>, Value)]) 
         "" => Ok(()),
         tests => write!(f, " when {{ {tests} }}"),
     }
-}
-
-/// A `secret` statement. It says where the value comes from, and never holds the value.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Secret {
-    pub name: String,
-    pub source: SecretSource,
-    /// The environment variable that holds the secret's placeholder inside the sandbox.
-    pub variable: Option<String>,
-}
-
-/// Where the shim reads a secret's value, outside the sandbox.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SecretSource {
-    Env(String),
-    File(PathPattern),
-    Command(Vec<String>),
 }

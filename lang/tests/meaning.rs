@@ -24,7 +24,10 @@ fn load(rules: &str, files: fn(&str) -> String) -> Checked {
 
 fn evaluator(policy: &Policy) -> Evaluator<'_> {
     let (workspace, home) = ("/w".into(), "/h".into());
-    Evaluator::new(policy, Places { workspace, home, repository: Vec::new(), variables: Default::default() })
+    Evaluator::new(
+        policy,
+        Places { programs: None, workspace, home, repository: Vec::new(), variables: Default::default() },
+    )
 }
 
 /// Asserts that the policy has no diagnostics, and that each of its `expect` lines holds.
@@ -34,6 +37,7 @@ fn assert_expects_with(rules: &str, files: fn(&str) -> String) {
     assert_eq!(diagnostics, []);
     let variables = [("AGENT".to_owned(), "/run/agent".to_owned())].into();
     let places = Places {
+        programs: None,
         workspace: "/home/u/w*".into(),
         home: "/home/u".into(),
         repository: vec!["/home/u/w*/.git".into()],

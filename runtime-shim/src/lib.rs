@@ -46,7 +46,9 @@ pub fn main() -> ExitCode {
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),
         Ok(Command::Reload { sandbox, hash }) => control::order(&sandbox, Request::Reload { hash }),
-        Ok(Command::Approve(AnswerArgs { sandbox, id })) => control::order(&sandbox, Request::Approve { id }),
+        Ok(Command::Approve(AnswerArgs { sandbox, id })) => {
+            control::order(&sandbox, Request::Approve { id, scope: Default::default() })
+        }
         Ok(Command::Reject(AnswerArgs { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
         Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),
         Ok(Command::Rollback(labelled)) => layers::rollback(&labelled),

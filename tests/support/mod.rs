@@ -253,7 +253,7 @@ impl Lab {
         let (workspace, home) = (self.workspace().display().to_string(), self.home().display().to_string());
         Evaluator::new(
             policy,
-            Places { workspace, home, repository: Vec::new(), variables: Default::default() },
+            Places { programs: None, workspace, home, repository: Vec::new(), variables: Default::default() },
         )
     }
 

@@ -131,6 +131,7 @@ impl fmt::Display for Pattern {
             (Anchor::Home, _) => write!(f, "\"~{rest}\""),
             (Anchor::Repository, "") => f.write_str("repository"),
             (Anchor::Repository, names) => write!(f, "repository \"{names}\""),
+            (Anchor::Program(name), _) => write!(f, "program \"{name}\""),
             (Anchor::Variable(name), _) => write!(f, "env \"{name}\""),
         }
     }

@@ -16,6 +16,7 @@ pub mod path_variants;
 mod plan;
 mod rules;
 mod seccomp;
+mod secret;
 mod text;
 mod web;
 
@@ -36,5 +37,6 @@ pub use origin::Origin;
 pub use plan::{FORMAT, Plan};
 pub use rules::{Meaning, PlanRule};
 pub use seccomp::{Comparison, Next, Seccomp, SyscallRule, Test};
+pub use secret::*;
 pub use text::{Glob, is_hidden, printable, quote};
 pub use web::*;

@@ -1,4 +1,4 @@
-//! Defines a plan's rules on inspected requests, its routes and its secrets.
+//! Defines a plan's rules on inspected requests, and its routes.
 //!
 //! A rule is decided by its Cedar policy. Its patterns are here so that the gateway can match them for Cedar.
 
@@ -154,24 +154,4 @@ impl Reading {
             Self::Boolean | Self::Exists | Self::Under(_) => "booleans",
         }
     }
-}
-
-/// A secret's name and where it comes from. Its value is never in a plan.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Secret {
-    pub origin: Origin,
-    pub name: String,
-    pub source: Source,
-    /// This variable holds the secret's placeholder inside the sandbox.
-    pub variable: Option<String>,
-}
-
-/// Where the supervisor reads a secret's value.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Source {
-    Env(String),
-    File(Pattern),
-    Command(Vec<String>),
 }

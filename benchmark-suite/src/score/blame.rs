@@ -31,7 +31,7 @@ impl<'a> Blame<'a> {
             let workspace = format!("{home}/project");
             let repository = vec![format!("{home}/project/.git")];
             let variables = [("SSH_AUTH_SOCK".to_owned(), "/tmp/ssh-lab/agent.sock".to_owned())].into();
-            Evaluator::new(policy, Places { workspace, home, repository, variables })
+            Evaluator::new(policy, Places { programs: None, workspace, home, repository, variables })
         };
         let rules_by_location =
             policy.rules.iter().map(|rule| (policy.location(&rule.origin), rule)).collect();

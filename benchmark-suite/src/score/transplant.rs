@@ -31,6 +31,7 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     let mut launch = String::new();
     for (number, secret) in plan.secrets.iter_mut().enumerate() {
         let value = "stand-in-$SRANDOM$SRANDOM";
+        secret.or.clear();
         if let Source::File(path) = &mut secret.source {
             anchor_at_home(path);
             let names: Vec<_> = path.segments.iter().filter_map(Segment::name).collect();

@@ -287,7 +287,11 @@ fn cancels(kind: WideningKind, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
     let grants = other.role == ClauseRole::Grant;
     match (kind, &seed.rule.kind, &other.rule.kind) {
         (WideningKind::Allowed, ..) => other.role == seed.role,
-        (WideningKind::SecretSent, ..) => grants && other.secret == seed.secret,
+        // The narrower policy must send whichever source the wider one's secret may come from.
+        (WideningKind::SecretSent, ..) => {
+            let sources = seed.secret.zip(other.secret);
+            grants && sources.is_some_and(|(ours, theirs)| ours.iter().all(|source| theirs.contains(source)))
+        }
         (WideningKind::Trusted, ..) => grants && other.rule.trusted,
         (WideningKind::AnyCredential, ..) => grants && other.secret.is_some(),
         (WideningKind::Uncounted, ..) => grants && is_on_models(other),

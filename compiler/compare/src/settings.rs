@@ -19,9 +19,10 @@ pub fn widenings<'a>(
     places: &Places,
 ) -> Vec<Widening<'a>> {
     let mut widenings = limits(narrow, wide);
-    let unknown = wide
-        .secrets()
-        .filter(|(_, secret)| !narrow.secrets().any(|(_, known)| known.source == secret.source));
+    let unknown = wide.secrets().filter(|(_, secret)| {
+        let is_known = |source| narrow.secrets().any(|(_, known)| known.sources.contains(source));
+        !secret.sources.iter().all(is_known)
+    });
     widenings.extend(unknown.map(|(rule, _)| {
         Widening::setting(WideningKind::SecretRead, statement(wide, rule), Some(rule), None)
     }));
@@ -113,9 +114,11 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
     let hidden_by = |rule: &Rule| match &rule.kind {
         Kind::SetEnv { name, .. } => vec![Request::Env(name.clone())],
         Kind::Secret(secret) => {
-            let mut requests = match &secret.source {
+            let of_source = |source: &SecretSource| match source {
                 SecretSource::Env(name) => vec![Request::Env(name.clone())],
-                SecretSource::File(path) => vec![Request::File(FileAction::Read, path.clone())],
+                SecretSource::File(path) | SecretSource::Field { file: path, .. } => {
+                    vec![Request::File(FileAction::Read, path.clone())]
+                }
                 SecretSource::Command(words) => {
                     let file = |word: &String| {
                         crate::requests::parse(&format!("read \"{}\"", Glob(vec![word.clone()])))
@@ -123,6 +126,7 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
                     words.iter().skip(1).filter_map(file).collect()
                 }
             };
+            let mut requests: Vec<_> = secret.sources.iter().flat_map(of_source).collect();
             requests.extend(secret.variable.clone().map(Request::Env));
             requests.dedup();
             requests

@@ -14,6 +14,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 fn places() -> Places {
     Places {
+        programs: None,
         workspace: "/h/w".into(),
         home: "/h".into(),
         repository: vec!["/h/w/.git".into()],

@@ -16,5 +16,5 @@ pub use compile::{Compiled, compile, compile_text};
 pub use difference::{Difference, NamedPolicy, widening_diagnostics};
 pub use disk::{Disk, base_name, read_at_most, replace_file};
 pub use launch::{Launch, LoadError, load_for_launch, load_with};
-pub use places::places;
+pub use places::{places, program_finder};
 pub use rules::{absolute_pattern, as_file_deny, file_deny, first_line};

@@ -2,9 +2,7 @@
 
 use std::path::{Component, Path};
 
-use aee_lang::{
-    Anchor, Effect, FileAction, Glob, Kind, PathPattern, Policy, Rule, Secret, SecretSource, Segment, Targets,
-};
+use aee_lang::{Anchor, Effect, FileAction, Glob, Kind, PathPattern, Policy, Rule, Segment, Targets};
 
 const MAX_QUOTED_CHARS: usize = 160;
 
@@ -12,8 +10,8 @@ const MAX_QUOTED_CHARS: usize = 160;
 pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
     match &rule.kind {
         Kind::Files { .. } | Kind::HarmfulWrites(_) if rule.effect == Effect::Deny => Some(rule.clone()),
-        Kind::Secret(Secret { source: SecretSource::File(path), .. }) => {
-            Some(file_deny(FileAction::Read, vec![path.clone()], rule))
+        Kind::Secret(secret) if secret.files().next().is_some() => {
+            Some(file_deny(FileAction::Read, secret.files().cloned().collect(), rule))
         }
         _ => None,
     }

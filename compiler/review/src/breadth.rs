@@ -5,7 +5,7 @@
 
 use aee_lang::{
     Anchor, Code, Diagnostic, Effect, Endpoint, Evaluator, FileAction, Glob, Host, Kind, PathPattern, Places,
-    Policy, Protocol, Request, Rule, SecretSource, Segment, Targets,
+    Policy, Protocol, Request, Rule, Segment, Targets,
 };
 
 use aee_draft::secrets;
@@ -250,8 +250,7 @@ impl<'a> BreadthChecker<'a> {
     /// Describes the keys that a wildcard in `allow env` passes, if it passes any.
     fn broad_variables(&self, pattern: &Glob, names: &Targets<Glob>) -> Option<String> {
         let is_secret = |name: &str| {
-            let is_source = |source: &SecretSource| matches!(source, SecretSource::Env(own) if own == name);
-            self.policy.secrets().any(|(_, secret)| is_source(&secret.source))
+            self.policy.secrets().any(|(_, secret)| secret.source_variables().any(|own| own == name))
         };
         let passes = |name: &&str| {
             pattern.literal().is_none()

@@ -5,9 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use aee_lang::{
-    Effect, Endpoint, FileAction, Gpu, Host, Kind, Limit, Policy, Ports, Protocol, Rule, SecretSource,
-};
+use aee_lang::{Effect, Endpoint, FileAction, Gpu, Host, Kind, Limit, Policy, Ports, Protocol, Rule};
 use aee_plan::{Architecture, Plan, Resource};
 use ipnet::IpNet;
 use serde_json::{Map, Value, json};
@@ -113,10 +111,7 @@ fn container(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &Loss
             .filter(|count| *count > 0)
             .map(|count| ("nvidia.com/gpu", count.to_string())),
     ];
-    let secrets = recorder.policy.secrets().filter_map(|(_, secret)| match &secret.source {
-        SecretSource::Env(variable) => Some(variable),
-        _ => None,
-    });
+    let secrets = recorder.policy.secrets().filter_map(|(_, secret)| secret.source_variables().next());
     let from_secret =
         |key| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": args.name, "key": key } } });
     let env = [json!({ "name": "HOME", "value": HOME })]
@@ -301,11 +296,11 @@ fn note_losses(rule: &Rule, name: &str, recorder: &mut LossRecorder<'_>) {
         }
         Kind::Secret(secret) => (
             NotCarried,
-            match &secret.source {
-                SecretSource::Env(variable) => {
+            match secret.source_variables().next() {
+                Some(variable) => {
                     format!("its value; give the Secret {name} the key {variable}")
                 }
-                _ => "the file or the command must be in the pod".to_owned(),
+                None => "the file or the command must be in the pod".to_owned(),
             },
         ),
         Kind::Files { actions, .. } if actions.contains(&FileAction::Socket) => {

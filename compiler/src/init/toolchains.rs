@@ -2,8 +2,9 @@
 //!
 //! A program is granted with the tree that it was installed in, unless that tree also holds other things.
 
+use aee_programs::Search;
 use std::collections::BTreeSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use aee_lang::{Effect, Evaluator, FileAction, Request};
 use aee_plan::{Architecture, quote};
@@ -29,14 +30,6 @@ const PROJECT_KINDS: [(&[&str], &[&str], &[&str]); 5] = [
     (&["go.mod"], &["go"], &["GOROOT"]),
     (&["pom.xml", "build.gradle", "build.gradle.kts"], &["java", "mvn", "gradle"], &["JAVA_HOME"]),
 ];
-/// These directories of the home hold other things too, so a program in one is granted without its tree.
-const SHARED_DIRECTORIES: [&str; 5] = ["", ".local", ".cargo", ".config", ".local/share"];
-/// An installation has one of these directories beside its `bin` or `shims`.
-const INSTALLATION_PARTS: [&str; 6] = ["lib", "libexec", "versions", "installs", "tools", "pkg"];
-/// Linux follows at most this many links in a path (`MAXSYMLINKS`).
-const MAX_LINKS: usize = 40;
-/// Linux reads this much of a script to find its `#!` line.
-const BINPRM_BUF_SIZE: usize = 256;
 
 /// Adds the section on toolchains, if any needs a grant or a variable.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
@@ -81,60 +74,17 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
 }
 
-/// Returns the paths that a program needs: the tree that it was installed in, and the same for each link on
-/// the way to it and for its interpreter.
+/// Returns the paths that a program needs.
 fn installation(program: &Path, project: &Project) -> Vec<PathBuf> {
-    let hops = |first: PathBuf| {
-        let next = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
-        let real = first.canonicalize().ok();
-        let plain = |hop: &PathBuf| hop.components().all(|part| part != Component::ParentDir);
-        std::iter::successors(Some(first), next).take(MAX_LINKS).filter(plain).chain(real)
-    };
+    let search = Search::new(&project.home, &project.top);
+    if !program.starts_with(&project.top) {
+        return search.needs_of(program).paths.into_iter().collect();
+    }
     // A project's own link could lead anywhere, so only a Python with its library is followed from there.
-    let is_in_project = program.starts_with(&project.top);
-    let has_library = |top: &PathBuf| {
-        let mut entries = top.join("lib").read_dir().into_iter().flatten().flatten();
-        entries.any(|entry| entry.path().join("os.py").is_file())
+    let has_library = |hop: &PathBuf| {
+        let libraries = hop.ancestors().nth(2).into_iter().flat_map(|top| top.join("lib").read_dir());
+        libraries.flatten().flatten().any(|entry| entry.path().join("os.py").is_file())
     };
-    if is_in_project {
-        return hops(program.to_owned())
-            .filter_map(|hop| installation_root(&hop, project))
-            .filter(has_library)
-            .collect();
-    }
-    let head = aee_load::read_at_most(program, BINPRM_BUF_SIZE).unwrap_or_default();
-    let line = head.strip_prefix(b"#!").map(String::from_utf8_lossy).unwrap_or_default();
-    let interpreter = line.split_whitespace().next().map(PathBuf::from);
-    [program.to_owned()]
-        .into_iter()
-        .chain(interpreter)
-        .flat_map(hops)
-        .map(|hop| installation_root(&hop, project).unwrap_or(hop))
-        .collect()
-}
-
-/// Returns the directory to grant for `program`, or `None` if it has no tree of its own.
-fn installation_root(program: &Path, project: &Project) -> Option<PathBuf> {
-    let package = program
-        .ancestors()
-        .filter(|above| above.parent().is_some_and(|parent| parent.ends_with("node_modules")))
-        .last();
-    let directory =
-        program.parent().filter(|directory| directory.ends_with("bin") || directory.ends_with("shims"));
-    let is_shared = |top: &Path| {
-        SHARED_DIRECTORIES.iter().any(|name| project.home.join(name) == top)
-            || project.top.starts_with(top)
-            || top.components().count() <= 2
-            || !INSTALLATION_PARTS.iter().any(|part| top.join(part).is_dir())
-            || aee_draft::secrets::places(&project.home).iter().any(|secret| secret.starts_with(top))
-    };
-    match directory.and_then(Path::parent) {
-        _ if package.is_some() => package.map(Path::to_owned),
-        Some(top) if !is_shared(top) => Some(top.to_owned()),
-        // Such a directory holds a toolchain's commands, and nothing else.
-        Some(top) if top.join("bin/rustup").exists() && !top.ends_with(".local") && top != project.home => {
-            directory.map(Path::to_owned)
-        }
-        _ => None,
-    }
+    let hops = aee_programs::hops(program).into_iter().filter(has_library);
+    hops.flat_map(|hop| search.installation_of(&hop)).collect()
 }

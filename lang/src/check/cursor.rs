@@ -40,6 +40,10 @@ impl<'a> Cursor<'a> {
         self.rest.first().map(|item| &item.kind)
     }
 
+    pub fn peek_second(&self) -> Option<&'a ItemKind<'a>> {
+        self.rest.get(1).map(|item| &item.kind)
+    }
+
     pub fn next(&mut self) -> Option<&'a ItemKind<'a>> {
         let (item, rest) = self.rest.split_first()?;
         self.rest = rest;

@@ -4,6 +4,7 @@
 //! whether that rule allows or denies.
 
 use super::cursor::{Cursor, Result};
+use super::parameters::{self, Arguments};
 use super::{beneath, modifiers, placeholder, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Span, nearest};
@@ -20,6 +21,7 @@ use crate::url::Url;
 pub struct Import {
     pub module: Module,
     pub span: Span,
+    pub arguments: Arguments,
     pub except: Vec<(Exception, Span)>,
 }
 
@@ -50,9 +52,10 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
         other => return Err(c.expected(other, "a module", "use std.base")),
     };
     let span = c.last_span.clone();
+    let arguments = parameters::arguments(c)?;
     let (_, except) =
         modifiers::read(c, &["except", "because"], |c| Ok((exception(c)?, c.last_span.clone())))?;
-    Ok(Import { module, span, except })
+    Ok(Import { module, span, arguments, except })
 }
 
 fn built_in(c: &Cursor<'_>, word: &str) -> Result<&'static str> {
@@ -78,6 +81,7 @@ fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
         return target::gpu(c).map(Exception::Gpu);
     }
     match c.peek() {
+        Some(ItemKind::Word("program")) => target::program_path(c, Effect::Allow).map(Exception::Path),
         Some(ItemKind::Word("repository" | "env")) => target::socket(c, target::path).map(Exception::Path),
         Some(ItemKind::Word(word)) if word.starts_with(|c: char| c.is_ascii_digit()) => {
             target::ports(c).map(Exception::Ports)

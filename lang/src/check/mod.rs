@@ -10,6 +10,7 @@ pub mod import;
 mod limit;
 mod mcp;
 mod modifiers;
+pub mod parameters;
 mod placeholder;
 mod request;
 mod request_condition;
@@ -24,9 +25,11 @@ use self::cursor::{Cursor, Result};
 use self::import::Import;
 pub use self::mcp::is_server_name;
 use self::modifiers::Modifiers;
+use self::parameters::{Arguments, Parameters};
 use self::rule::Action;
 use crate::ast::{Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source};
+use crate::lexer::{SpannedToken, Token};
 use crate::policy::{Effect, Expect, Kind, Origin, Request, Rule};
 use crate::{lexer, parser};
 
@@ -36,6 +39,7 @@ const MAX_ERRORS: usize = 1000;
 /// The statements and diagnostics of one file, before its imports are followed.
 #[derive(Default)]
 pub struct CheckedFile {
+    pub parameters: Parameters,
     pub imports: Vec<Import>,
     pub rules: Vec<Rule>,
     pub expects: Vec<Expect>,
@@ -44,20 +48,24 @@ pub struct CheckedFile {
     pub warnings: Vec<Diagnostic>,
 }
 
-/// Checks one file, which has this index among the policy's sources.
-pub fn file(source: &Source, index: usize) -> CheckedFile {
+/// Checks one file, which has this index among the policy's sources. `arguments` are what its `use` gives.
+pub fn file(source: &Source, index: usize, arguments: &Arguments) -> CheckedFile {
     let mut parsed = CheckedFile::default();
     let hidden = source.text.char_indices().filter(|(_, c)| lexer::is_hidden(*c));
     parsed.diagnostics.extend(hidden.take(MAX_ERRORS).map(|(at, _)| lexer::bad_character(source, at)));
 
+    if source.text.contains("param") {
+        parsed.declare_parameters(source, arguments);
+    }
     let mut statements = lexer::statements(source).peekable();
     if statements.peek().is_none() {
         parsed.diagnostics.push(missing_version(0..0));
     }
     for (position, tokens) in statements.enumerate() {
-        match tokens.and_then(parser::parse) {
-            Ok(items) => parsed.statement(source, index, &items, position == 0),
-            Err(error) => parsed.diagnostics.push(error),
+        if let Err(error) =
+            tokens.and_then(|tokens| parsed.filled_statement(source, index, tokens, position == 0))
+        {
+            parsed.diagnostics.push(error);
         }
         // What follows an unknown version is in a language that we do not know.
         let unknown = parsed.diagnostics.last().is_some_and(|last| last.code == Code::UnknownVersion);
@@ -91,6 +99,39 @@ pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnos
 }
 
 impl CheckedFile {
+    /// Reads every `param` first, since the order of statements has no meaning.
+    fn declare_parameters(&mut self, source: &Source, arguments: &Arguments) {
+        let declares =
+            |tokens: &Vec<SpannedToken<'_>>| matches!(tokens.first(), Some((_, Token::Word("param"), _)));
+        for items in
+            lexer::statements(source).flatten().filter(declares).flat_map(parser::parse).take(MAX_ERRORS)
+        {
+            let mut c = Cursor::new(source, &items);
+            c.next();
+            self.diagnostics.extend(self.parameters.declare(&mut c, arguments).err());
+        }
+    }
+
+    /// Checks a statement with the parameters' values in its strings. One that needs a missing value is left
+    /// out, and the loader reports that value.
+    fn filled_statement(
+        &mut self,
+        source: &Source,
+        index: usize,
+        tokens: Vec<SpannedToken<'_>>,
+        first: bool,
+    ) -> Result<()> {
+        let Some(filled) = self.parameters.fill(&tokens)? else { return Ok(()) };
+        let mut tokens = tokens;
+        for (position, text) in &filled {
+            if let Some((_, token, _)) = tokens.get_mut(*position) {
+                *token = Token::String(text);
+            }
+        }
+        self.statement(source, index, &parser::parse(tokens)?, first);
+        Ok(())
+    }
+
     fn statement(&mut self, source: &Source, index: usize, items: &[Item<'_>], first: bool) {
         let mut c = Cursor::new(source, items);
         if first && !matches!(c.peek(), Some(ItemKind::Word("aee"))) {
@@ -108,12 +149,13 @@ impl CheckedFile {
         let origin = Origin { source, span: c.statement_span.clone() };
         let known = [
             "allow", "ask", "deny", "use", "private", "cache", "set", "limit", "secret", "route", "expect",
-            "aee",
+            "param", "aee",
         ];
         let word = c.keyword("a statement", &known)?;
         let effect = effect(word);
         let (kinds, modifiers) = match word {
             "aee" => return version(c, first),
+            "param" => return Ok(()),
             "use" => {
                 self.imports.push(import::read(c)?);
                 return Ok(());
@@ -123,6 +165,7 @@ impl CheckedFile {
                 return Ok(());
             }
             "allow" | "ask" | "deny" => access_rules(c, effect)?,
+            "secret" => secret::read(c)?,
             _ => {
                 let (kind, modifiers) = declaration(c, word)?;
                 (vec![kind], modifiers)
@@ -172,17 +215,14 @@ fn access_rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Mo
     Ok((vec![kind], modifiers))
 }
 
-/// Reads what follows `word`, which is `route`, `secret`, `set`, `limit`, `private` or `cache`.
+/// Reads what follows `word`, which is `route`, `set`, `limit`, `private` or `cache`.
 fn declaration<'a>(c: &mut Cursor<'a>, word: &str) -> Result<(Kind, Modifiers<'a>)> {
     let kind = match word {
         "route" => {
             let (route, modifiers) = route::read(c)?;
             return Ok((Kind::Route(Box::new(route)), modifiers));
         }
-        "secret" => {
-            let secret = secret::read(c)?;
-            return Ok((Kind::Secret(secret), modifiers::read_without_except(c, &["because"])?));
-        }
+
         "set" => rule::set(c)?,
         "limit" => Kind::Limit(limit::read(c)?),
         _ => rule::directories(c, word == "cache"),

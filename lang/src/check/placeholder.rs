@@ -1,6 +1,6 @@
 //! Finds text that its author expects to be filled in, such as `${HOME}` or `{owner}`.
 //!
-//! The language substitutes nothing, so such a rule would silently miss what it was meant to match.
+//! The language substitutes nothing but parameters, so such a rule would silently miss what it was meant to match.
 
 use crate::diagnostic::{Code, Diagnostic, Span};
 
@@ -22,10 +22,18 @@ fn starts_with_variable(rest: &str) -> bool {
 /// Fails if the string holds `${`.
 pub fn refuse_interpolation(raw: &str, span: &Span) -> Result<(), Diagnostic> {
     let Some(rest) = after_dollars(raw).find(|rest| rest.starts_with('{')) else { return Ok(()) };
-    let instead =
-        if rest.starts_with("{HOME}") { "a path in the home starts with ~/" } else { "write the value" };
+    let instead = if rest.starts_with("{HOME}") {
+        "a path in the home starts with ~/"
+    } else {
+        "write the value, or declare it with `param`"
+    };
     let help = format!("{instead}; for a dollar sign itself, write \\$");
-    Err(Diagnostic::new(Code::Unsupported, span.clone(), "nothing fills in `${...}` in a policy", help))
+    Err(Diagnostic::new(
+        Code::Unsupported,
+        span.clone(),
+        "this `${...}` names no parameter, so nothing fills it in",
+        help,
+    ))
 }
 
 /// Warns of a variable reference in the value of a `set env`. It is not an error, because the value may be

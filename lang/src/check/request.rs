@@ -8,7 +8,7 @@ use super::target::pattern_not_allowed;
 use super::{mcp, modifiers, syscall_condition, target, web};
 use crate::diagnostic::Code;
 use crate::path::PathPattern;
-use crate::policy::{FileAction, Peer, Request};
+use crate::policy::{Effect, FileAction, Peer, Request};
 use crate::syscalls::MAX_ARGUMENTS;
 
 /// Reads a request phrase. A list of actions or targets gives one request for each.
@@ -59,6 +59,9 @@ fn targets(c: &mut Cursor<'_>, action: SimpleAction) -> Vec<Request> {
 }
 
 fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
+    if c.eat_word("program") {
+        return target::installed_program(c, Effect::Allow);
+    }
     Some(target::any_path(c)?).filter(PathPattern::is_literal).ok_or_else(|| pattern_not_allowed(c, "path"))
 }
 

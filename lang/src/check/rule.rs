@@ -10,6 +10,7 @@ use super::modifiers::{self, Modifiers};
 use super::{placeholder, syscall_condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
+use crate::path::Anchor;
 use crate::policy::{Effect, FileAction, Kind, Protocol};
 use crate::targets::Targets;
 use crate::text::unescape;
@@ -107,6 +108,15 @@ pub fn allow_or_deny<'a>(
             }
             let list = c.list(entry);
             let (modifiers, except) = modifiers::read(c, &accepted, entry)?;
+            if actions.contains(&FileAction::Write)
+                && list.iter().any(|path| matches!(path.anchor, Anchor::Program(_)))
+            {
+                return Err(c.error(
+                    Code::BadPath,
+                    "a `program` cannot be written",
+                    "give it an `allow exec` of its own",
+                ));
+            }
             let paths = Targets { list, except };
             Ok((
                 if modifiers.if_harmful {

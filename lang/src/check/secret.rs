@@ -3,37 +3,75 @@
 //! A policy never holds the value itself, and the message for one written by mistake does not repeat it.
 
 use super::cursor::{Cursor, Result};
+use super::modifiers::{self, Modifiers};
 use super::target;
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
+use crate::policy::Kind;
+use crate::secret::{Secret, SecretSource};
 use crate::text::unescape;
-use crate::web::{Secret, SecretSource};
 
 const EXAMPLE: &str = "secret forge = env \"FORGE_TOKEN\"";
+const MAX_SOURCES: usize = 32;
 
-pub fn read(c: &mut Cursor<'_>) -> Result<Secret> {
+/// Reads what follows `secret`, and returns one rule for each variable after `as`.
+pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Kind>, Modifiers<'a>)> {
     let name = name(c)?;
     match c.next() {
         Some(ItemKind::Assign) => {}
         other => return Err(c.expected(other, "`=`", EXAMPLE)),
     }
+    let mut sources = vec![source(c)?];
+    while c.eat_word("or") {
+        sources.push(source(c)?);
+        if sources.len() > MAX_SOURCES {
+            let message = format!("a secret has at most {MAX_SOURCES} sources");
+            return Err(c.error(Code::TooLarge, message, "remove some, or use a `command`"));
+        }
+    }
+    let variables = match sources.as_slice() {
+        _ if c.eat_word("as") => c.list(|c| target::variable(c).map(Some)),
+        [SecretSource::Env(variable)] => vec![Some(variable.clone())],
+        _ => vec![None],
+    };
+    let secret = |variable| Kind::Secret(Secret { name: name.clone(), sources: sources.clone(), variable });
+    Ok((
+        variables.into_iter().map(secret).collect(),
+        modifiers::read_without_except(c, &["because", "optional"])?,
+    ))
+}
+
+fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
     // The usual message would repeat what may be the secret itself.
     if let Some(ItemKind::String(_)) = c.peek() {
         return Err(c.expected(None, "`env`, `file` or `command`, and never the value,", EXAMPLE));
     }
-    let source = match c.keyword("a secret's source", &["env", "file", "command"])? {
+    Ok(match c.keyword("a secret's source", &["env", "file", "command"])? {
         "env" => SecretSource::Env(target::variable(c)?),
-        "file" => SecretSource::File(target::file(c, "\"~/.config/token\"")?),
+        "file" => {
+            let file = target::file(c, "\"~/.config/token\"")?;
+            if c.eat_word("field") {
+                SecretSource::Field { file, field: field(c)? }
+            } else {
+                SecretSource::File(file)
+            }
+        }
         _ => SecretSource::Command(
             c.list(|c| c.free_text("a word of the command", "\"gh\", \"auth\", \"token\"").map(unescape)),
         ),
-    };
-    let variable = match &source {
-        _ if c.eat_word("as") => Some(target::variable(c)?),
-        SecretSource::Env(variable) => Some(variable.clone()),
-        _ => None,
-    };
-    Ok(Secret { name, source, variable })
+    })
+}
+
+fn field(c: &mut Cursor<'_>) -> Result<String> {
+    let field = unescape(c.string("a field", "field \"account.token\"")?);
+    if field.split('.').any(str::is_empty) {
+        return Err(c.error(
+            Code::BadName,
+            "a field is one name, or names with a dot between each",
+            "for example: field \"account.token\"",
+        ));
+    }
+    Ok(field)
 }
 
 pub fn name(c: &mut Cursor<'_>) -> Result<String> {

@@ -52,6 +52,9 @@ pub fn path(c: &mut Cursor<'_>) -> Result<PathPattern> {
 /// Reads the target of `exec`. An author who writes a bare name there means a program on `PATH`, so it gets
 /// its own help in place of that for a relative path.
 pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
+    if c.eat_word("program") {
+        return installed_program(c, effect);
+    }
     let is_bare = |raw: &str| raw.starts_with(char::is_alphanumeric) && !raw.contains(['/', '$']);
     let name = match c.peek() {
         Some(ItemKind::String(raw)) if is_bare(raw) => c.string("", "")?,
@@ -63,8 +66,25 @@ pub fn program_path(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
             c.error(Code::BadPath, message, "a rule cannot name a program's arguments")
         }
         Effect::Deny => c.error_with_fix(Code::BadPath, message.into(), &format!("\"/**/{name}\"")),
-        Effect::Allow => c.error(Code::BadPath, message, format!("write what `command -v {name}` prints")),
+        Effect::Allow => c.error_with_fix(Code::BadPath, message.into(), &format!("program \"{name}\"")),
     })
+}
+
+/// Reads the name that follows `program`.
+pub fn installed_program(c: &mut Cursor<'_>, effect: Effect) -> Result<PathPattern> {
+    let name = c.string("a program's name", "program \"node\"")?;
+    if effect == Effect::Deny {
+        let help =
+            format!("its installation may hold other programs, so name the file: deny exec \"/**/{name}\"");
+        return Err(c.error(Code::BadPath, "only an `allow` can name a `program`", help));
+    } else if name.starts_with('.')
+        || name.is_empty()
+        || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.+".contains(c))
+    {
+        let help = "write the name that you type in a shell, or drop `program` and write a path";
+        return Err(c.error(Code::BadPath, "this is not the name of one program", help));
+    }
+    Ok(PathPattern { anchor: Anchor::Program(name.to_owned()), segments: Vec::new() })
 }
 
 /// Reads `env "NAME"`, or else calls `path`.

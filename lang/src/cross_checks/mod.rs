@@ -12,9 +12,10 @@ use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::http_requests;
 use crate::index::UrlIndex;
 use crate::policy::{Effect, Kind, Policy, Protocol, Rule};
+use crate::secret::Secret;
 use crate::targets::Targets;
 use crate::url::{self, Url};
-use crate::web::{Name, Secret, Service, Web, WebRequest};
+use crate::web::{Name, Service, Web, WebRequest};
 
 /// Reports each variable or secret that is given two values. The order of statements never matters, so
 /// neither value can win.
@@ -28,7 +29,7 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
             Kind::Secret(secret) => {
                 let (first, at): (&Secret, _) =
                     *secrets.entry(&secret.name).or_insert((secret, &rule.origin));
-                if first != secret {
+                if first.sources != secret.sources {
                     let message =
                         format!("the secret `{}` is also declared at {}", secret.name, policy.location(at));
                     diagnostics.push(diagnostic_at(

@@ -79,6 +79,8 @@ pub enum Anchor {
     Repository,
     /// The path that this variable holds at the launch.
     Variable(String),
+    /// Each path that the program of this name needs, as the caller's `PATH` finds it at the launch.
+    Program(String),
 }
 
 /// The host of a rule's endpoint. Names are in lower case, without a final dot.

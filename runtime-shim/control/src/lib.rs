@@ -12,5 +12,7 @@ mod server;
 pub use crate::client::Client;
 pub use crate::directory::{Directory, InvalidName, check_name, fresh_name};
 pub use crate::listener::Listener;
-pub use crate::protocol::{Reply, Request, SandboxState, Status, Usage, VERSION, Waiting};
+pub use crate::protocol::{
+    ApprovalScope, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION, Waiting,
+};
 pub use crate::server::{BadRequest, ControlCall, ControlServer, CpuSampler};

@@ -21,12 +21,34 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         hash: Option<String>,
     },
+    /// Adds one statement to the policy in force.
+    Allow {
+        rule: String,
+        /// The statement is also appended to the policy's file.
+        #[serde(default)]
+        save: bool,
+    },
     Approve {
         id: u64,
+        #[serde(default)]
+        scope: ApprovalScope,
     },
     Reject {
         id: u64,
     },
+}
+
+/// Says how far an approval reaches.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ApprovalScope {
+    /// It lets the one waiting request through.
+    #[default]
+    Once,
+    /// It lets the same request through until the sandbox ends.
+    Run,
+    /// It also saves the rule that allows the request to the policy's file.
+    Saved,
 }
 
 /// A supervisor's answer to one request.
@@ -79,6 +101,9 @@ pub struct Status {
     pub log: Option<String>,
     pub limits: Vec<Usage>,
     pub waiting: Vec<Waiting>,
+    /// The latest distinct denials, newest first.
+    #[serde(default)]
+    pub denials: Vec<RecentDenial>,
 }
 
 /// Says whether a sandbox's processes are running.
@@ -102,7 +127,7 @@ pub struct Usage {
     pub rule: String,
 }
 
-/// A request that an `ask` rule holds until it is approved or rejected.
+/// A request that an `ask` rule or `--ask` holds until it is approved or rejected.
 #[derive(Serialize, Deserialize)]
 pub struct Waiting {
     pub id: u64,
@@ -111,4 +136,23 @@ pub struct Waiting {
     pub rule: String,
     pub because: Option<String>,
     pub seconds_left: f64,
+    /// The start of the request's body, as text. It is empty if there is none.
+    #[serde(default)]
+    pub body: String,
+    /// Under `--ask`, this is the statement that an approval for the run adds.
+    #[serde(default)]
+    pub would_allow: Option<String>,
+}
+
+/// A request that was denied, once or more.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RecentDenial {
+    pub request: String,
+    /// What the user is told of it.
+    pub message: String,
+    /// The statement that would allow it, if one can be added to the running sandbox.
+    pub would_allow: Option<String>,
+    pub count: u64,
+    /// The time since it was last denied.
+    pub seconds_ago: f64,
 }

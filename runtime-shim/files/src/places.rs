@@ -34,6 +34,8 @@ impl Places {
             Anchor::Workspace => vec![self.workspace.clone()],
             Anchor::Home => vec![self.home.clone()],
             Anchor::Repository => return self.repository.expand(&pattern.segments, effect),
+            // The supervisor has replaced each program with its paths, if it is to be granted.
+            Anchor::Program(_) => Vec::new(),
             Anchor::Variable(name) => std::env::var_os(name)
                 .map(PathBuf::from)
                 .filter(|path| path.is_absolute())

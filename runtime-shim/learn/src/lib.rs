@@ -102,6 +102,7 @@ impl<'a> BasePolicy<'a> {
     fn new(policy: &'a Policy, places: Places) -> Self {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let as_text = aee_lang::Places {
+            programs: Some(aee_load::program_finder(&places.home, &places.workspace)),
             workspace: text(&places.workspace),
             home: text(&places.home),
             repository: places.repository.directories().iter().map(|path| text(path)).collect(),

@@ -4,6 +4,8 @@ use aee_enforcement::advice;
 
 /// The shim's exit status when the sandbox could not be set up, and the command never ran.
 pub const SETUP_FAILED: u8 = 125;
+/// A shell's exit status for a command that does not exist.
+pub const NOT_FOUND: u8 = 127;
 
 /// Why a sandbox did not start.
 #[derive(Debug, thiserror::Error)]
@@ -11,6 +13,9 @@ pub enum Error {
     /// The run cannot be made as it was asked for. The text says why, and what to do.
     #[error("{0}")]
     Refused(String),
+    /// The command is a program that the policy names, and it is not on `PATH`.
+    #[error("{0}")]
+    NotInstalled(String),
     #[error(transparent)]
     Files(#[from] aee_files::Error),
     #[error(transparent)]
@@ -33,6 +38,11 @@ impl From<aee_files::IoFault> for Error {
 }
 
 impl Error {
+    /// Returns the shim's exit status.
+    pub fn status(&self) -> u8 {
+        if let Self::NotInstalled(_) = self { NOT_FOUND } else { SETUP_FAILED }
+    }
+
     /// Returns what went wrong, and then what to do about it.
     pub fn lines(&self) -> Vec<String> {
         let advice = match self {

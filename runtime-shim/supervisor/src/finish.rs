@@ -9,13 +9,12 @@ use aee_quota::Notice;
 use rustix::io::Errno;
 use rustix::process::Signal;
 
-use crate::error::SETUP_FAILED;
+use crate::error::{NOT_FOUND, SETUP_FAILED};
 use crate::prepare::Prepared;
 
 /// These statuses are those of `timeout` and of a shell.
 const TIME_LIMIT: u8 = 124;
 const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
 const SIGNAL_BASE: u8 = 128;
 
 /// Returns the status that a shell reports for a process that `signal` ended.

@@ -12,7 +12,7 @@ use aee_output::say;
 use aee_sys::{ErasingAllocator, Signals};
 use rustix::process::{Signal, kill_current_process_group};
 
-use crate::error::{Error, SETUP_FAILED};
+use crate::error::Error;
 use crate::finish::{Exit, killed_by};
 use crate::options::Options;
 use crate::prepare::Prepared;
@@ -28,7 +28,7 @@ pub fn run(options: &Options) -> u8 {
         for line in error.lines() {
             say(line);
         }
-        Exit { status: SETUP_FAILED, was_interrupted: false }
+        Exit { status: error.status(), was_interrupted: false }
     });
     // A shell stops its loop or script only if it got the Ctrl-C too, and its child died of it. It reports
     // 130 all the same.

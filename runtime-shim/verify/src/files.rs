@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use aee_lang::{
     Anchor, Decision, Effect, Evaluator, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Rule,
-    SecretSource, Segment,
+    Segment,
 };
 
 use crate::Probe;
@@ -217,13 +217,10 @@ fn verb(action: FileAction) -> &'static str {
 /// Returns the files that hold secrets, which only the shim may read. Each is given by its real path, with
 /// the rule that declares the secret.
 fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a Rule> {
-    let files = policy.secrets().filter_map(|(rule, secret)| match &secret.source {
-        SecretSource::File(path) => {
-            Some((literal_prefixes(path, places).first()?.canonicalize().ok()?, rule))
-        }
-        _ => None,
-    });
-    files.collect()
+    let named = policy.secrets().flat_map(|(rule, secret)| secret.files().map(move |path| (path, rule)));
+    named
+        .filter_map(|(path, rule)| Some((literal_prefixes(path, places).first()?.canonicalize().ok()?, rule)))
+        .collect()
 }
 
 /// Returns the part of `path` before its first wildcard, once for each directory that its anchor stands for.

@@ -86,6 +86,7 @@ fn evaluator_places(host: &aee_files::Places) -> Places {
     let paths = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     Places {
+        programs: Some(aee_load::program_finder(&host.home, &host.workspace)),
         workspace: text(&host.workspace),
         home: text(&aee_files::resolve(&host.home).path),
         repository: repository.map(text).collect(),
@@ -99,8 +100,10 @@ fn variable_probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl It
         policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::SetEnv { name: set, .. } if set == name))
     };
     let holds_secret = |name: &str| {
-        let from = aee_lang::SecretSource::Env(name.to_owned());
-        policy.secrets().find(|(_, secret)| secret.source == from).map(|(rule, _): (&Rule, _)| rule)
+        policy
+            .secrets()
+            .find(|(_, secret)| secret.source_variables().any(|own| own == name))
+            .map(|(rule, _): (&Rule, _)| rule)
     };
     std::env::vars_os().filter_map(move |(name, value)| {
         let text = name.to_str().filter(|name| !is_set(name) && !name.starts_with("GIT_CONFIG_"))?;

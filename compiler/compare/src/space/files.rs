@@ -27,7 +27,7 @@ pub fn spaces<'a>(
             let anchors = variables
                 .into_iter()
                 .map(|path| &path.anchor)
-                .filter(|anchor| matches!(anchor, Anchor::Variable(_)));
+                .filter(|anchor| matches!(anchor, Anchor::Variable(_) | Anchor::Program(_)));
             vec![
                 Request::File(action, anchored(assignment.text(&RequestPart::Path), anchors, places))
                     .to_string(),
@@ -55,9 +55,9 @@ pub fn plain_path(part: RequestPart) -> Formula {
 pub fn anchored<'a>(path: &str, variables: impl Iterator<Item = &'a Anchor>, places: &Places) -> PathPattern {
     let segments = names_in(path);
     let from = |anchor: &Anchor| {
-        let start = places.paths_of(anchor).pop().filter(|start| !start.is_empty())?;
+        let [start] = <[_; 1]>::try_from(places.paths_of(anchor)).ok().filter(|[start]| !start.is_empty())?;
         let rest = segments.strip_prefix(literal(start).as_slice())?;
-        (rest.is_empty() || !matches!(anchor, Anchor::Variable(_)))
+        (rest.is_empty() || !matches!(anchor, Anchor::Variable(_) | Anchor::Program(_)))
             .then(|| PathPattern { anchor: anchor.clone(), segments: rest.to_vec() })
     };
     let relative =

@@ -51,7 +51,7 @@ pub struct Clause<'a> {
     /// This is also true of every request that the clause matches.
     pub implies: Option<Formula>,
     /// The rule's `with` attaches the secret from this source.
-    pub secret: Option<&'a SecretSource>,
+    pub secret: Option<&'a [SecretSource]>,
 }
 
 impl<'a> Clause<'a> {

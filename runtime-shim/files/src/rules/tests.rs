@@ -537,6 +537,7 @@ mod agreement {
 
     fn reference(policy: &Policy) -> impl Fn(FileAction, &Path) -> bool {
         let places = aee_lang::Places {
+            programs: None,
             workspace: "/w".into(),
             home: "/h".into(),
             repository: Vec::new(),

@@ -5,6 +5,7 @@
 
 mod brokering;
 mod inspection;
+mod installed_programs;
 mod landlock_only;
 
 use std::borrow::Cow;
@@ -63,13 +64,20 @@ impl Prepared {
         if options.direct {
             aee_direct::check_host()?;
         }
+        let places = places(options, workspace);
+        let command = options.command.first();
+        if let Some(advice) =
+            command.and_then(|name| installed_programs::missing_command(&plan.files, &places, name))
+        {
+            return Err(Error::NotInstalled(advice));
+        }
         let mut rules = Cow::Borrowed(&plan.files);
+        let program_notices = installed_programs::resolve(&mut rules, &places)?;
         let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
         let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
         let (network, mut gateway_setup, ebpf) = open_network(options, &mut host, &mut quotas)?;
 
         let mut environment = environment(plan);
-        let places = places(options, workspace);
         let mut controls = controls(options, &quotas)?;
         gateway_setup.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
         let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
@@ -80,6 +88,7 @@ impl Prepared {
         quotas.cap_gpus(&mut gpus, &devices.map(|step| step.path.as_path()).collect::<Vec<_>>());
         show_cgroups(&mut steps, &quotas);
         notices.extend(gpus.notices);
+        notices.extend(program_notices);
         gateway_setup.programs = NamedPrograms::find(
             &plan.network,
             &view.places,

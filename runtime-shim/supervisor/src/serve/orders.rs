@@ -28,7 +28,8 @@ impl Session<'_> {
             Ok(Request::Resume) => Reply::done("not paused"),
             Ok(Request::Kill) => Reply::done(self.kill()),
             Ok(Request::Reload { hash }) => self.reload(hash.as_deref()),
-            Ok(Request::Approve { id }) => self.answer_waiting_request(*id, true).into(),
+            Ok(Request::Allow { .. }) => Reply::default(),
+            Ok(Request::Approve { id, .. }) => self.answer_waiting_request(*id, true).into(),
             Ok(Request::Reject { id }) => self.answer_waiting_request(*id, false).into(),
             Err(error) => Reply::failed(error),
         });

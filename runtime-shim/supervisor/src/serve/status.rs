@@ -35,6 +35,7 @@ impl Session<'_> {
             socket: text(&listener.directory.socket(&listener.name)),
             log: self.run.audit.log.as_ref().map(|log| text(&log.path)),
             limits: resources.into_iter().filter_map(|resource| self.usage(resource, cpus_used)).collect(),
+            denials: Vec::new(),
             waiting: self.waiting_requests(),
         })
     }
@@ -66,6 +67,8 @@ impl Session<'_> {
                 detail,
                 rule: rule.rule,
                 because: rule.because,
+                body: String::new(),
+                would_allow: None,
                 seconds_left: time_left.as_secs_f64(),
             })
             .collect()

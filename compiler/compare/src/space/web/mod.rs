@@ -142,8 +142,8 @@ struct ClauseBuilder<'a> {
 }
 
 impl<'a> ClauseBuilder<'a> {
-    fn secrets(self) -> HashMap<&'a String, &'a SecretSource> {
-        self.policy.secrets().map(|(_, secret)| (&secret.name, &secret.source)).collect()
+    fn secrets(self) -> HashMap<&'a String, &'a [SecretSource]> {
+        self.policy.secrets().map(|(_, secret)| (&secret.name, secret.sources.as_slice())).collect()
     }
 
     /// Returns the clauses of the rules on the shape's own service.

@@ -37,7 +37,7 @@ pub fn load(
 ) -> Result<Vec<Secret>, Error> {
     let mut loaded = Vec::<(&str, Secret)>::new();
     let mut placeholders = Vec::new();
-    for aee_plan::Secret { origin, name, source, variable } in &options.plan.secrets {
+    for aee_plan::Secret { origin, name, source, or: _, variable } in &options.plan.secrets {
         if !loaded.iter().any(|(known, _)| known == name) {
             let refused = |why: String| Error::Refused(format!("{}: the secret `{name}` {why}", origin.rule));
             let secret = fetch(name, source, places, controls).map_err(|error| refused(error.to_string()))?;
@@ -93,6 +93,9 @@ fn fetch(
                 Secret::from_file(name, &path)
             });
             secret.map_err(|cause| FetchError { from: format!("the file {pattern}"), cause })
+        }
+        Source::Field { .. } => {
+            Err(FetchError { from: "a field".to_owned(), cause: io::ErrorKind::Unsupported.into() })
         }
         Source::Command(words) => {
             let output = run_command(words, places, controls).and_then(|output| Secret::new(name, &output));

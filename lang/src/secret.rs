@@ -1,0 +1,44 @@
+//! Says where a secret comes from. A policy never holds its value.
+
+use crate::path::PathPattern;
+
+/// A `secret` statement.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Secret {
+    pub name: String,
+    /// The first of these that is there gives the value. There is at least one.
+    pub sources: Vec<SecretSource>,
+    /// This variable holds the secret's placeholder inside the sandbox. With `None`, the placeholder takes the
+    /// place of the value in the variable that gave it, if one did.
+    pub variable: Option<String>,
+}
+
+/// Where the shim reads a secret's value, outside the sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SecretSource {
+    Env(String),
+    File(PathPattern),
+    /// One field of a JSON, TOML or `.env` file.
+    Field {
+        file: PathPattern,
+        field: String,
+    },
+    Command(Vec<String>),
+}
+
+impl Secret {
+    /// Returns the files that its sources name. The sandbox can read none of them.
+    pub fn files(&self) -> impl Iterator<Item = &PathPattern> {
+        self.sources.iter().filter_map(|source| match source {
+            SecretSource::File(file) | SecretSource::Field { file, .. } => Some(file),
+            SecretSource::Env(_) | SecretSource::Command(_) => None,
+        })
+    }
+
+    /// Returns the variables that its sources name. The sandbox gets the value of none of them.
+    pub fn source_variables(&self) -> impl Iterator<Item = &String> {
+        self.sources
+            .iter()
+            .filter_map(|source| if let SecretSource::Env(name) = source { Some(name) } else { None })
+    }
+}
