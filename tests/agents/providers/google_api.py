@@ -16,8 +16,6 @@ ROUTING = {"complexity_reasoning": "It is simple.", "complexity_score": 1, "reas
 FIXED_ANSWERS: dict[str, Any] = {
     "loadCodeAssist": {"currentTier": {"id": "standard-tier", "name": "Standard"}, "cloudaicompanionProject": "lab"},
     "listExperiments": {},
-    "recordCodeAssistMetrics": {},
-    "countTokens": {"totalTokens": 40},
 }
 
 
