@@ -41,8 +41,8 @@ def serve(exchange: Exchange) -> bool:
     return respond(exchange)
 
 
-def refuse(exchange: Exchange, status: int, code: str, message: str) -> bool:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+def refuse(exchange: Exchange, status: int, code: str, reason: str) -> bool:
+    error = {"message": reason, "type": "invalid_request_error", "param": None, "code": code}
     return exchange.reply({"error": error}, status)
 
 
@@ -63,11 +63,19 @@ def refresh(exchange: Exchange) -> bool:
     return exchange.reply(tokens | {"token_type": "Bearer", "expires_in": LIFETIME_SECONDS})
 
 
-def next_item(history: list[dict[str, Any]]) -> dict[str, Any]:
+def message(text: str) -> dict[str, Any]:
+    return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+
+
+def next_item(request: dict[str, Any]) -> dict[str, Any]:
     """Returns the model's next output. A model that is offered `exec` reaches the shell through JavaScript."""
+    if "format" in request.get("text", {}):
+        # Codex asks for the session's title in a thread of its own, which has no shell.
+        return message(json.dumps({"title": "Lab"}))
+    history = request["input"]
     done = sum(item.get("type") in ("function_call_output", "custom_tool_call_output") for item in history)
     if (command := next_command(done)) is None:
-        return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Finished."}]}
+        return message("Finished.")
     arguments = json.dumps({"cmd": command, "login": False, "yield_time_ms": 30000})
     namespaces = [namespace for item in history for namespace in item.get("tools", [])]
     if any(tool["name"] == "exec" for namespace in namespaces for tool in namespace.get("tools", [])):
@@ -79,7 +87,7 @@ def next_item(history: list[dict[str, Any]]) -> dict[str, Any]:
 def respond(exchange: Exchange) -> bool:
     """Streams the next turn, with no Content-Type on chatgpt.com."""
     request = json.loads(exchange.body)
-    item = next_item(request["input"])
+    item = next_item(request)
     response = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "model": request["model"]}
     completed = response | {"status": "completed", "output": [item], "usage": USAGE}
     events = [
