@@ -36,15 +36,13 @@ pub fn rule(
         except: lower(&paths.except),
         unless: written.unless.clone(),
         if_harmful: matches!(written.kind, Kind::HarmfulWrites(_)),
-        instead: written.instead.as_ref().map(stand_in),
+        presentation: written.presentation.as_ref().map(|presentation| Box::new(presentation.map(pattern))),
+instead: written.instead.as_ref().map(stand_in),
         module: (effect == Effect::Deny).then(|| policy.module(&written.origin)).flatten().map(str::to_owned),
         ..FileRule::new(origin, effect, access, lower(&paths.list))
     }
 }
 
-pub fn directory(origin: Origin, kept: bool, path: &PathPattern) -> Directory {
-    Directory { origin, kept, path: pattern(path) }
-}
 
 pub fn pattern(path: &PathPattern) -> Pattern {
     Pattern { anchor: path.anchor.clone(), segments: path.segments.iter().map(segment).collect() }

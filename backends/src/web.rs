@@ -51,8 +51,9 @@ pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Option<Secret> {
     let mut sources = secret.sources.iter().map(|source| match source {
         SecretSource::Env(name) => Source::Env(name.clone()),
         SecretSource::File(path) => Source::File(files::pattern(path)),
-        SecretSource::Field { file, field } => {
-            Source::Field { file: files::pattern(file), field: field.clone() }
+        SecretSource::Field { file, field, login } => {
+ let login = login.as_ref().map(|login| Box::new(login.map(files::pattern)));
+            Source::Field { file: files::pattern(file), field: field.clone(), login }
         }
         SecretSource::Command(words) => Source::Command(words.clone()),
     });
@@ -62,6 +63,6 @@ pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Option<Secret> {
         name: secret.name.clone(),
         source,
         or: sources.collect(),
-        variable: secret.variable.clone(),
+        variable: secret.variable.clone(), unless: secret.unless.clone(),
     })
 }

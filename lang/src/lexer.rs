@@ -19,7 +19,7 @@ const MAX_TOKENS: usize = 1_000_000;
 /// A line that starts with one of these continues the statement before it.
 pub const MODIFIERS: &[&str] = &[
     "except", "when", "because", "optional", "trusted", "with", "by", "refs", "fields", "files", "packages",
-    "locked", "models", "unless", "if", "instead",
+    "locked", "models", "unless", "if", "instead", "quiet", "redacted", "keep", "setting", "into",
 ];
 
 #[derive(Logos, Clone, Copy, Debug, PartialEq)]
@@ -122,7 +122,7 @@ impl<'a> StatementBuilder<'a> {
                 if MODIFIERS.contains(&word)
                     || matches!(
                         word,
-                        "as" | "or" | "field" | "refresh" | "to" | "tool" | "resource" | "prompt"
+                        "as" | "or" | "field" | "refresh" | "expires" | "identity" | "renewed" | "lock" | "to" | "tool" | "resource" | "prompt"
                     ) =>
             {
                 true

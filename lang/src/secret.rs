@@ -1,5 +1,7 @@
 //! Says where a secret comes from. A policy never holds its value.
 
+use aee_vocabulary::Login;
+
 use crate::path::PathPattern;
 
 /// A `secret` statement.
@@ -8,9 +10,10 @@ pub struct Secret {
     pub name: String,
     /// The first of these that is there gives the value. There is at least one.
     pub sources: Vec<SecretSource>,
-    /// This variable holds the secret's placeholder inside the sandbox. With `None`, the placeholder takes the
-    /// place of the value in the variable that gave it, if one did.
+    /// This variable holds the secret's placeholder inside the sandbox. With `None`, it is the variable that gave the value, or else the first that could have.
     pub variable: Option<String>,
+    /// The launch goes on without this secret if one of these is there.
+    pub unless: Vec<String>,
 }
 
 /// Where the shim reads a secret's value, outside the sandbox.
@@ -22,6 +25,7 @@ pub enum SecretSource {
     Field {
         file: PathPattern,
         field: String,
+ login: Option<Box<Login<PathPattern>>>,
     },
     Command(Vec<String>),
 }
@@ -33,6 +37,10 @@ impl Secret {
             SecretSource::File(file) | SecretSource::Field { file, .. } => Some(file),
             SecretSource::Env(_) | SecretSource::Command(_) => None,
         })
+    }
+
+    pub(crate) fn logins(&self) -> impl Iterator<Item = &Login<PathPattern>> {
+        self.sources.iter().filter_map(|source| if let SecretSource::Field { login, .. } = source { login.as_deref() } else { None })
     }
 
     /// Returns the variables that its sources name. The sandbox gets the value of none of them.

@@ -52,7 +52,11 @@ impl Env {
             || self.rules.iter().flat_map(|rule| &rule.names).any(|glob| glob.to_string() == name)
     }
 
-    fn has_matching_rule(&self, effect: Effect, name: &OsString) -> bool {
+    pub fn denies(&self, name: &str) -> bool {
+ self.has_matching_rule(Effect::Deny, &name.into())
+}
+
+fn has_matching_rule(&self, effect: Effect, name: &OsString) -> bool {
         let matches = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(name.as_encoded_bytes()));
         self.rules.iter().any(|rule| rule.effect == effect && matches(&rule.names) && !matches(&rule.except))
     }

@@ -3,6 +3,7 @@
 //! Anchors such as the workspace and the home stay symbolic until the launch, so a plan can move between
 //! hosts.
 
+use aee_vocabulary::Presentation;
 use std::fmt;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -43,6 +44,9 @@ pub struct FileRule {
     /// For a deny in a built-in module, this names the module on whose `use` an `except` lifts the deny.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub module: Option<String>,
+ /// How the files that an `allow` grants appear inside, if not as they are.
+ #[serde(default, skip_serializing_if = "Option::is_none")]
+ pub presentation: Option<Box<Presentation<Pattern>>>,
 }
 
 impl FileRule {
@@ -58,7 +62,7 @@ impl FileRule {
             unless: Vec::new(),
             if_harmful: false,
             instead: None,
-            module: None,
+            module: None, presentation: None,
         }
     }
 }
@@ -79,6 +83,9 @@ pub struct Directory {
     pub origin: Origin,
     pub kept: bool,
     pub path: Pattern,
+ /// This variable holds the directory's path.
+ #[serde(default, skip_serializing_if = "Option::is_none")]
+ pub variable: Option<String>,
 }
 
 /// A path that may have wildcards, relative to its anchor.

@@ -21,7 +21,7 @@ mod text;
 mod web;
 
 pub use aee_bpf::{Architecture, Instruction, verdict};
-pub use aee_vocabulary::{
+pub use aee_vocabulary::{LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD, 
     Anchor, Effect, Gpu, Host, ModelApiKind, ModelEndpoint, ModelWork, NameFolding, Protocol, RegistryKind,
     Service, Unless,
 };

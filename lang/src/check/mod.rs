@@ -6,6 +6,7 @@
 
 mod beneath;
 mod cursor;
+mod host_files;
 pub mod import;
 mod limit;
 mod mcp;
@@ -188,7 +189,7 @@ impl CheckedFile {
                 optional: modifiers.optional,
                 trusted: modifiers.trusted,
                 unless: modifiers.unless.clone(),
-                instead: modifiers.instead.clone(),
+                instead: modifiers.instead.clone(), quiet: modifiers.quiet, presentation: modifiers.presentation.clone(),
             };
             beneath::extend(&mut rule);
             self.rules.push(rule);
@@ -225,7 +226,7 @@ fn declaration<'a>(c: &mut Cursor<'a>, word: &str) -> Result<(Kind, Modifiers<'a
 
         "set" => rule::set(c)?,
         "limit" => Kind::Limit(limit::read(c)?),
-        _ => rule::directories(c, word == "cache"),
+        _ => rule::directories(c, word == "cache")?,
     };
     Ok((kind, modifiers::read_without_except(c, &["because", "optional"])?))
 }

@@ -3,6 +3,7 @@
 //! These are the rules on files, sockets, variables, connections, ports, GPUs and system calls, and also
 //! `private`, `cache` and `set`.
 
+use super::host_files;
 use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
@@ -104,6 +105,7 @@ pub fn allow_or_deny<'a>(
             match (effect, actions.as_slice()) {
                 (Effect::Deny, [FileAction::Write]) => accepted.extend(["unless", "if"]),
                 (Effect::Deny, actions) if actions.contains(&FileAction::Read) => accepted.push("instead"),
+(Effect::Allow, actions) if !actions.contains(&FileAction::Write) => accepted.extend(host_files::PRESENTATION_MODIFIERS),
                 _ => {}
             }
             let list = c.list(entry);
@@ -117,7 +119,8 @@ pub fn allow_or_deny<'a>(
                     "give it an `allow exec` of its own",
                 ));
             }
-            let paths = Targets { list, except };
+            if let Some(presentation) = &modifiers.presentation { host_files::check_presentation(c, presentation, &list)?; }
+let paths = Targets { list, except };
             Ok((
                 if modifiers.if_harmful {
                     Kind::HarmfulWrites(paths)
@@ -175,9 +178,7 @@ pub fn syscalls<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Kind, Modifie
 /// warning.
 fn usual_modifiers(effect: Effect) -> Vec<&'static str> {
     let mut accepted = COMMON_MODIFIERS.to_vec();
-    if effect == Effect::Allow {
-        accepted.push("trusted");
-    }
+    accepted.push(if effect == Effect::Allow { "trusted" } else { "quiet" });
     accepted
 }
 
@@ -193,8 +194,13 @@ fn targets<'a, T>(
 }
 
 /// Reads the targets of a `cache` if `kept` is set, and otherwise those of a `private`.
-pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Kind {
-    Kind::Directories { kept, paths: c.list(target::directory) }
+pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Result<Kind> {
+    let paths = c.list(target::directory);
+    let variable = c.eat_word("as").then(|| target::variable(c)).transpose()?;
+    if variable.is_some() && paths.len() > 1 {
+        return Err(c.error(Code::BadModifier, "a variable can name only one directory", "give that one a statement of its own"));
+    }
+    Ok(Kind::Directories { kept, paths, variable })
 }
 
 pub fn set(c: &mut Cursor<'_>) -> Result<Kind> {

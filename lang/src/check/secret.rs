@@ -4,7 +4,7 @@
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::target;
+use super::{host_files, target};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::Kind;
@@ -34,7 +34,8 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Kind>, Modifiers<'a>)> {
         [SecretSource::Env(variable)] => vec![Some(variable.clone())],
         _ => vec![None],
     };
-    let secret = |variable| Kind::Secret(Secret { name: name.clone(), sources: sources.clone(), variable });
+    let unless = if c.eat_word("unless") { c.list(self::name) } else { Vec::new() };
+ let secret = |variable| Kind::Secret(Secret { name: name.clone(), sources: sources.clone(), variable, unless: unless.clone() });
     Ok((
         variables.into_iter().map(secret).collect(),
         modifiers::read_without_except(c, &["because", "optional"])?,
@@ -51,7 +52,7 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
         "file" => {
             let file = target::file(c, "\"~/.config/token\"")?;
             if c.eat_word("field") {
-                SecretSource::Field { file, field: field(c)? }
+                SecretSource::Field { file, field: host_files::field(c)?, login: host_files::login(c)? }
             } else {
                 SecretSource::File(file)
             }
@@ -62,17 +63,6 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
     })
 }
 
-fn field(c: &mut Cursor<'_>) -> Result<String> {
-    let field = unescape(c.string("a field", "field \"account.token\"")?);
-    if field.split('.').any(str::is_empty) {
-        return Err(c.error(
-            Code::BadName,
-            "a field is one name, or names with a dot between each",
-            "for example: field \"account.token\"",
-        ));
-    }
-    Ok(field)
-}
 
 pub fn name(c: &mut Cursor<'_>) -> Result<String> {
     let name = c.word("a secret's name", "forge")?;

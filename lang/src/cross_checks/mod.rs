@@ -5,6 +5,7 @@
 
 mod agents;
 
+use crate::path::PathPattern;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use self::agents::{route_errors, statements_without_a_model, unknown_servers};
@@ -64,8 +65,23 @@ pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
         route_errors(policy),
         statements_without_a_model(policy),
         unknown_servers(policy),
+ destinations_outside_caches(policy),
     ]
     .concat()
+}
+
+/// Checks that each `into` names a `cache` or a directory in one. The shim writes nowhere else.
+fn destinations_outside_caches(policy: &Policy) -> Vec<Diagnostic> {
+    let is_in_a_cache = |into: &PathPattern| {
+        let holds_it = |cache: &PathPattern| cache.anchor == into.anchor && into.segments.starts_with(&cache.segments);
+        policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::Directories { kept: true, paths, .. } if paths.iter().any(holds_it)))
+    };
+    let of_files = policy.rules.iter().filter_map(|rule| Some((rule, rule.presentation.as_ref()?.into.as_ref()?)));
+    let of_logins = policy.secrets().flat_map(|(rule, secret)| secret.logins().map(move |login| (rule, &login.into)));
+    let report = |(rule, into): (&Rule, &PathPattern)| {
+        diagnostic_at(rule, Code::BadPath, format!("`into` names {into}, which is in no `cache`"), &format!("add: cache {into}"))
+    };
+    of_files.chain(of_logins).filter(|(_, into)| !is_in_a_cache(into)).map(report).collect()
 }
 
 fn allowed_web_rule(rule: &Rule) -> Option<(&Rule, &Web)> {
@@ -81,6 +97,9 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
     // never compared with each other.
     let mut neighbours = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
     let mut diagnostics = Vec::new();
+    for (rule, secret) in policy.secrets() {
+        diagnostics.extend(secret.unless.iter().filter(|name| !declared.contains(name)).map(|name| unknown_secret(rule, name)));
+    }
     for (rule, web) in policy.rules.iter().filter_map(allowed_web_rule) {
         let Some(name) = &web.with else { continue };
         if !declared.contains(name) {

@@ -5,12 +5,14 @@
 //!
 //! These types are part of `plan.json`, which users store. Their serialised names never change.
 
+mod host_files;
 mod model_apis;
 mod registries;
 mod service_row;
 mod services;
 mod terms;
 
+pub use host_files::{LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD};
 pub use model_apis::{ModelApiKind, ModelEndpoint, ModelWork};
 pub use registries::{NameFolding, RegistryKind, RegistryRow};
 pub use service_row::ServiceRow;

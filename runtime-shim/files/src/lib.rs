@@ -6,6 +6,7 @@
 //! never taken for missing: see [`IoFault`].
 
 mod cache_entries;
+mod cache_file;
 mod git;
 mod identity;
 mod io_faults;
@@ -36,6 +37,7 @@ use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
 use rustix::fs::FileType;
 
 use crate::cache_entries::CacheEntries;
+pub use crate::cache_file::CacheFile;
 pub use crate::git::{
     GitFile, Objection, Remote, SHA1_BYTES, SHA256_BYTES, SettingsHistory, Surroundings, common_directory,
     gitdir_at, guard_rebase_steps, is_sample_hook, object_id_bytes, parse_git_config, remotes, set_for_git,

@@ -32,7 +32,19 @@ pub struct DialTarget {
     pub caller: Option<Caller>,
     /// The connection is the gateway's own, and carries requests that were each allowed and recorded.
     pub inspected: bool,
+    pub standing: Standing,
     pub history: Mutex<ConnectionHistory>,
+}
+
+/// Says what the rules made of a connection when it arrived.
+#[derive(Clone, PartialEq)]
+pub enum Standing {
+    /// A rule names its host and port.
+    Named,
+    /// No rule does. It is read only so that its requests can be explained, or asked about.
+    Unnamed,
+    /// It has been denied, and each request on it gets this message.
+    Denied(String),
 }
 
 /// What a target's connections have done so far. Reloaded rules must allow all of it, or they are closed.
@@ -41,6 +53,8 @@ pub struct ConnectionHistory {
     pub addresses: HashSet<IpAddr>,
     /// The TLS server name that the client sent. It matters where the client dialled an address.
     pub server_name: Option<String>,
+    /// The client has sent a request that could be read.
+    pub has_request: bool,
     approved: bool,
 }
 
@@ -48,7 +62,7 @@ impl DialTarget {
     pub fn new(protocol: Protocol, dialled: SocketAddr, rules: &NetworkRules) -> Self {
         let dialled = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
         let name = rules.names.lock().ok().and_then(|names| names.name(dialled.ip()));
-        Self { protocol, name, dialled, caller: None, inspected: false, history: Mutex::default() }
+        Self { protocol, name, dialled, caller: None, inspected: false, standing: Standing::Named, history: Mutex::default() }
     }
 
     /// Returns the target of the gateway's own connections to `site`.
@@ -59,7 +73,7 @@ impl DialTarget {
             name: site.dial().name.map(str::to_owned),
             dialled,
             caller: None,
-            inspected: true,
+            inspected: true, standing: Standing::Named,
             history: Mutex::default(),
         }
     }
@@ -256,9 +270,14 @@ fn check_unresolved(dial: Dial<'_>, table: &Table, rules: &NetworkRules) -> io::
     Ok(())
 }
 
+/// Whether the policy, and not the host, has stopped a connection.
+pub fn is_denial(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none()
+}
+
 /// Records why a connection that was allowed could not be made. A denial has been recorded already.
 pub fn report_unreachable(error: &io::Error, target: &DialTarget, rules: &NetworkRules) {
-    if error.kind() != io::ErrorKind::PermissionDenied || error.raw_os_error().is_some() {
+    if !is_denial(error) {
         rules.supervisor.record(&Event::Unreachable(target.dial(), error));
     }
 }

@@ -23,6 +23,8 @@ pub enum Event<'a> {
     },
     /// A connection was refused, for a reason that no rule could lift.
     Refused(Dial<'a>, &'a str),
+    /// A request to a host that no rule names was denied, with this message and this statement to allow it.
+    UnnamedHost { dial: Dial<'a>, rule: Option<&'a Origin>, message: &'a str, would_allow: Option<&'a str>, quiet: bool },
     /// An operation of an inspected request was allowed or denied.
     Request(RequestDecision<'a>),
     /// An operation of a message to or from a server that `aee-shim mcp` runs was decided. It is allowed if
@@ -77,6 +79,8 @@ pub struct RequestDecision<'a> {
     pub rule: Option<&'a Origin>,
     /// The message of the denial, or `None` if the operation is allowed.
     pub refusal: Option<&'a str>,
+    /// The statement that would allow an operation that no rule decides.
+    pub would_allow: Option<&'a str>,
     /// The user need not hear of the refusal.
     pub quiet: bool,
     /// The name of the secret that is sent with the request.

@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use aee_plan::{Dial, Plan};
 
+use tokio::sync::Notify;
+
 use crate::inspect::Inspector;
 use crate::rules::{CloseSignal, CurrentRules, NetworkRules};
 use crate::{Supervisor, TaskContext, lock};
@@ -44,6 +46,7 @@ impl Lease {
 pub struct PolicyInForce {
     current: Mutex<LoadedPolicy>,
     leases: Mutex<Vec<Weak<Lease>>>,
+    replaced: Notify,
 }
 
 impl CurrentRules for PolicyInForce {
@@ -54,12 +57,18 @@ impl CurrentRules for PolicyInForce {
 
 impl PolicyInForce {
     pub fn new(plan: &Plan, inspector: Option<Inspector>, supervisor: Arc<dyn Supervisor>) -> Arc<Self> {
+        Self::after(None, plan, inspector, supervisor)
+    }
+
+    /// `before` holds the state of the run that is to be carried on.
+    fn after(before: Option<&NetworkRules>, plan: &Plan, inspector: Option<Inspector>, supervisor: Arc<dyn Supervisor>) -> Arc<Self> {
         Arc::new_cyclic(|own: &Weak<Self>| {
-            let rules = NetworkRules::new(plan, inspector.is_some(), supervisor, own.clone(), None);
+            let rules = NetworkRules::new(plan, inspector.is_some(), supervisor, own.clone(), before);
             let first = LoadedPolicy { rules: Arc::new(rules), inspector: inspector.map(Arc::new) };
-            Self { current: Mutex::new(first), leases: Mutex::default() }
+            Self { current: Mutex::new(first), leases: Mutex::default(), replaced: Notify::new() }
         })
     }
+
 
     pub fn current(&self) -> LoadedPolicy {
         lock(&self.current).clone()
@@ -72,6 +81,7 @@ impl PolicyInForce {
         let rules = old.rules.successor(plan, inspector.is_some());
         let new = LoadedPolicy { rules: Arc::new(rules), inspector: inspector.map(Arc::new) };
         *lock(&self.current) = new.clone();
+        self.replaced.notify_waiters();
         let leases: Vec<_> = lock(&self.leases).iter().filter_map(Weak::upgrade).collect();
         for lease in &leases {
             if !(lease.is_renewed)(&new) {
@@ -85,6 +95,23 @@ impl TaskContext {
     /// Returns a context with the rules that are in force at this moment.
     pub fn refreshed(&self) -> Self {
         Self { policy: self.in_force.current(), ..self.clone() }
+    }
+
+    /// Returns a context in which `plan` is in force, for one request or connection that was approved. It shares
+    /// the run's limits and secrets.
+    pub fn under_own_plan(&self, plan: &Plan) -> Self {
+        let LoadedPolicy { rules, inspector } = self.in_force.current();
+        let inspector = inspector.map(|inspector| inspector.renewed(plan));
+        let in_force = PolicyInForce::after(Some(&rules), plan, inspector, Arc::clone(&rules.supervisor));
+        Self { policy: in_force.current(), in_force, ..self.clone() }
+    }
+
+    /// Completes once a reload has replaced this context's rules.
+    pub async fn replaced(&self) {
+        let replaced = self.in_force.replaced.notified();
+        if self.is_current() {
+            replaced.await;
+        }
     }
 
     pub fn is_current(&self) -> bool {

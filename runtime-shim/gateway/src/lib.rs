@@ -29,10 +29,13 @@ mod proxy;
 mod question;
 mod refusal;
 mod relay;
+mod remedy;
 mod rules;
 mod secret;
+mod sniff;
 mod tcp;
 mod udp;
+mod unnamed;
 mod upload;
 
 use std::io;
@@ -43,16 +46,17 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use aee_plan::{Caller, Plan, Resource};
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 
-pub use crate::approvals::Approvals;
+pub use crate::approvals::{Answer, Approvals, USUAL_APPROVAL_TIMEOUT};
+pub use crate::remedy::connect_remedy;
 pub use crate::authority::Authority;
 pub use crate::event::{Event, RequestDecision, Seen};
 use crate::in_force::{LoadedPolicy, PolicyInForce};
 pub use crate::protocols::{Inspection, Lockfile, McpRelay, McpServer};
 pub use crate::proxy::proxy_variables;
 pub use crate::question::Question;
-pub use crate::secret::{MAX_SECRET_BYTES, Secret, Secrets};
+pub use crate::secret::{LoginFile, MAX_SECRET_BYTES, Secret, SecretCommand, Secrets, Supply, placeholder, read_document, read_secret};
 
 /// The most TCP connections that one listener serves at once, and the most UDP flows of one socket.
 const MAX_CONNECTIONS: usize = 4096;
@@ -74,6 +78,11 @@ pub trait Supervisor: Send + Sync {
     fn is_best_effort(&self) -> bool;
     /// Whether to inspect whatever looks like HTTP, and report each request as `Seen`.
     fn is_learning(&self) -> bool;
+    /// Whether a request that no rule decides waits for an answer.
+    fn asks_when_undecided(&self) -> bool {
+        false
+    }
+
     fn approvals(&self) -> &Approvals;
     /// Returns the original destination of a connection that was redirected to the gateway.
     fn tcp_target(
@@ -117,7 +126,9 @@ struct TaskContext {
     policy: LoadedPolicy,
     in_force: Arc<PolicyInForce>,
     closing: watch::Receiver<bool>,
-    _busy: mpsc::Sender<()>,
+    /// Each refresh of a login holds this for reading, and the gateway finishes only after them.
+ refreshes: Arc<RwLock<()>>,
+_busy: mpsc::Sender<()>,
 }
 
 impl TaskContext {
@@ -146,8 +157,8 @@ impl Gateway {
         }
         let inspector = inspection.map(|inspection| inspection.into_inspector(plan));
         let in_force = PolicyInForce::new(plan, inspector, supervisor);
-        let context =
-            TaskContext { policy: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
+        let refreshes = Arc::<RwLock<()>>::default();
+let context = TaskContext { refreshes: Arc::clone(&refreshes), policy: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let inbound_limit = limit();
         let handle = runtime.handle().clone();
@@ -169,6 +180,7 @@ impl Gateway {
                 runtime.block_on(async {
                     let _ = closed.clone().wait_for(|closing| *closing).await;
                     let _ = tokio::time::timeout(DRAIN_TIME, idle.recv()).await;
+ drop(refreshes.write().await);
                 });
                 // A lookup that hangs must not hold up the exit.
                 runtime.shutdown_background();

@@ -1,22 +1,38 @@
-//! The question that is put to the user about a request that an `ask` rule holds.
+//! The question that is put to the user about a request that waits for approval.
 
 use aee_plan::Origin;
 
-/// What the user is asked about a request that an `ask` rule holds.
+/// What the user is asked about a request that an `ask` rule holds, or that no rule decides under `--ask`.
 #[derive(Clone)]
 pub struct Question {
     /// The request, as a policy spells it.
     pub request: String,
     /// The request's query, size and arguments, which no log holds.
     pub detail: String,
-    /// The `ask` rule that holds the request.
+    /// The start of the request's body, which no log holds either.
+    pub body: String,
+    /// The `ask` rule that holds the request, or else `--ask`.
     pub rule: Origin,
+    /// If no rule decides the request, these are the statements that would allow it. All but the last are for
+    /// parts of it that have been approved already.
+    pub would_allow: Vec<String>,
     /// A download takes several requests, so an approval also serves for those that follow it.
     pub(crate) is_download: bool,
 }
 
 impl Question {
     pub(crate) fn new(request: String, rule: &Origin) -> Self {
-        Self { request, detail: String::new(), rule: rule.clone(), is_download: false }
+        Self {
+            request,
+            detail: String::new(),
+            body: String::new(),
+            rule: rule.clone(),
+            would_allow: Vec::new(),
+            is_download: false,
+        }
+    }
+
+    pub(crate) fn undecided(request: String, would_allow: Vec<String>) -> Self {
+        Self { would_allow, ..Self::new(request, &Origin { rule: "--ask".to_owned(), ..Origin::default() }) }
     }
 }

@@ -1,57 +1,104 @@
-//! Serves the sandbox's outward TCP connections: each is inspected, relayed as it is, or reset.
+//! Serves the sandbox's outward TCP connections: each is inspected, relayed as it is, or denied.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use aee_plan::{Dial, Effect, Protocol, Verdict};
 use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::net::tcp::ReadHalf;
 
-use crate::dial::{DialTarget, dial, report_unreachable};
+use crate::dial::{DialTarget, Standing, dial, is_denial, report_unreachable};
 use crate::hello::{self, Hello};
 use crate::in_force::{LoadedPolicy, PolicyInForce};
-use crate::location::{HTTP_PORT, HTTPS_PORT};
+use crate::sniff::{Speech, sniff};
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, NetworkRules};
-use crate::{Event, TaskContext, inspect, lock};
+use crate::{Event, TaskContext, inspect, lock, unnamed};
 
-const FIRST_BYTES_TIMEOUT: Duration = Duration::from_millis(500);
-const PEEKED_BYTES: usize = 4096;
-/// This is how a ClientHello's ALPN list spells HTTP/1.1: the name's length, then the name.
-const ALPN_HTTP1: &str = "\x08http/1.1";
-/// This is an ALPN list of HTTP/2 alone, with the list's own length in front.
-const ALPN_ONLY_H2: &str = "\x00\x03\x02h2";
 
 pub async fn serve(acceptor: Acceptor, context: TaskContext) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
         let context = context.refreshed();
         tokio::spawn(async move {
-            let rules = Arc::clone(&context.policy.rules);
-            let Some(target) = find_target(&inside, peer, &rules) else { return reset(&inside) };
-            let inspects = context.policy.inspects(target.dial())
-                || (rules.supervisor.is_learning() && speaks_http(&inside, target.dialled.port()).await);
-            if inspects && !matches!(rules.connect_table.decide(target.dial()), Verdict::Denied(_)) {
-                if let Some(name) = &target.name {
-                    lock(&rules.names).pin(name);
-                }
-                return inspect::server::serve(
-                    inside,
-                    DialTarget { inspected: true, ..target },
-                    context,
-                    permit,
-                )
-                .await;
+            match find_target(&inside, peer, &context.policy.rules) {
+                Some(target) => serve_connection(inside, target, context, permit).await,
+                None => reset(&inside),
             }
-            relay_connection(inside, Arc::new(target), context).await;
-            drop(permit);
         });
     }
 }
 
-async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext) {
+async fn serve_connection(inside: TcpStream, target: DialTarget, context: TaskContext, permit: OwnedSemaphorePermit) {
+    let rules = Arc::clone(&context.policy.rules);
+    let inspects = context.policy.inspects(target.dial())
+        || (rules.supervisor.is_learning() && sniff(&inside, target.dialled.port()).await == Speech::Http);
+    match rules.connect_table.decide(target.dial()) {
+        Verdict::Allowed(_) | Verdict::Default if inspects => {
+            if let Some(name) = &target.name {
+                lock(&rules.names).pin(name);
+            }
+            inspect::server::serve(inside, Arc::new(DialTarget { inspected: true, ..target }), context, permit).await;
+        }
+        Verdict::Default if !rules.supervisor.is_rehearsal() => serve_unnamed(inside, target, context, permit).await,
+        _ => relay_connection(inside, Arc::new(target), context, permit).await,
+    }
+}
+
+/// Serves a connection to a host and port that no rule names.
+async fn serve_unnamed(inside: TcpStream, target: DialTarget, context: TaskContext, permit: OwnedSemaphorePermit) {
+    let supervisor = Arc::clone(&context.policy.rules.supervisor);
+    let asks = supervisor.asks_when_undecided();
+    match sniff(&inside, target.dialled.port()).await {
+        Speech::Tls | Speech::Other if asks => match unnamed::wait_for_rules(&target, &context).await {
+            Ok(decided) => {
+                // An approval for this one connection lasts until a reload denies it outright.
+                let target = Arc::new(target);
+                let leased = Arc::clone(&target);
+                let is_renewed = move |new: &LoadedPolicy| !matches!(new.rules.connect_table.decide(leased.dial()), Verdict::Denied(_));
+                let Some(lease) = context.lease(&CloseSignal::default(), is_renewed) else { return reset(&inside) };
+                tokio::select! {
+                    () = relay_connection(inside, target, decided, permit) => {}
+                    () = lease.ended() => {}
+                }
+            }
+            Err(why) => {
+                supervisor.record(&Event::Refused(target.dial(), &why.to_string()));
+                reset(&inside);
+            }
+        },
+        Speech::Http | Speech::Tls => {
+            let target = Arc::new(DialTarget { inspected: true, standing: Standing::Unnamed, ..target });
+            if !unnamed::answer_requests(inside, Arc::clone(&target), context, permit).await {
+                supervisor.record(&Event::Decided(target.dial(), Verdict::Default));
+            }
+        }
+        Speech::Other => {
+            supervisor.record(&Event::Decided(target.dial(), Verdict::Default));
+            reset(&inside);
+        }
+    }
+}
+
+/// Tells a client that speaks HTTP why its connection was denied, and resets any other. That denial has been recorded.
+async fn explain_denial(inside: TcpStream, target: &DialTarget, why: &io::Error, context: TaskContext, permit: OwnedSemaphorePermit) {
+    let rules = &context.policy.rules;
+    if rules.supervisor.is_rehearsal() || sniff(&inside, target.dialled.port()).await == Speech::Other {
+        return reset(&inside);
+    }
+    let dial = target.dial();
+    let message = match rules.connect_table.decide(dial) {
+        Verdict::Denied(origin) => format!("denied {dial} by {origin}"),
+        Verdict::Allowed(_) | Verdict::Default => format!("denied {dial}: {why}"),
+    };
+    let denied = DialTarget { standing: Standing::Denied(message), ..DialTarget::new(Protocol::Tcp, target.dialled, rules) };
+    unnamed::answer_requests(inside, Arc::new(denied), context, permit).await;
+}
+
+
+async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext, permit: OwnedSemaphorePermit) {
     let rules = Arc::clone(&context.policy.rules);
     let in_force = Arc::clone(&context.in_force);
     let leased = Arc::clone(&target);
@@ -62,6 +109,9 @@ async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: T
             && asked.is_none_or(|asked| server_name_refusal(leased.dial(), &asked, new).is_none())
     };
     let outside = dial(&target, &rules).await.inspect_err(|error| report_unreachable(error, &target, &rules));
+    if let Err(error) = &outside && is_denial(error) {
+        return explain_denial(inside, &target, error, context, permit).await;
+    }
     let Some((outside, lease)) = outside.ok().zip(context.lease(&CloseSignal::default(), is_renewed)) else {
         return reset(&inside);
     };
@@ -77,20 +127,6 @@ async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: T
     .await;
 }
 
-/// Guesses from the client's first bytes whether it speaks HTTP. A client that waits for the server to speak
-/// does not, unless the port is 80 or 443.
-async fn speaks_http(inside: &TcpStream, port: u16) -> bool {
-    let mut bytes = [0; PEEKED_BYTES];
-    let Ok(Ok(length)) = tokio::time::timeout(FIRST_BYTES_TIMEOUT, inside.peek(&mut bytes)).await else {
-        return port == HTTP_PORT || port == HTTPS_PORT;
-    };
-    let bytes = bytes.get(..length).unwrap_or_default();
-    let contains = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
-    match hello::opens_tls(bytes) {
-        true => port == HTTPS_PORT || contains(ALPN_HTTP1) || contains(ALPN_ONLY_H2),
-        false => contains(" HTTP/1.1\r\n"),
-    }
-}
 
 fn find_target(inside: &TcpStream, peer: SocketAddr, rules: &NetworkRules) -> Option<DialTarget> {
     let gateway = inside.local_addr().ok()?;

@@ -8,6 +8,7 @@ use super::authorizer::Ruling;
 use super::dialect::Dialect;
 use super::operation::Operation;
 use crate::refusal::Refusal;
+use crate::remedy::Remedy;
 
 /// A request that is denied, with all that the client and the log are told.
 pub struct Denial<'a> {
@@ -17,6 +18,8 @@ pub struct Denial<'a> {
     /// The text that follows the request in the message.
     pub why: String,
     pub dialect: Dialect,
+    /// If no rule decides the request, this is how to allow it.
+    pub remedy: Option<Box<Remedy>>,
 }
 
 impl<'a> Denial<'a> {
@@ -30,7 +33,7 @@ impl<'a> Denial<'a> {
             rule: None,
             status,
             why: format!(": {reason}"),
-            dialect: dialect.clone(),
+            dialect: dialect.clone(), remedy: None,
         }
     }
 
@@ -40,39 +43,46 @@ impl<'a> Denial<'a> {
         ruling: Ruling<'a>,
         dialect: &Dialect,
     ) -> Denial<'a> {
-        let (rule, why) = match ruling {
+        let mut remedy = None;
+ let (rule, why) = match ruling {
             Ruling::Denied(rule) => {
                 (Some(&rule.origin), format!(" by {}{}", rule.origin, describe_caller(caller, rule)))
             }
             Ruling::Failed(error) => (None, format!(": the policy could not be evaluated: {error}")),
             Ruling::Allowed(near) | Ruling::Default(near) => {
                 let narrowed = near.iter().find_map(|rule| near_miss(caller, operation, rule));
-                let with = near
-                    .iter()
-                    .find_map(|rule| rule.with.as_ref())
-                    .map_or_else(String::new, |name| format!(" with {name}"));
-                let remedy = match operation.verb.as_str() {
-                    "subscription" => "only an `http` rule allows a subscription".to_owned(),
-                    _ => format!("to allow it, add: allow {operation}{with}"),
-                };
-                (None, format!("{}; {remedy}", narrowed.unwrap_or_default()))
+                let mut why = narrowed.unwrap_or_default();
+                if operation.verb == "subscription" {
+                    why += "; only an `http` rule allows a subscription";
+                } else {
+                    let secret = near.iter().find_map(|rule| rule.with.as_deref());
+                    remedy = Some(Box::new(Remedy::for_operation(operation, secret)));
+                }
+                (None, why)
             }
         };
         Denial {
             request: operation.to_string(),
             rule,
             status: StatusCode::FORBIDDEN,
-            why,
-            dialect: dialect.clone(),
-        }
+            why, dialect: dialect.clone(), remedy }
+    }
+}
+
+impl Denial<'_> {
+    /// Returns the request, why it is denied, and how to allow it.
+    pub fn particulars(&self) -> String {
+        let remedy = self.remedy.as_ref().map(|remedy| format!("; to allow it, add: {}", remedy.statement));
+        format!("{}{}{}", self.request, self.why, remedy.unwrap_or_default())
     }
 }
 
 impl std::fmt::Display for Denial<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "denied {}{}", self.request, self.why)
+        write!(f, "denied {}", self.particulars())
     }
 }
+
 
 /// Says why a rule on the same URL does not apply, where the request's own phrase does not show that.
 fn near_miss(caller: Option<&Caller>, operation: &Operation, rule: &WebRule) -> Option<String> {

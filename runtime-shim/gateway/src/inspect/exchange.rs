@@ -3,21 +3,25 @@
 
 use std::sync::Arc;
 
-use aee_plan::Service;
 use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 
-use super::admission::{Admission, Approval};
+use super::admission::Approval;
+use super::reading::admit;
+use super::asking::body_excerpt;
 use super::body::{self, Body, RequestBody};
 use super::denial::Denial;
 use super::dialect::Dialect;
 use super::forwarding::Forwarding;
 use super::head::RequestHead;
 use super::memory_budget::MAX_REQUESTS;
-use super::{Connection, attributes, renewal};
+use super::{Connection, renewal, undecided};
+use crate::dial::Standing;
+use crate::lock;
+use crate::question::Question;
 use crate::event::{Event, RequestDecision};
 use crate::refusal::Refusal;
 use crate::rules::DENIED_BY_RELOAD;
@@ -28,6 +32,10 @@ const SHOWN_PATH_CHARS: usize = 300;
 /// Returns the reply to one request: the server's, or the gateway's denial.
 pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
     let (mut parts, body) = request.into_parts();
+    lock(&connection.target.history).has_request = true;
+    if let Standing::Denied(message) = &connection.target.standing {
+        return closing(&parts, Dialect::TEXT.reply(StatusCode::FORBIDDEN, message));
+    }
     let Some(permit) = connection.inspector.memory_budget.try_admit() else {
         let message =
             format!("{MAX_REQUESTS} inspected requests wait for their replies, so no more are taken");
@@ -41,26 +49,56 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         Err(refusal) => return refuse_head(connection, &parts, refusal),
     };
     let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| head.websocket);
-    let denial = match decide_and_forward(connection, &head, &mut request_body, upgrade).await {
-        Ok(response) => return response,
+    let mut with_answer = None;
+    let denial = match admit_or_ask(connection, &head, &mut request_body, &mut with_answer).await {
+        Ok((connection, approval)) => match forward(connection, &head, approval, &mut request_body, upgrade).await {
+            Ok(response) => return response,
+            Err(denial) => denial,
+        },
         Err(denial) => denial,
     };
-    let is_quiet = connection.inspector.protocols.iter().any(|protocol| protocol.is_chatter(&head));
-    let response = deny(connection, &parts, &head.location.to_string(), &denial, is_quiet);
+    let response = deny(connection, &parts, &head.location.to_string(), &denial, is_chatter(connection, &head));
     if denial.dialect.needs_body_drained() {
         request_body.discard().await;
     }
     response
 }
 
-/// Decides the request and, if it is allowed, returns the server's reply.
-async fn decide_and_forward<'a>(
+fn is_chatter(connection: &Connection, head: &RequestHead) -> bool {
+    connection.inspector.protocols.iter().any(|protocol| protocol.is_chatter(head))
+}
+
+/// Decides the request. Under `--ask`, one that no rule decides waits, and is then decided under the rules
+/// that the answer brings. `with_answer` keeps the connection under those rules.
+async fn admit_or_ask<'a>(
+    connection: &'a Arc<Connection>,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    with_answer: &'a mut Option<Arc<Connection>>,
+) -> Result<(&'a Arc<Connection>, Approval<'a>), Denial<'a>> {
+    let denial = match admit(connection, head, request_body).await {
+        Ok(approval) => return Ok((connection, approval)),
+        Err(denial) => denial,
+    };
+    let asks = connection.rules.supervisor.asks_when_undecided() && !is_chatter(connection, head);
+    let Some(remedy) = denial.remedy.clone().filter(|_| asks) else { return Err(denial) };
+    match undecided::wait_for_rules(connection, head, request_body, (denial.request.clone(), remedy)).await {
+        Ok(decided) => {
+            let decided = &*with_answer.insert(decided);
+            Ok((decided, admit(decided, head, request_body).await?))
+        }
+        Err(why) => Err(Denial { why: format!(": {why}"), ..denial }),
+    }
+}
+
+/// Sends a request that the rules allow, once any `ask` rule has been answered, and returns the server's reply.
+async fn forward<'a>(
     connection: &'a Arc<Connection>,
     head: &Arc<RequestHead>,
+    approval: Approval<'a>,
     request_body: &mut RequestBody,
     upgrade: Option<OnUpgrade>,
 ) -> Result<Response<Body>, Denial<'a>> {
-    let approval = admit(connection, head, request_body).await?;
     let denial = |refusal| {
         let request = approval.operations.first().map_or_else(String::new, |(first, _)| first.to_string());
         Denial::from_refusal(&request, refusal, &approval.dialect)
@@ -69,6 +107,7 @@ async fn decide_and_forward<'a>(
         let supervisor = &connection.rules.supervisor;
         let rule =
             approval.operations.iter().filter_map(|(_, rule)| *rule).find(|rule| **rule == question.rule);
+        let question = Question { body: body_excerpt(head, request_body).await, ..question };
         let answer = supervisor.approvals().wait(question, |event| supervisor.record(event)).await;
         answer.map_err(|why| Denial { rule, ..denial(Refusal::forbidden(why)) })?;
     }
@@ -79,30 +118,6 @@ async fn decide_and_forward<'a>(
     Ok(response.map(|body| body::keeping_alive(body, lease)))
 }
 
-/// Reads as much of the body as the rules and the protocols need, and decides the request.
-async fn admit<'a>(
-    connection: &'a Arc<Connection>,
-    head: &RequestHead,
-    request_body: &mut RequestBody,
-) -> Result<Approval<'a>, Denial<'a>> {
-    let inspector = &connection.inspector;
-    let needs_body = connection.reads_bodies
-        && inspector
-            .authorizer
-            .rules_naming(Service::Http, &head.location)
-            .into_iter()
-            .any(attributes::reads_body);
-    let body = if needs_body { Some(attributes::body(head, request_body).await) } else { None };
-    let mut admission = Admission::begin(connection, head, body)?;
-    let mut readings = Vec::from_iter(inspector.tickets.redeem(head).filter(|_| !head.websocket));
-    for protocol in &connection.protocols {
-        readings.extend(protocol.parse(connection, head, request_body).await);
-    }
-    for reading in readings {
-        admission.consider(reading)?;
-    }
-    admission.finish()
-}
 
 fn refuse_head(connection: &Connection, parts: &Parts, refusal: Refusal) -> Response<Body> {
     let url = format!(
@@ -111,9 +126,13 @@ fn refuse_head(connection: &Connection, parts: &Parts, refusal: Refusal) -> Resp
         parts.uri.path().chars().take(SHOWN_PATH_CHARS).collect::<String>()
     );
     let request = format!("http {} {}", parts.method, aee_plan::quote(&url));
-    let mut response =
-        deny(connection, parts, &url, &Denial::from_refusal(&request, refusal, &Dialect::TEXT), false);
+    let response = deny(connection, parts, &url, &Denial::from_refusal(&request, refusal, &Dialect::TEXT), false);
     // What follows may be framed in a way that we did not expect.
+    closing(parts, response)
+}
+
+/// Ends an HTTP/1 connection after this response.
+fn closing(parts: &Parts, mut response: Response<Body>) -> Response<Body> {
     if parts.version != http::Version::HTTP_2 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
@@ -128,9 +147,19 @@ fn deny(
     denial: &Denial<'_>,
     quiet: bool,
 ) -> Response<Body> {
-    let message = denial.to_string();
-    let about = connection.decision(&parts.method, url, &denial.request);
-    let decision = RequestDecision { rule: denial.rule, refusal: Some(&message), quiet, ..about };
-    connection.rules.supervisor.record(&Event::Request(decision));
+    let would_allow = denial.remedy.as_ref().map(|remedy| remedy.statement.as_str());
+    let dial = connection.target.dial();
+    let message = match connection.is_unnamed {
+        true => format!("denied {dial}, for {}", denial.particulars()),
+        false => denial.to_string(),
+    };
+    let event = if connection.is_unnamed {
+        
+        Event::UnnamedHost { dial, rule: denial.rule, message: &message, would_allow, quiet }
+    } else {
+        let about = connection.decision(&parts.method, url, &denial.request);
+        Event::Request(RequestDecision { rule: denial.rule, refusal: Some(&message), would_allow, quiet, ..about })
+    };
+    connection.rules.supervisor.record(&event);
     denial.dialect.reply(denial.status, &message)
 }

@@ -22,7 +22,11 @@ use super::{Connection, reply, websocket};
 use crate::event::{Event, RequestDecision};
 use crate::in_force::Lease;
 use crate::refusal::{BadReply, Refusal};
-use crate::secret::{Credential, Needles};
+use crate::secret::{Credential, Needles, SecretCommand, Supply};
+use super::refresh::RefreshRequest;
+
+/// A body of up to this size is kept, so that its request can be sent again with a new secret.
+const MAX_KEPT_BYTES: u64 = 1 << 20;
 
 /// An allowed request on its way to the server.
 pub struct Forwarding<'a> {
@@ -33,8 +37,49 @@ pub struct Forwarding<'a> {
 }
 
 impl Forwarding<'_> {
+    /// Sends the request in the way that its secret calls for.
+    pub async fn send(&self, request_body: &mut RequestBody, upgrade: Option<OnUpgrade>) -> Result<Response<Body>, Refusal> {
+        let Self { connection, head, approval, .. } = *self;
+        let name = approval.rewrite.route.as_ref().map_or(approval.secret, |route| route.secret);
+        match name.and_then(|name| Some((name, connection.inspector.secrets.supply(name)?))) {
+            Some((_, Supply::Login(login))) if login.refresh.url == head.location.to_string() => {
+                let request = RefreshRequest::read(connection, head, request_body, login).await?;
+                self.record()?;
+                request.relay(connection, login).await
+            }
+            Some((name, Supply::Command(command))) => self.send_renewing(name, command, request_body, upgrade).await,
+            _ => self.send_repeating(request_body, upgrade).await,
+        }
+    }
+
+    /// Sends a request whose secret comes from a command, which is run again if the value has expired. After a
+    /// 401, the request is sent a second time if its body has been kept.
+    async fn send_renewing(&self, name: &str, command: &SecretCommand, request_body: &mut RequestBody, upgrade: Option<OnUpgrade>) -> Result<Response<Body>, Refusal> {
+        let value = || Ok::<_, Refusal>(self.connection.inspector.secrets.current(Some(name))?.0.map(|credential| credential.value).unwrap_or_default());
+        let replace = async |expired: &str| {
+            let failed = |error: &io::Error| self.connection.notice(format!("the secret `{name}` has expired, and its command gives no other: {error}"));
+            command.replace(expired).await.inspect_err(failed).unwrap_or(false)
+        };
+        let mut sent = value()?;
+        if SecretCommand::says_it_has_expired(&sent) && replace(&sent).await {
+            sent = value()?;
+        }
+        let is_small = upgrade.is_none() && self.head.size.is_some_and(|size| size <= MAX_KEPT_BYTES);
+        if is_small {
+            request_body.whole().await?;
+        }
+        let kept = is_small.then(|| request_body.buffered.clone());
+        let response = self.send_repeating(request_body, upgrade).await?;
+        if response.status() == StatusCode::UNAUTHORIZED && replace(&sent).await && let Some(kept) = kept {
+            drop(response);
+            request_body.buffered = kept;
+            return self.send_repeating(request_body, None).await;
+        }
+        Ok(response)
+    }
+
     /// Sends the request, and sends it again for as long as its handler asks for that.
-    pub async fn send(
+    async fn send_repeating(
         &self,
         request_body: &mut RequestBody,
         upgrade: Option<OnUpgrade>,

@@ -21,13 +21,16 @@ mod memory_budget;
 pub mod operation;
 mod outgoing;
 pub mod protocol;
+mod reading;
 mod recent_bytes;
+mod refresh;
 mod renewal;
 pub mod reply;
 pub mod route;
 pub mod server;
 pub mod tickets;
 pub mod upstream;
+mod undecided;
 mod verify;
 pub mod websocket;
 
@@ -163,6 +166,8 @@ pub struct Connection {
     secure: bool,
     /// The `connect` rule that covers every request here.
     pub connect_rule: Option<Origin>,
+    /// No rule names this host and port, so nothing passes.
+    is_unnamed: bool,
     /// Some rule sends a secret to this host.
     host_gets_secret: bool,
     /// Some rule on this host has a condition on a body.
@@ -188,9 +193,10 @@ impl Connection {
         let inspector = Arc::clone(context.policy.inspector.as_ref()?);
 
         let kinds = Vec::from_iter(inspector.rule_kinds_at(dial));
+        let is_unnamed = kinds.is_empty() && matches!(rules.connect_table.decide(dial), Verdict::Default);
         let is_spoken = |protocol: &&Arc<dyn Protocol>| {
             kinds.iter().any(|rule| protocol.speaks(rule.service))
-                || (rules.supervisor.is_learning() && protocol.needs_no_rule())
+                || ((rules.supervisor.is_learning() || is_unnamed) && protocol.needs_no_rule())
         };
         let protocols = inspector.protocols.iter().filter(is_spoken).cloned().collect();
         let host_gets_secret = kinds.iter().any(|rule| rule.with.is_some());
@@ -203,6 +209,7 @@ impl Connection {
             },
             upstream: Upstream::new(&rules, &inspector, &target),
             target,
+            is_unnamed,
             reads_bodies,
             host_gets_secret,
             protocols,
@@ -218,10 +225,15 @@ impl Connection {
 
     /// Returns the same connection under the rules in force, or `None` if those have not changed.
     fn refreshed(&self) -> Option<Self> {
-        let line = || (self.recent_bytes.clone(), Arc::clone(&self.close_signal), Arc::clone(&self.permit));
-        let renew = || Self::new(self.context.refreshed(), Arc::clone(&self.target), self.secure, line());
-        (!self.context.is_current()).then(renew).flatten()
+        (!self.context.is_current()).then(|| self.under(self.context.refreshed())).flatten()
     }
+
+    /// Returns the same connection under the rules of `context`.
+    fn under(&self, context: TaskContext) -> Option<Self> {
+        let line = (self.recent_bytes.clone(), Arc::clone(&self.close_signal), Arc::clone(&self.permit));
+        Self::new(context, Arc::clone(&self.target), self.secure, line)
+    }
+
 
     /// Returns the site as it was dialled.
     fn site(&self) -> Site {
@@ -242,7 +254,7 @@ impl Connection {
             url,
             request,
             rule: None,
-            refusal: None,
+            refusal: None, would_allow: None,
             quiet: false,
             secret: None,
         }

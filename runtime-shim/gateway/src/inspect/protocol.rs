@@ -68,6 +68,12 @@ pub trait Protocol: Send + Sync {
         false
     }
 
+    /// Returns what a request is to this protocol on a host that no rule names, going by its looks alone. It is
+    /// used only to suggest a rule.
+    fn guess(&self, _head: &RequestHead) -> Option<Operation> {
+        None
+    }
+
     /// Returns the form for denying a request that no protocol knows, on a host with rules of this one.
     fn dialect_of_host(&self) -> Option<Dialect> {
         None

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
-use aee_plan::{Dial, Verdict};
+use aee_plan::Verdict;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto::Builder;
@@ -19,7 +19,7 @@ use super::head::{MAX_HEAD_BYTES, MAX_HEADERS};
 use super::recent_bytes::RecentBytes;
 use super::upstream::Stream;
 use super::{Connection, Inspector, exchange};
-use crate::dial::DialTarget;
+use crate::dial::{DialTarget, Standing};
 use crate::in_force::LoadedPolicy;
 use crate::rules::{CloseSignal, NetworkRules};
 use crate::{Event, lock};
@@ -31,7 +31,7 @@ const STREAM_WINDOW: u32 = 256 << 10;
 
 pub async fn serve(
     inside: TcpStream,
-    target: DialTarget,
+    target: Arc<DialTarget>,
     context: crate::TaskContext,
     permit: OwnedSemaphorePermit,
 ) {
@@ -43,13 +43,13 @@ pub async fn serve(
     }
     let secure = first == [crate::hello::HANDSHAKE];
     let stream: Box<dyn Stream> = match secure {
-        true => match accept_tls(inside, target.dial(), &rules, &inspector).await {
+        true => match accept_tls(inside, &target, &rules, &inspector).await {
             Some(stream) => Box::new(stream),
             None => return,
         },
         false => Box::new(inside),
     };
-    serve_http(stream, Arc::new(target), secure, context, permit).await;
+    serve_http(stream, target, secure, context, permit).await;
 }
 
 /// Answers the requests on `stream`, which is inside any TLS.
@@ -67,7 +67,7 @@ pub async fn serve_http(
     let leased = Arc::clone(&target);
     let lease =
         context.lease(&close_signal, move |new| match new.rules.connect_table.decide(leased.dial()) {
-            Verdict::Default => new.inspects(leased.dial()),
+            Verdict::Default => leased.standing == Standing::Unnamed || new.inspects(leased.dial()),
             verdict => verdict.is_allowed(),
         });
     let connection = Connection::new(
@@ -105,7 +105,7 @@ pub async fn serve_http(
         () = lease.ended() => return,
         served = builder.serve_connection_with_upgrades(TokioIo::new(RecordingStream { stream, recent_bytes }), service) => served,
     };
-    if let Err(error) = served
+    if let Err(error) = served && target.standing == Standing::Named
         && let Some(error) = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())
     {
         let why = format!(
@@ -120,11 +120,13 @@ pub async fn serve_http(
 /// or if the handshake fails.
 async fn accept_tls(
     inside: TcpStream,
-    dial: Dial<'_>,
+    target: &DialTarget,
     rules: &NetworkRules,
     inspector: &Inspector,
 ) -> Option<impl Stream + use<>> {
-    let refuse = |event| rules.supervisor.record(&event);
+    let dial = target.dial();
+    // For a host that is not allowed, the caller records the connection's denial instead.
+    let refuse = |event: Event<'_>| target.standing == Standing::Named && rules.supervisor.record(&event);
     let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), inside).await;
     let hello = hello.inspect_err(|_| _ = refuse(Event::WrongServerName(dial, None))).ok()?;
     let asked = crate::hello::server_name(&hello.client_hello());
@@ -132,7 +134,7 @@ async fn accept_tls(
     let dialled_name =
         dial.name.or(address.filter(|address| aee_plan::LOCALHOST.contains(address)).map(|_| "localhost"));
     if asked.is_some() && asked.as_deref() != dialled_name {
-        rules.supervisor.record(&Event::WrongServerName(dial, asked.as_deref()));
+        refuse(Event::WrongServerName(dial, asked.as_deref()));
         return None;
     }
     let host = asked.or(dial.name.map(str::to_owned)).or(address.map(|address| address.to_string()))?;
@@ -141,7 +143,7 @@ async fn accept_tls(
         let why = format!(
             "its host is inspected, and TLS with the gateway failed ({error}); a program with its own trust store needs $SSL_CERT_FILE added to it"
         );
-        rules.supervisor.record(&Event::Refused(dial, &why));
+        refuse(Event::Refused(dial, &why));
     }
     accepted.ok()
 }

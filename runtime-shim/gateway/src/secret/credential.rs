@@ -2,6 +2,7 @@
 //!
 //! The placeholder anywhere else stays as it is, because a server might store or show a secret there.
 
+use aee_settings::names_credential;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -10,49 +11,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use crate::inspect::head::RequestHead;
 use crate::refusal::Refusal;
 
-/// A name that ends in one of these words carries a credential.
-const CREDENTIAL_ENDINGS: [&str; 17] = [
-    "accesskey",
-    "accesstoken",
-    "apikey",
-    "apitoken",
-    "authtoken",
-    "bearer",
-    "credential",
-    "credentials",
-    "jwt",
-    "key",
-    "passwd",
-    "password",
-    "pwd",
-    "secret",
-    "sig",
-    "signature",
-    "token",
-];
-/// A name that has one of these words anywhere carries a credential too.
-const CREDENTIAL_WORDS: [&str; 6] =
-    ["auth", "authentication", "authorization", "cookie", "jsessionid", "phpsessid"];
-/// Such a name does not carry one if it ends in one of these words, as `npm-auth-type` does.
-const DESCRIPTIVE_ENDINGS: [&str; 7] = ["email", "method", "mode", "provider", "scheme", "type", "version"];
-/// A credential's ending does not count in a name that has one of these words, such as `page_token`.
-const UNRELATED_WORDS: [&str; 15] = [
-    "cache",
-    "continuation",
-    "cursor",
-    "delta",
-    "idempotency",
-    "issue",
-    "next",
-    "page",
-    "pagination",
-    "partition",
-    "project",
-    "skip",
-    "sort",
-    "sync",
-    "websocket",
-];
+
 /// Of the client's own choices, a rebuilt request keeps only these schemes, user names and headers.
 const SCHEMES: [&str; 3] = ["", "Bearer ", "token "];
 const TOKEN_USER_NAMES: [&str; 8] = [
@@ -256,24 +215,3 @@ fn is_credential_key(key: &str) -> bool {
         || ["session", "sessionid", "session_id", "sid"].contains(&key.to_ascii_lowercase().as_str())
 }
 
-/// Whether the words in the name of a header or a parameter say that it carries a credential.
-fn names_credential(name: &str) -> bool {
-    let mut spaced = String::new();
-    let mut after_lower = false;
-    for c in name.chars() {
-        if after_lower && c.is_ascii_uppercase() {
-            spaced.push(' ');
-        }
-        spaced.push(if c.is_ascii_alphabetic() { c.to_ascii_lowercase() } else { ' ' });
-        after_lower = c.is_ascii_lowercase();
-    }
-    // A server that ignores case reads `toKen` as one word.
-    let whole = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), " ");
-    [spaced, whole].iter().any(|words| {
-        let has = |list: &[&str]| words.split_whitespace().any(|word| list.contains(&word));
-        let ends =
-            |list: &[&str]| words.split_whitespace().next_back().is_some_and(|last| list.contains(&last));
-        (has(&CREDENTIAL_WORDS) && !ends(&DESCRIPTIVE_ENDINGS))
-            || (ends(&CREDENTIAL_ENDINGS) && !has(&UNRELATED_WORDS))
-    })
-}

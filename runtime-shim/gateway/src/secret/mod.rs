@@ -1,7 +1,11 @@
 //! Keeps the secrets, which stay outside the sandbox. The sandbox has a placeholder for each, which is worth
 //! nothing elsewhere.
 
+mod command;
 mod credential;
+mod jwt;
+mod login;
+mod login_locks;
 mod scrub;
 mod wrapping;
 
@@ -10,6 +14,10 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use aee_settings::{Document, MAX_DOCUMENT_BYTES};
+
+pub use self::command::SecretCommand;
+pub use self::login::LoginFile;
 pub use self::credential::Credential;
 pub use self::scrub::{Needles, Scrubber};
 use crate::lock;
@@ -21,41 +29,77 @@ pub const MAX_SECRET_BYTES: usize = 16 << 10;
 const MIN_SECRET_BYTES: usize = 4;
 /// Replies are still searched for this many earlier values of secrets from files.
 const MAX_RETIRED: usize = 32;
+const PLACEHOLDER_HASH_BYTES: usize = 16;
+
+/// Where a secret's value comes from after the launch.
+pub enum Supply {
+    /// The value stays as it is.
+    Fixed,
+    /// The file is read again for each request.
+    File(PathBuf),
+    /// So is this one, of which the secret is a field.
+    Field { file: PathBuf, field: String },
+    Login(Arc<LoginFile>),
+    Command(Arc<SecretCommand>),
+}
 
 /// A named credential, and the placeholder that stands for it inside the sandbox.
 pub struct Secret {
     name: String,
     placeholder: String,
-    value: Mutex<String>,
-    /// The secret's file, which is read again for each request.
-    file: Option<PathBuf>,
+    /// The credential comes first. A login's other tokens follow it, since replies are searched for them too.
+    values: Mutex<Vec<String>>,
+    supply: Supply,
 }
 
 impl Secret {
     /// Makes a secret of `bytes`, as its source gave them. The error never quotes them.
-    pub fn new(name: &str, bytes: &[u8]) -> io::Result<Self> {
-        let mut random = [0; 16];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-        let placeholder = format!("aee_placeholder_{:032x}", u128::from_ne_bytes(random));
-        Ok(Self { name: name.to_owned(), placeholder, value: Mutex::new(clean(bytes)?), file: None })
-    }
-
-    /// Reads a secret from a file. If that is a regular file, later changes to it are followed.
-    pub fn from_file(name: &str, path: &Path) -> io::Result<Self> {
-        // A pipe can be read only once.
-        Ok(Self { file: path.is_file().then(|| path.to_owned()), ..Self::new(name, &read(path)?)? })
-    }
-
-    pub fn placeholder(&self) -> &str {
-        &self.placeholder
+    pub fn new(name: &str, bytes: &[u8], supply: Supply) -> io::Result<Self> {
+        Ok(Self { name: name.to_owned(), placeholder: placeholder(name), values: Mutex::new(vec![clean(bytes)?]), supply })
     }
 
     pub fn value(&self) -> String {
-        lock(&self.value).clone()
+        lock(&self.values).first().cloned().unwrap_or_default()
+    }
+
+    /// Returns the values that the source has now, or `None` if it cannot have changed.
+    fn read_again(&self) -> Option<io::Result<Vec<String>>> {
+        let alone = |bytes: io::Result<Vec<u8>>| Some(bytes.and_then(|bytes| Ok(vec![clean(&bytes)?])));
+        match &self.supply {
+            Supply::Fixed => None,
+            Supply::File(file) if file.is_file() => alone(read_secret(file)),
+            Supply::File(_) => Some(Err(io::ErrorKind::NotFound.into())),
+            Supply::Field { file, field } => alone(read_document(file).and_then(|document| Ok(required(&document, field)?.into()))),
+            Supply::Login(login) => Some(login.tokens()),
+            Supply::Command(command) => alone(Ok(command.output()?)),
+        }
     }
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// Returns what stands for the secret `name` inside the sandbox. It is the same in each run, so that an agent
+/// which remembers its key does not ask about it again.
+pub fn placeholder(name: &str) -> String {
+    let hash = ring::digest::digest(&ring::digest::SHA256, name.as_bytes());
+    let digits = hash.as_ref().iter().take(PLACEHOLDER_HASH_BYTES).map(|byte| format!("{byte:02x}"));
+    format!("aee_placeholder_{}", String::from_iter(digits))
+}
+
+/// Reads a regular file of settings.
+pub fn read_document(path: &Path) -> io::Result<Document> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_DOCUMENT_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(Document::parse(path, &bytes)?)
+}
+
+fn required<'a>(document: &'a Document, field: &str) -> io::Result<&'a str> {
+    document.text(field).ok_or_else(|| io::Error::other(format!("it has no field {}", aee_plan::quote(field))))
+}
+
+/// Reads a file that holds a secret and nothing else.
+pub fn read_secret(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
@@ -101,22 +145,22 @@ impl Secrets {
         Self { all, searched: Mutex::default() }
     }
 
-    /// Reads the secrets' files again. Returns the secret of this name, and what to search replies for.
+    pub(crate) fn supply(&self, name: &str) -> Option<&Supply> {
+ self.all.iter().find(|secret| secret.name == name).map(|secret| &secret.supply)
+}
+
+/// Reads the secrets' files again. Returns the secret of this name, and what to search replies for.
     pub(crate) fn current(
         &self,
         name: Option<&str>,
     ) -> Result<(Option<Credential<'_>>, Option<Arc<Needles>>), Refusal> {
         let mut searched = lock(&self.searched);
         for secret in &self.all {
-            let Some(file) = &secret.file else { continue };
-            let now = if file.is_file() {
-                read(file).and_then(|bytes| clean(&bytes))
-            } else {
-                Err(io::ErrorKind::NotFound.into())
-            };
-            match now {
-                Ok(now) if now != *lock(&secret.value) => {
-                    searched.retired.push_front(std::mem::replace(&mut lock(&secret.value), now));
+            let Some(now) = secret.read_again() else { continue };
+ let mut values = lock(&secret.values);
+ match now {
+                Ok(now) if now != *values => {
+ for old in std::mem::replace(&mut *values, now) { searched.retired.push_front(old); }
                     searched.retired.truncate(MAX_RETIRED);
                     searched.needles = None;
                 }
@@ -131,14 +175,14 @@ impl Secrets {
         }
         if searched.needles.is_none() && !self.all.is_empty() {
             let needles =
-                Needles::new(self.all.iter().map(Secret::value).chain(searched.retired.iter().cloned()));
+                Needles::new(self.all.iter().flat_map(|secret| lock(&secret.values).clone()).chain(searched.retired.iter().cloned()));
             searched.needles = Some(Arc::new(
                 needles.map_err(|_| Refusal::forbidden("replies cannot be searched for so many secrets"))?,
             ));
         }
         let credential = name.map(|name| {
             let secret = self.all.iter().find(|secret| secret.name == name);
-            let secret = secret.ok_or_else(|| Refusal::forbidden(format!("there is no secret `{name}`")))?;
+            let secret = secret.ok_or_else(|| Refusal::forbidden(format!("none of the sources of its secret `{name}` was there at the launch")))?;
             Ok(Credential { name: &secret.name, placeholder: &secret.placeholder, value: secret.value() })
         });
         Ok((credential.transpose()?, searched.needles.clone()))

@@ -7,6 +7,7 @@ mod brokering;
 mod inspection;
 mod installed_programs;
 mod landlock_only;
+mod presentation;
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -23,7 +24,7 @@ use aee_quota::{Gpus, Quotas};
 use rustix::fs::FileType;
 
 pub use self::brokering::BrokerChannels;
-use self::inspection::{Environment, is_file};
+use self::inspection::{Environment, is_file, literal_path};
 pub use self::landlock_only::LandlockOnlyMode;
 use crate::error::Error;
 use crate::network::{self, AttachedEbpf, GatewaySetup, NamedPrograms};
@@ -77,12 +78,15 @@ impl Prepared {
         let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
         let (network, mut gateway_setup, ebpf) = open_network(options, &mut host, &mut quotas)?;
 
-        let mut environment = environment(plan);
+        let mut environment = environment(plan, &places);
         let mut controls = controls(options, &quotas)?;
-        gateway_setup.inspection = inspection::prepare(options, &places, &mut environment, &mut controls)?;
+        let (inspection, logins) = inspection::prepare(options, &places, &mut environment, &mut controls)?;
+ gateway_setup.inspection = Some(inspection);
+ let presented = presentation::read(&plan.files, &places, &mut controls.supplied)?;
         let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
         let ResolvedFiles { mut steps, regions, mut notices, unenforced, view } =
             aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
+ presentation::fill_caches(&presented, &logins, &view, &steps)?;
 
         let devices = steps.iter().filter(|step| matches!(step.what, MountKind::Bind { devices: true, .. }));
         quotas.cap_gpus(&mut gpus, &devices.map(|step| step.path.as_path()).collect::<Vec<_>>());
@@ -170,10 +174,15 @@ fn open_network(
 }
 
 /// Returns the variables that the policy passes. A proxy's variable passes only where a rule spells it out.
-fn environment(plan: &Plan) -> Environment {
+fn environment(plan: &Plan, places: &Places) -> Environment {
     let mut environment = plan.env.apply(std::env::vars_os());
     for name in aee_gateway::proxy_variables().filter(|name| !plan.env.spells_out(name)) {
         environment.remove(OsStr::new(&name));
+    }
+    for directory in &plan.files.directories {
+        if let Some(name) = directory.variable.as_ref().filter(|name| !plan.env.denies(name)) {
+            environment.insert(name.into(), literal_path(places, &directory.path).into());
+        }
     }
     environment
 }

@@ -163,7 +163,9 @@ impl TestRequest {
                 is_rebuilt: approval.rebuilt.is_some(),
                 question: approval.question.map(|question| question.request),
             }),
-            Err(Denial { request, rule, why, .. }) => {
+            Err(denial) => {
+ let why = denial.particulars().split_off(denial.request.len());
+ let Denial { request, rule, .. } = denial;
                 Err(Denied { request, rule: rule.map(|origin| rule_text(lines, origin)), why })
             }
         }

@@ -6,6 +6,7 @@
 
 mod listing;
 
+use aee_registries::{Observed, ObservedRequest};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -79,6 +80,17 @@ impl Protocol for Registries {
         let client = head.header("user-agent").split('/').next().unwrap_or_default();
         let path = head.location.names();
         aee_registries::all().any(|(_, registry)| registry.is_chatter(client, &path))
+    }
+
+    fn guess(&self, head: &RequestHead) -> Option<Operation> {
+        let client = head.header("user-agent").split(['/', ' ']).next().unwrap_or_default().to_ascii_lowercase();
+        let location = head.location.trimmed();
+        let path: Vec<_> = location.path.iter().map(String::as_str).collect();
+        let is_read = matches!(head.verb(), "GET" | "HEAD");
+        let request = ObservedRequest { client: &client, is_read, path: &path, accept: head.header("accept") };
+        let (kind, observed) = aee_registries::all().find_map(|(kind, registry)| Some((kind, registry.observe(&request)?)))?;
+        let Observed::Package { base_length, name } = observed else { return None };
+        Some(Operation { name, ..Operation::new(Service::Registry(kind), location.at(path.get(..base_length)?)) })
     }
 }
 

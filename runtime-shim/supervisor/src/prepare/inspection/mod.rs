@@ -4,6 +4,7 @@
 //! None of these can be added later, so a reload can use only what was prepared here.
 
 mod remotes;
+mod secret_command;
 mod secrets;
 mod trust;
 
@@ -17,13 +18,16 @@ use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
 use aee_plan::{Effect, Pattern, WebRule};
 use aee_registries::Lock;
 
+pub use self::secret_command::search_outside;
+pub use self::secrets::LoginCopies;
 use crate::error::Error;
 use crate::options::Options;
 
 /// The variables that the command will start with.
 pub type Environment = BTreeMap<OsString, OsString>;
 
-/// Returns what the gateway needs to inspect requests, or `None` if no rule is inspected or likely to be.
+/// Returns what the gateway needs to inspect requests. A policy with no inspected rule needs it too, so that a
+/// denial can be explained in a reply, and a rule be added later.
 ///
 /// Adds to `environment` and `controls` what the sandbox is given, and what is kept from it.
 pub fn prepare(
@@ -31,14 +35,10 @@ pub fn prepare(
     places: &Places,
     environment: &mut Environment,
     controls: &mut Controls,
-) -> Result<Option<Inspection>, Error> {
-    let secrets = secrets::load(options, places, environment, controls)?;
+) -> Result<(Inspection, LoginCopies), Error> {
+    let (secrets, logins) = secrets::load(options, places, environment, controls)?;
     let rules = &options.plan.network.inspect;
-    // Trust stores are fixed at the launch, so a named sandbox gets them in case a reload adds such a rule.
-    let may_be_reloaded = options.name.is_some() && !options.controls.is_empty();
-    if rules.is_empty() && !may_be_reloaded && options.learner.is_none() {
-        return Ok(None);
-    }
+    
     let lockfiles = read_lockfiles(rules, places, controls)?;
     let authority = Authority::new().step("create the certificate authority")?;
     let is_all_inspected =
@@ -46,13 +46,12 @@ pub fn prepare(
     trust::supply(authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
     remotes::supply(rules, environment, &mut controls.supplied);
     let text = |path: &Path| path.to_string_lossy().into_owned();
-    Ok(Some(Inspection {
+    Ok((Inspection {
         authority,
         secrets: Secrets::new(secrets),
         lockfiles,
         workspace: text(&places.workspace),
-        home: text(&places.home),
-    }))
+        home: text(&places.home), }, logins))
 }
 
 /// Reads the lockfiles that `locked` names, each once for a kind of registry, and adds them to `controls`.
@@ -79,7 +78,7 @@ fn read_lockfiles(
 }
 
 /// Returns the file that a pattern with no wildcard names.
-fn literal_path(places: &Places, path: &Pattern) -> PathBuf {
+pub fn literal_path(places: &Places, path: &Pattern) -> PathBuf {
     places.literal(path, Effect::Allow).pop().unwrap_or_default()
 }
 

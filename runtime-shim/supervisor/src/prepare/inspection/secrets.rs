@@ -1,163 +1,229 @@
-//! Fetches each secret from its source, and keeps that source and the value from the sandbox.
+//! Fetches each secret from the first of its sources that is there, and keeps every source from the sandbox.
 
-use std::io::{self, Read};
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
+use std::sync::Arc;
 
 use aee_files::{Controls, Places, ok_unless_fault};
-use aee_gateway::{MAX_SECRET_BYTES, Secret};
-use aee_plan::{Source, quote};
+use aee_gateway::{LoginFile, Secret, SecretCommand, Supply, placeholder, read_document, read_secret};
+use aee_plan::{Login, Pattern, Source, quote};
+use aee_settings::Document;
 
+use super::secret_command::FoundCommand;
 use super::{Environment, is_file, literal_path};
 use crate::error::Error;
 use crate::options::Options;
 
 /// A shorter value could be part of another word by chance.
 const MIN_SEARCHED_BYTES: usize = 8;
-/// A larger file that a command names is taken for a program, and is not searched for the secret.
-const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;
 
-/// Why a secret could not be read. The text continues a sentence that names the secret.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot be taken from {from}: {cause}")]
-struct FetchError {
-    /// The secret's source, in words.
-    from: String,
-    cause: io::Error,
+/// What a source gave.
+enum Fetched {
+    Value(Secret),
+    /// The source is not there, for this reason, so the next one is tried.
+    Absent(String),
+}
+
+/// The login files that the sandbox gets, by their paths inside. They hold placeholders.
+pub type LoginCopies = BTreeMap<PathBuf, Document>;
+
+struct Loader<'a> {
+    places: &'a Places,
+    controls: &'a mut Controls,
+    copies: LoginCopies,
 }
 
 /// Fetches the plan's secrets. Wherever `environment` holds a secret's value, that is replaced by its
 /// placeholder.
-pub fn load(
-    options: &Options,
-    places: &Places,
-    environment: &mut Environment,
-    controls: &mut Controls,
-) -> Result<Vec<Secret>, Error> {
-    let mut loaded = Vec::<(&str, Secret)>::new();
-    let mut placeholders = Vec::new();
-    for aee_plan::Secret { origin, name, source, or: _, variable } in &options.plan.secrets {
-        if !loaded.iter().any(|(known, _)| known == name) {
-            let refused = |why: String| Error::Refused(format!("{}: the secret `{name}` {why}", origin.rule));
-            let secret = fetch(name, source, places, controls).map_err(|error| refused(error.to_string()))?;
-            let value = secret.value();
-            // Init's command line can be read inside, and the audit log holds it too.
-            if options.command.iter().any(|word| contains_secret(word.as_bytes(), &value)) {
-                return Err(refused("is written in the command; put its variable in single quotes, for a shell inside to expand".to_owned()));
+pub fn load(options: &Options, places: &Places, environment: &mut Environment, controls: &mut Controls) -> Result<(Vec<Secret>, LoginCopies), Error> {
+    let mut loader = Loader { places, controls, copies: LoginCopies::new() };
+    let mut outcomes = BTreeMap::new();
+    let mut variables = Vec::new();
+    for declared in &options.plan.secrets {
+        let name = &declared.name;
+        if !outcomes.contains_key(name) {
+            let outcome = loader.first_present(declared)?;
+            if let Ok((secret, _)) = &outcome {
+                keep_out_of_launch(declared, &secret.value(), options, environment)?;
             }
-            for other in environment.values_mut().filter(|other| contains_secret(other.as_bytes(), &value)) {
-                let replaced =
-                    String::from_utf8_lossy(other.as_bytes()).replace(&value, secret.placeholder());
-                *other = OsStringExt::from_vec(replaced.into_bytes());
-            }
-            loaded.push((name, secret));
+            outcomes.insert(name, outcome);
         }
-        if let Some(variable) = variable
-            && let Some((_, secret)) = loaded.iter().find(|(known, _)| known == name)
-        {
-            placeholders.push((variable.into(), secret.placeholder().into()));
+        if let Some(Ok((_, source))) = outcomes.get(name) {
+            variables.extend(variable_for(declared, source).map(|variable| (variable.into(), placeholder(name).into())));
         }
     }
-    environment.extend(placeholders);
-    Ok(loaded.into_iter().map(|(_, secret)| secret).collect())
+    for declared in &options.plan.secrets {
+        let is_there = |name: &String| outcomes.get(name).is_some_and(Result::is_ok);
+        if let Some(Err(why)) = outcomes.get(&declared.name) && !declared.origin.optional && !declared.unless.iter().any(is_there) {
+            return Err(match declared.origin.because.as_ref().filter(|_| !declared.or.is_empty()) {
+                Some(advice) => Error::Refused(format!("{}: found no credential for `{}`; {advice}", declared.origin.rule, declared.name)),
+                None => refused(declared, why),
+            });
+        }
+        // A later source may hold another credential, which is no less secret.
+        for source in declared.sources().filter(|_| !declared.or.is_empty()) {
+            if let Source::Env(variable) = source {
+                environment.remove(OsStr::new(variable));
+            }
+        }
+    }
+    environment.extend(variables);
+    Ok((outcomes.into_values().flatten().map(|(secret, _)| secret).collect(), loader.copies))
+}
+
+fn refused(declared: &aee_plan::Secret, why: &str) -> Error {
+    Error::Refused(format!("{}: the secret `{}` {why}", declared.origin.rule, declared.name))
+}
+
+fn keep_out_of_launch(declared: &aee_plan::Secret, value: &str, options: &Options, environment: &mut Environment) -> Result<(), Error> {
+    // Init's command line can be read inside, and the audit log holds it too.
+    if options.command.iter().any(|word| contains_secret(word.as_bytes(), value)) {
+        return Err(refused(declared, "is written in the command; put its variable in single quotes, for a shell inside to expand"));
+    }
+    for other in environment.values_mut().filter(|other| contains_secret(other.as_bytes(), value)) {
+        let replaced = String::from_utf8_lossy(other.as_bytes()).replace(value, &placeholder(&declared.name));
+        *other = OsStringExt::from_vec(replaced.into_bytes());
+    }
+    Ok(())
+}
+
+/// Returns the variable that holds the placeholder, given the source that gave the value.
+fn variable_for<'a>(declared: &'a aee_plan::Secret, source: &'a Source) -> Option<&'a String> {
+    let variable = |source: &'a Source| if let Source::Env(variable) = source { Some(variable) } else { None };
+    // An agent would prefer a variable to its login, and send the token as if it were a key.
+    let first = declared.sources().find_map(variable).filter(|_| !declared.or.is_empty() && !is_refreshed(source));
+    declared.variable.as_ref().or(variable(source).filter(|_| !declared.or.is_empty())).or(first)
+}
+
+fn is_refreshed(source: &Source) -> bool {
+    matches!(source, Source::Field { login: Some(login), .. } if login.refresh.is_some())
 }
 
 /// Returns whether `text` is the value, or contains it and the value is too long for that to be chance.
-fn contains_secret(text: &[u8], value: &str) -> bool {
+pub fn contains_secret(text: &[u8], value: &str) -> bool {
     text.trim_ascii() == value.as_bytes()
         || (value.len() >= MIN_SEARCHED_BYTES
             && text.windows(value.len()).any(|part| part == value.as_bytes()))
 }
 
-/// Reads one secret. A file that it comes from is hidden from the sandbox.
-fn fetch(
-    name: &str,
-    source: &Source,
-    places: &Places,
-    controls: &mut Controls,
-) -> Result<Secret, FetchError> {
+
+fn describe(source: &Source) -> String {
     match source {
-        Source::Env(variable) => {
-            let value = std::env::var_os(variable).ok_or_else(|| io::Error::other("it is not set"));
-            value
-                .and_then(|value| Secret::new(name, value.as_bytes()))
-                .map_err(|cause| FetchError { from: format!("the variable {variable}"), cause })
-        }
-        Source::File(pattern) => {
-            let path = literal_path(places, pattern);
-            let secret = is_file(&path).map_err(io::Error::other).and_then(|is_file| {
-                if is_file {
-                    controls.hidden.push(path.clone());
-                }
-                Secret::from_file(name, &path)
-            });
-            secret.map_err(|cause| FetchError { from: format!("the file {pattern}"), cause })
-        }
-        Source::Field { .. } => {
-            Err(FetchError { from: "a field".to_owned(), cause: io::ErrorKind::Unsupported.into() })
-        }
-        Source::Command(words) => {
-            let output = run_command(words, places, controls).and_then(|output| Secret::new(name, &output));
-            let program = words.first().map_or("", String::as_str);
-            output.map_err(|cause| FetchError { from: format!("the command {}", quote(program)), cause })
-        }
+        Source::Env(variable) => format!("the variable {variable}"),
+        Source::File(file) | Source::Field { file, .. } => format!("the file {file}"),
+        Source::Command(words) => format!("the command {}", quote(words.first().map_or("", String::as_str))),
     }
 }
 
-/// Runs the command that prints a secret, and returns its output.
-///
-/// It runs outside the sandbox, so it must meet nothing that a sandbox planted: it starts in `/`, is not
-/// looked for in the workspace, and the files that it names become read-only inside.
-fn run_command(words: &[String], places: &Places, controls: &mut Controls) -> io::Result<Vec<u8>> {
-    let mut words: Vec<_> = words.iter().map(|word| crate::programs::anchored(word, places)).collect();
-    if let Some(program) = words.first_mut() {
-        let search = std::env::var_os("PATH").unwrap_or_default();
-        let mut outside = Vec::new();
-        for folder in std::env::split_paths(&search) {
-            if !aee_files::try_resolve(&folder)?.path.starts_with(&places.workspace) {
-                outside.push(folder);
+impl Loader<'_> {
+    /// Returns the secret with the source that gave it, or else why no source did. A source that is there and
+    /// cannot be used is an error, since the next one may belong to another account.
+    fn first_present<'a>(&mut self, declared: &'a aee_plan::Secret) -> Result<Result<(Secret, &'a Source), String>, Error> {
+        for source in declared.sources() {
+            if let Source::File(file) | Source::Field { file, .. } = source {
+                self.hide(file, source)?;
             }
         }
-        *program = crate::programs::find(program, std::env::join_paths(outside).ok().as_ref())
-            .ok_or(io::ErrorKind::NotFound)?;
-    }
-    let paths: Vec<&PathBuf> = words.iter().filter(|word| word.is_absolute()).collect();
-    for &path in &paths {
-        if is_file(path).map_err(io::Error::other)? {
-            controls.read_only.push(path.clone());
+        let mut absences = Vec::new();
+        for source in declared.sources() {
+            let unusable = |cause| refused(declared, &format!("cannot be taken from {}: {cause}", describe(source)));
+            match self.fetch(declared, source).map_err(unusable)? {
+                Fetched::Absent(why) => absences.push(format!("{}: {why}", describe(source))),
+                Fetched::Value(secret) => {
+                    self.put_placeholders(declared, source);
+                    return Ok(Ok((secret, source)));
+                }
+            }
         }
+        Ok(Err(format!("cannot be taken from {}", absences.join("; nor from "))))
     }
-    let (program, arguments) = words.split_first().ok_or(io::ErrorKind::NotFound)?;
-    let mut child = Command::new(program)
-        .args(arguments)
-        .current_dir("/")
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .spawn()?;
-    let mut output = Vec::new();
-    let read =
-        child.stdout.take().map(|stdout| stdout.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut output));
-    let status = child.wait()?;
-    read.transpose()?;
-    // A file that merely holds the secret, as with `cat`, must not be read inside either.
-    let value = String::from_utf8_lossy(output.trim_ascii());
-    for path in paths {
-        if file_contains_secret(path, &value).map_err(io::Error::other)? {
-            controls.hidden.push(path.clone());
-        }
-    }
-    if status.success() || output.len() > MAX_SECRET_BYTES {
-        Ok(output)
-    } else {
-        Err(io::Error::other(format!("it ended with {status}")))
-    }
-}
 
-fn file_contains_secret(path: &Path, value: &str) -> Result<bool, aee_files::Error> {
-    let is_small = ok_unless_fault(path.metadata(), path)?
-        .is_some_and(|found| found.is_file() && found.len() <= MAX_SEARCHED_FILE_BYTES);
-    Ok(is_small
-        && !value.is_empty()
-        && ok_unless_fault(std::fs::read(path), path)?.is_some_and(|bytes| contains_secret(&bytes, value)))
+    /// Keeps a source's file from the sandbox. A login's copy starts empty, in place of an earlier run's.
+    fn hide(&mut self, file: &Pattern, source: &Source) -> Result<(), Error> {
+        let path = literal_path(self.places, file);
+        // A file that is missing now is hidden too, since the user may log in during the run.
+        if is_file(&path)? || ok_unless_fault(path.metadata(), &path)?.is_none() {
+            self.controls.hidden.push(path.clone());
+        }
+        if let Source::Field { login: Some(login), .. } = source {
+            self.copy_of(&path, login);
+        }
+        Ok(())
+    }
+
+    fn copy_of(&mut self, file: &Path, login: &Login<Pattern>) -> &mut Document {
+        let inside = literal_path(self.places, &login.into).join(file.file_name().unwrap_or_default());
+        self.copies.entry(inside).or_insert_with(|| Document::empty(file))
+    }
+
+    /// Puts the placeholder in the login's copy. A key stands in each field that takes one, whichever source
+    /// gave it, since some agents look nowhere else.
+    fn put_placeholders(&mut self, declared: &aee_plan::Secret, supplier: &Source) {
+        let takes_it = |source: &&Source| *source == supplier || !(is_refreshed(supplier) || is_refreshed(source));
+        for source in declared.sources().filter(takes_it) {
+            if let Source::Field { file, field, login: Some(login) } = source {
+                self.copy_of(&literal_path(self.places, file), login).set(field.split('.'), placeholder(&declared.name).into());
+            }
+        }
+    }
+
+    fn fetch(&mut self, declared: &aee_plan::Secret, source: &Source) -> io::Result<Fetched> {
+        let name = &declared.name;
+        let is_one_of_several = !declared.or.is_empty() || declared.origin.optional;
+        let absent = |why: &dyn std::fmt::Display| Ok(Fetched::Absent(why.to_string()));
+        let secret = match source {
+            Source::Env(variable) => match std::env::var_os(variable) {
+                None => return absent(&"it is not set"),
+                Some(value) if value.as_bytes().trim_ascii().is_empty() => return absent(&"it is empty"),
+                Some(value) => Secret::new(name, value.as_bytes(), Supply::Fixed),
+            },
+            Source::File(file) => {
+                let path = literal_path(self.places, file);
+                match read_secret(&path) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => return absent(&error),
+                    // A pipe can be read only once.
+                    bytes => Secret::new(name, &bytes?, if path.is_file() { Supply::File(path) } else { Supply::Fixed }),
+                }
+            }
+            Source::Field { file, field, login } => return self.fetch_field(name, &literal_path(self.places, file), field, login.as_deref()),
+            Source::Command(words) => {
+                let Some(command) = FoundCommand::find(words, self.places)? else { return absent(&"it is not installed") };
+                let output = match command.run_first(if is_one_of_several { Stdio::null() } else { Stdio::inherit() }, self.controls) {
+                    Ok(output) if output.trim_ascii().is_empty() => return absent(&"it is empty"),
+                    Ok(output) => output,
+                    Err(error) => return absent(&error),
+                };
+                Secret::new(name, &output, Supply::Command(Arc::new(SecretCommand::new(move || command.run_again()))))
+            }
+        };
+        secret.map(Fetched::Value)
+    }
+
+    fn fetch_field(&mut self, name: &str, file: &Path, field: &str, login: Option<&Login<Pattern>>) -> io::Result<Fetched> {
+        let document = match read_document(file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Fetched::Absent(error.to_string())),
+            document => document?,
+        };
+        let Some(value) = document.text(field) else {
+            return Ok(Fetched::Absent(format!("it has no field {} with text in it", quote(field))));
+        };
+        let mut supply = Supply::Field { file: file.to_owned(), field: field.to_owned() };
+        if let Some(login) = login {
+            let refresh = login.map(|path| literal_path(self.places, path)).refresh;
+            let copy = self.copy_of(file, login);
+            for (field, value) in login.keep.iter().filter_map(|field| Some((field, document.get(field.split('.'))?))) {
+                copy.set(field.split('.'), value.clone());
+            }
+            if let Some(refresh) = refresh {
+                let login = LoginFile::new(name, (file, field), refresh, &document);
+                login.fill_copy(&document, copy);
+                supply = Supply::Login(Arc::new(login));
+            }
+        }
+        Secret::new(name, value.as_bytes(), supply).map(Fetched::Value)
+    }
 }

@@ -1,0 +1,106 @@
+//! Withholds the credentials in a settings file, and leaves the rest of its text as it is.
+//!
+//! A credential is known by its name, by its place in a URL, or by a prefix that its issuer gives it. The
+//! patterns do not depend on the file's format, so they serve JSON, TOML, YAML and git's settings alike.
+
+use regex_lite::{Captures, Regex};
+
+use crate::document::{DocumentError, text};
+use crate::names::names_credential;
+
+/// This text takes the place of a credential.
+pub const WITHHELD: &str = "withheld-by-aee";
+/// A shorter value of a setting that is called just `key` is a key on the keyboard, or in a table.
+const MIN_BARE_KEY_BYTES: usize = 16;
+
+/// Each pattern has a `value`. If it also has a `name`, that must be a credential's.
+const PATTERNS: [&str; 7] = [
+    // A setting in quotes: "token": "VALUE" or token = 'VALUE'.
+    r#"(?<name>[\w-]+)["']?[ \t]*[:=]\s*"(?<value>(?:[^"\\\n]|\\.)*)""#,
+    r#"(?<name>[\w-]+)["']?[ \t]*[:=]\s*'(?<value>[^'\n]*)'"#,
+    // A line of YAML or of git's settings, and a header in such a line.
+    r#"(?m)^[ \t-]*(?:\w+ *= *"?)?(?<name>[\w-]+)[ \t]*[:=][ \t]*(?<value>[^\s"'\[{#][^"\r\n]*)"#,
+    // An argument, a variable or a query inside a string: --token=VALUE, "Authorization: Bearer VALUE".
+    r#"(?<name>[\w-]+)(?:=|: (?:Bearer|Basic|token) )(?<value>[^\s"'&\\]+)"#,
+    // An argument that follows its flag: "--token", "VALUE".
+    r#"--(?<name>[\w-]+)(?:["'],\s*["']| )(?<value>[^\s"'\\-][^\s"'\\]*)"#,
+    // The password of a URL, or a token in the place of its user.
+    r#"://(?:[^\s/:@"']*:(?<value>[^\s/@"']+)|(?<token>[\w-]{20,}))@"#,
+    r"\b(?<value>(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza|AKIA|npm_|hf_)[\w-]{16,})",
+];
+
+/// Returns the text with each credential replaced by [`WITHHELD`].
+pub fn redact(bytes: &[u8]) -> Result<String, DocumentError> {
+    let mut text = text(bytes)?.to_owned();
+    for pattern in PATTERNS {
+        let pattern = Regex::new(pattern).map_err(|_| DocumentError::Unwritable("a redacted copy"))?;
+        let values = Vec::from_iter(pattern.captures_iter(&text).filter_map(|found| credential(&found)));
+        let mut redacted = String::with_capacity(text.len());
+        let mut copied = 0;
+        for value in values {
+            redacted.extend([text.get(copied..value.start).unwrap_or_default(), WITHHELD]);
+            copied = value.end;
+        }
+        text = redacted + text.get(copied..).unwrap_or_default();
+    }
+    Ok(text)
+}
+
+/// Returns where the match has a credential, if it has one.
+fn credential(found: &Captures<'_>) -> Option<std::ops::Range<usize>> {
+    let value = found.name("value").or(found.name("token"))?;
+    let text = value.as_str().trim_end();
+    let is_reference = text.contains("${") || text.starts_with(['$', '~', '/']) || text.starts_with("{env:") || text.starts_with("{file:");
+    let is_switch = ["", "true", "false", "null"].contains(&text);
+    let is_named = found.name("name").is_none_or(|name| match name.as_str().to_ascii_lowercase().as_str() {
+        "key" => text.len() >= MIN_BARE_KEY_BYTES && !text.contains([' ', '+']),
+        // These name a variable and a public key.
+        "env_key" | "signingkey" => false,
+        lower => names_credential(name.as_str()) || ["_pat", "_pass"].iter().any(|end| lower.ends_with(end)),
+    });
+    (is_named && !is_reference && !is_switch).then(|| value.range())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_are_withheld_in_every_format() {
+        for line in [
+            r#"{"env": {"GITHUB_TOKEN": "canary", "A": "b"}}"#,
+            r#"{"headers": {"Authorization": "Bearer canary"}}"#,
+            r#"{"apiKey":"can\"canary"}"#,
+            r#"{"args": ["--api-key", "canary"]}"#,
+            r#"{"args": ["--token=canary", "-e", "DB_PASSWORD=canary"]}"#,
+            r#"{"args": ["--header", "Authorization: Bearer canary"]}"#,
+            r#"{"url": "https://mcp.example/sse?a=b&apiKey=canary"}"#,
+            r#"{"dsn": "postgres://app:canary@db.example/app"}"#,
+            "experimental_bearer_token = 'canary'",
+            "openai-api-key: canary",
+            "api-key:\n  - gemini=AIzacanarycanarycanary",
+            "[url \"https://canarycanarycanarycanary@forge.example/\"]",
+            "\textraHeader = Authorization: Basic canary",
+            "[github]\r\n\ttoken = canary\r\n",
+        ] {
+            let redacted = redact(line.as_bytes()).unwrap();
+            assert!(!redacted.contains("canary") && redacted.contains(WITHHELD), "{redacted}");
+            if line.starts_with('{') {
+                serde_json::from_str::<serde_json::Value>(&redacted).unwrap();
+            }
+        }
+    }
+
+    #[test]
+    fn other_settings_are_left_alone() {
+        for line in [
+            r#"{"env": {"GITHUB_TOKEN": "${GITHUB_TOKEN}"}, "apiKey": "{env:KEY}", "key": "ctrl+k"}"#,
+            r#"{"security": {"auth": {"selectedType": "gemini-api-key"}}, "maxTokens": 5}"#,
+            "env_key = \"OPENAI_API_KEY\"\nrequires_openai_auth = true",
+            "[user]\n\tname = A User\n\tsigningkey = ABCD1234\n[credential]\n\thelper = store\n",
+            "[url \"ssh://git@forge.example/\"]",
+        ] {
+            assert_eq!(redact(line.as_bytes()).unwrap(), line);
+        }
+    }
+}

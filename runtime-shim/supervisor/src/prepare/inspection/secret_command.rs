@@ -1,0 +1,104 @@
+//! Runs the command that prints a secret.
+//!
+//! It runs outside the sandbox, at the launch and whenever the value expires, so it must meet nothing that a
+//! sandbox planted: it starts in `/`, its `PATH` leaves out the workspace, and the files that it names become
+//! read-only inside.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use aee_files::{Controls, Places, ok_unless_fault};
+use aee_gateway::MAX_SECRET_BYTES;
+
+use super::is_file;
+use super::secrets::contains_secret;
+
+/// A larger file that a command names is taken for a program, and is not searched for the secret.
+const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;
+/// After the launch a request waits for the command, and nobody can answer a question of its.
+const LATER_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct FoundCommand {
+    program: PathBuf,
+    arguments: Vec<PathBuf>,
+    search: OsString,
+}
+
+impl FoundCommand {
+    /// Returns `None` if the program is not installed.
+    pub fn find(words: &[String], places: &Places) -> io::Result<Option<Self>> {
+        let search = search_outside(&places.workspace)?;
+        let mut words = words.iter().map(|word| crate::programs::anchored(word, places));
+        let program = words.next().and_then(|program| crate::programs::find(&program, Some(&search)));
+        Ok(program.map(|program| Self { program, arguments: words.collect(), search }))
+    }
+
+    /// Runs the command at the launch, and adds its files to `controls`. `messages` takes its standard error.
+    pub fn run_first(&self, messages: Stdio, controls: &mut Controls) -> io::Result<Vec<u8>> {
+        let paths = Vec::from_iter(self.arguments.iter().chain([&self.program]).filter(|word| word.is_absolute()));
+        for &path in &paths {
+            if is_file(path).map_err(io::Error::other)? {
+                controls.read_only.push(path.clone());
+            }
+        }
+        let output = self.run(messages, Duration::MAX)?;
+        // A file that merely holds the secret, as with `cat`, must not be read inside either.
+        let value = String::from_utf8_lossy(output.trim_ascii());
+        for path in paths {
+            if file_contains_secret(path, &value).map_err(io::Error::other)? {
+                controls.hidden.push(path.clone());
+            }
+        }
+        Ok(output)
+    }
+
+    /// Runs the command while the sandbox owns the terminal.
+    pub fn run_again(&self) -> io::Result<Vec<u8>> {
+        self.run(Stdio::null(), LATER_TIMEOUT)
+    }
+
+    fn run(&self, messages: Stdio, timeout: Duration) -> io::Result<Vec<u8>> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).env("PATH", &self.search).current_dir("/");
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(messages).spawn()?;
+        let stdout = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        let read = move || {
+            let mut output = Vec::new();
+            stdout.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut output).map(|_| output)
+        };
+        // Init is forked after the first run, so that one starts no thread.
+        let output = if timeout == Duration::MAX {
+            read()
+        } else {
+            let (sender, receiver) = mpsc::channel();
+            std::thread::Builder::new().name("secret".into()).spawn(move || sender.send(read()))?;
+            receiver.recv_timeout(timeout).unwrap_or_else(|_| child.kill().and(Err(io::ErrorKind::TimedOut.into())))
+        };
+        let (status, output) = (child.wait()?, output?);
+        if status.success() || output.len() > MAX_SECRET_BYTES { Ok(output) } else { Err(io::Error::other(format!("it ended with {status}"))) }
+    }
+}
+
+/// Returns the caller's `PATH` without the directories that a sandbox in `workspace` could have filled.
+pub fn search_outside(workspace: &Path) -> io::Result<OsString> {
+    let mut outside = Vec::new();
+    for folder in std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()) {
+        if folder.is_absolute() && !aee_files::try_resolve(&folder)?.path.starts_with(workspace) {
+            outside.push(folder);
+        }
+    }
+    std::env::join_paths(outside).map_err(io::Error::other)
+}
+
+fn file_contains_secret(path: &Path, value: &str) -> Result<bool, aee_files::Error> {
+    let is_small = ok_unless_fault(path.metadata(), path)?
+        .is_some_and(|found| found.is_file() && found.len() <= MAX_SEARCHED_FILE_BYTES);
+    Ok(is_small
+        && !value.is_empty()
+        && ok_unless_fault(std::fs::read(path), path)?.is_some_and(|bytes| contains_secret(&bytes, value)))
+}
+
