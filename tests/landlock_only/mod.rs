@@ -14,6 +14,9 @@ mod connections;
 #[path = "../everyday/mod.rs"]
 mod everyday;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../observing/file_reload.rs"]
+mod file_reload;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../files/links.rs"]
 mod links;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]

@@ -1,6 +1,7 @@
 //! Watching and steering a sandbox: the audit log, the control socket, `--trace`, `learn` and `verify`.
 
 mod audit;
+mod file_reload;
 pub mod learn;
 mod steering;
 mod trace;

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Origin, Plan, PlanRule, Resource};
+use crate::{Access, Effect, FileRule, Origin, Plan, PlanRule, Resource};
 
 /// A change that cannot be made to a running sandbox. Each variant holds the kind of rule, in words, and
 /// where the rule was written.
@@ -36,11 +36,10 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
     }
 }
 
-/// Names the rule's kind if it is fixed at the launch. The gateway enforces the other kinds, and can replace
-/// them.
+/// Names the rule's kind if it is fixed at the launch. The gateway can replace the rules that it enforces.
+/// Whether a rule on files can change depends on the launch's mounts, so the shim judges that.
 fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
     match rule {
-        PlanRule::File(_) => Some("a rule on files"),
         PlanRule::Directory(_) => Some("a private directory or cache"),
         PlanRule::Env(_) => Some("a rule on the environment"),
         PlanRule::SetEnv(_) => Some("a variable"),
@@ -51,7 +50,8 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
             None
         }
         PlanRule::Limit(_) => Some("a limit"),
-        PlanRule::Connect(_)
+        PlanRule::File(_)
+        | PlanRule::Connect(_)
         | PlanRule::Request(_)
         | PlanRule::Stdio(_)
         | PlanRule::AskedConnect(_)
@@ -68,6 +68,63 @@ fn missing_from<'a, 'plan>(
 ) -> impl Iterator<Item = &'a PlanRule<'plan>> + use<'a, 'plan> {
     let known: HashSet<_> = other.iter().map(PlanRule::meaning).collect();
     rules.iter().filter(move |rule| !known.contains(&rule.meaning()))
+}
+
+impl FileRule {
+    /// Whether the two rules differ in nothing but their origins.
+    pub fn means_the_same_as(&self, other: &Self) -> bool {
+        let Self {
+            origin: _,
+            effect,
+            access,
+            names_write,
+            paths,
+            except,
+            unless,
+            if_harmful,
+            instead,
+            module,
+        } = self;
+        (effect, access, names_write, paths)
+            == (&other.effect, &other.access, &other.names_write, &other.paths)
+            && (except, unless, if_harmful) == (&other.except, &other.unless, &other.if_harmful)
+            && (instead, module) == (&other.instead, &other.module)
+    }
+
+    /// Whether this deny takes nothing that the deny `other` leaves, as far as their texts show.
+    fn denies_no_more_than(&self, other: &Self) -> bool {
+        other.effect == Effect::Deny
+            && other.access.contains(self.access)
+            && is_subset(&self.paths, &other.paths)
+            && is_subset(&other.except, &self.except)
+            && is_subset(&other.unless, &self.unless)
+            && self.if_harmful == other.if_harmful
+    }
+}
+
+fn is_subset<T: PartialEq>(some: &[T], all: &[T]) -> bool {
+    some.iter().all(|one| all.contains(one))
+}
+
+/// Returns a rule by which `new` may forbid a write that `old` permits: a deny of `new`, or an allow of `old`
+/// that `new` does not keep. It goes by the rules' texts, so it may name a rule that forbids nothing more.
+pub fn stricter_on_writes<'a>(old: &'a [FileRule], new: &'a [FileRule]) -> Option<&'a FileRule> {
+    let on_writes = |rules: &'a [FileRule], effect| {
+        rules.iter().filter(move |rule| rule.effect == effect && rule.access.contains(Access::WRITE))
+    };
+    let is_kept = |grant: &FileRule| {
+        // The line that a denial offers takes a path out of one allow, and gives it another.
+        let is_allowed_again = |path| {
+            on_writes(new, Effect::Allow).any(|rule| rule.except.is_empty() && rule.paths.contains(path))
+        };
+        on_writes(new, Effect::Allow).any(|rule| {
+            is_subset(&grant.paths, &rule.paths)
+                && rule.except.iter().all(|path| grant.except.contains(path) || is_allowed_again(path))
+        })
+    };
+    on_writes(new, Effect::Deny)
+        .find(|rule| !old.iter().any(|known| rule.denies_no_more_than(known)))
+        .or_else(|| on_writes(old, Effect::Allow).find(|grant| !is_kept(grant)))
 }
 
 impl Plan {

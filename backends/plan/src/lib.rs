@@ -26,7 +26,7 @@ pub use aee_vocabulary::{LockKind, Login, Presentation, Refresh, SettingValue, W
     Service, Unless,
 };
 pub use cedar::{CONNECT_COVERS, CedarPolicy, MatchKey};
-pub use changes::{NeedsRestart, check_reloadable};
+pub use changes::{NeedsRestart, check_reloadable, stricter_on_writes};
 pub use env::{Env, EnvRule, EnvValue};
 pub use files::{Access, Directory, FileRule, Files, Pattern, Segment, StandIn};
 pub use gpu::{GpuRule, gpu_names, gpu_verdict};

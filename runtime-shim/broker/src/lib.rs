@@ -23,6 +23,7 @@ mod ipc;
 mod memory;
 mod procfs;
 mod questions;
+mod reload;
 mod service;
 
 use std::io;
@@ -36,6 +37,7 @@ pub use crate::files::{FileSetup, RootSetup};
 pub use crate::filter::{BYPASSING, filter, filter_without_broker};
 pub use crate::host::{HostBroker, Routes, Serving};
 pub use crate::questions::{Asked, Denied, Obstacle, Question};
+pub use crate::reload::NewRules;
 pub use crate::service::{Service, Setup};
 
 /// The answer to a seccomp notification. `Ok(None)` means that it has been sent already, or will be sent

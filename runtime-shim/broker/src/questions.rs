@@ -32,10 +32,10 @@ pub enum Question {
     Impossible { call: String, path: OsString, obstacle: Obstacle },
     /// Asks where each link that a rule's wildcard matches leads, and for its name. The answer is
     /// `Option<Vec<(OsString, OsString)>>`.
-    Aliases,
+    Aliases { generation: usize },
     /// Asks for the denied files that have another hard link. The answer is
     /// `Option<Vec<(FileId, OsString)>>`.
-    HardLinks,
+    HardLinks { generation: usize },
     /// Asks whether a commit made outside a sandbox has this file. It comes with the file's content. The
     /// answer is a `bool`, or the text of an error, as a `Result`.
     HasFile { path: OsString, kind: EntryKind },
@@ -67,6 +67,8 @@ pub struct Denied {
     pub access: Access,
     /// The rule's ID, with the name under which it covers the file. `None` if no rule grants the access.
     pub rule: Option<(usize, OsString)>,
+    /// The generation of the rules that decided, within which the ID has its meaning.
+    pub generation: usize,
     /// An explanation for the user, where the path alone does not make the reason plain.
     pub why: Option<String>,
 }

@@ -34,6 +34,9 @@ pub trait Broker {
     /// Stops the broker's tracees if `is_held`, and otherwise resumes them.
     fn hold_still(&mut self, is_held: bool);
 
+    /// Reads new file rules from `stream`, and answers there once they are in force.
+    fn replace_rules(&mut self, stream: OwnedFd);
+
     /// Cleans up, once no process of the sandbox is left.
     fn finish(&mut self);
 }

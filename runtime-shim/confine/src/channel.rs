@@ -98,6 +98,8 @@ pub enum Order {
     Continue,
     /// Resumes the time limit's clock if true, and stops it if false.
     Clock(bool),
+    /// The message carries a socket, over which the broker takes new file rules and then answers.
+    ReplaceRules,
     Kill,
 }
 

@@ -177,7 +177,8 @@ impl<'a> Init<'a> {
                 return Ok(ending);
             }
             if order {
-                self.obey(self.control.receive().step("hear from the supervisor")?.0);
+                let (order, descriptors) = self.control.receive().step("hear from the supervisor")?;
+                self.obey(order, descriptors);
             }
             if socket {
                 sockets = sockets.filter(|channel| network::serve_socket(channel).is_ok());
@@ -255,7 +256,7 @@ impl<'a> Init<'a> {
         Ok(if self.timed_out { Ending::TimedOut } else { self.not_started.take().unwrap_or(by_status) })
     }
 
-    fn obey(&mut self, order: Order) {
+    fn obey(&mut self, order: Order, mut descriptors: Vec<OwnedFd>) {
         match order {
             Order::Signal { number, whole_group } => {
                 let send = if whole_group { kill_process_group } else { kill_process };
@@ -271,6 +272,11 @@ impl<'a> Init<'a> {
             }
             Order::Clock(true) => {
                 self.deadline = self.time_left.take().and_then(|left| Instant::now().checked_add(left))
+            }
+            Order::ReplaceRules => {
+                if let Some(stream) = descriptors.pop() {
+                    self.broker.replace_rules(stream);
+                }
             }
             Order::Kill => self.signal_scope.signal(Signal::KILL),
             Order::Start => {}

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use aee_broker::{Denied, Obstacle};
-use aee_files::View;
+use aee_files::{View, Views};
 use aee_plan::{Access, SyscallRule};
 use aee_sys::Call;
 
@@ -49,20 +49,26 @@ pub struct DenialSettings {
 
 /// Reports the denials of one run. Any thread may use it.
 pub struct DenialReporter {
-    view: Arc<View>,
+    views: Arc<Views>,
     audit: Arc<Audit>,
     calls: Vec<SyscallRule>,
     is_traced: bool,
     /// The accesses are those of a probe, so nothing is shown or recorded.
     is_rehearsal: bool,
-    /// The hashes of the requests that have been reported, and how many of them were shown.
-    reported: Mutex<(HashSet<String>, usize)>,
+    /// The hashes of the requests that have been reported, each with the generation of the rules that denied
+    /// it, and how many of them were shown.
+    reported: Mutex<(HashSet<(String, usize)>, usize)>,
 }
 
 impl DenialReporter {
-    pub fn new(settings: DenialSettings, view: Arc<View>, audit: Arc<Audit>) -> Self {
+    pub fn new(settings: DenialSettings, views: Arc<Views>, audit: Arc<Audit>) -> Self {
         let DenialSettings { syscall_rules: calls, is_traced, is_rehearsal } = settings;
-        Self { view, audit, calls, is_traced, is_rehearsal, reported: Mutex::default() }
+        Self { views, audit, calls, is_traced, is_rehearsal, reported: Mutex::default() }
+    }
+
+    /// Returns the sandbox's view under the rules that are in force.
+    pub(crate) fn view(&self) -> Arc<View> {
+        self.views.current()
     }
 
     /// Reports a call that the policy's filter refuses, unless the learner lets it continue. Returns whether
@@ -74,21 +80,21 @@ impl DenialReporter {
             return true;
         }
         let is_shown = is_forbidden || self.is_traced || !PROBED_CALLS.contains(&name);
-        self.report_once(denial, is_shown, |decision| self.audit.restraint(decision));
+        // No reload changes the rules on system calls.
+        self.report_once(denial, 0, is_shown, |decision| self.audit.restraint(decision));
         false
     }
 
     /// Reports a file access that the broker refused.
-    pub fn report_broker_denial(&self, Denied { path, access, rule, why }: &Denied) {
+    pub fn report_broker_denial(&self, Denied { path, access, rule, generation, why }: &Denied) {
         let path = Path::new(path);
         let Some((id, name)) = rule else { return self.report_not_granted(path, *access) };
-        let cause = self.view.rules.all().get(*id).map(|rule| aee_files::Denial {
-            rule,
-            name: name.into(),
-            below: 0,
-        });
+        let Some(view) = self.views.of_generation(*generation) else { return };
+        let cause =
+            view.rules.all().get(*id).map(|rule| aee_files::Denial { rule, name: name.into(), below: 0 });
         self.report_file(
-            wording::file_denial(&self.view, (path, *access), cause, why.as_deref(), path),
+            &view,
+            wording::file_denial(&view, (path, *access), cause, why.as_deref(), path),
             path,
             *access,
         );
@@ -104,7 +110,7 @@ impl DenialReporter {
         let is_noise = path.starts_with("/proc") || path.iter().any(is_optional);
         if access == Access::SOCKET {
             // Where the sandbox can write, a socket that nothing listens on is one that it left there.
-            if !self.view.access(path).contains(Access::WRITE)
+            if !self.view().access(path).contains(Access::WRITE)
                 || aee_files::host_sockets().is_ok_and(|all| all.iter().any(|own| own == path))
             {
                 self.report_socket(path);
@@ -126,7 +132,7 @@ impl DenialReporter {
             }
         };
         let call = aee_plan::printable(call);
-        let path = self.view.places.spell(path);
+        let path = self.view().places.spell(path);
         say(format!("{call} {path} failed: without namespaces, {why}"));
     }
 
@@ -139,32 +145,37 @@ impl DenialReporter {
     /// Reports an access that the mounts or Landlock refuse. `grant` is the path that a rule would have to
     /// name.
     pub fn report_kernel_denial(&self, path: &Path, access: Access, grant: &Path) {
+        let view = self.view();
         self.report_file(
-            wording::file_denial(&self.view, (path, access), self.view.cause(path, access), None, grant),
+            &view,
+            wording::file_denial(&view, (path, access), view.cause(path, access), None, grant),
             path,
             access,
         );
     }
 
-    fn report_file(&self, denial: Denial, path: &Path, access: Access) {
+    fn report_file(&self, view: &View, denial: Denial, path: &Path, access: Access) {
         let activity = match access {
             Access::WRITE if path.symlink_metadata().is_err() => FileActivity::Create,
             Access::WRITE => FileActivity::Update,
             _ => FileActivity::Read,
         };
-        self.report_once(denial, true, |decision| self.audit.file(decision, activity, path));
+        self.report_once(denial, view.rules.generation, true, |decision| {
+            self.audit.file(decision, activity, path)
+        });
     }
 
     fn report_once(
         &self,
         Denial { request, rule, message }: Denial,
+        generation: usize,
         is_shown: bool,
         log: impl FnOnce(&Decision<'_>) -> bool,
     ) {
         let (reported, shown) = &mut *self.reported.lock().unwrap_or_else(PoisonError::into_inner);
         if self.is_rehearsal
             || reported.len() >= MAX_LOGGED
-            || !reported.insert(aee_audit::hash(request.as_bytes()))
+            || !reported.insert((aee_audit::hash(request.as_bytes()), generation))
         {
             return;
         }

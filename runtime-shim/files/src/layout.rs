@@ -15,7 +15,7 @@ use crate::rights::Rights;
 use crate::rules::Rules;
 
 /// Everything that the rules and the shim ask for at one path.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PathNeeds {
     /// The type of the host's file, or `None` if the host has nothing there.
     pub kind: Option<FileType>,

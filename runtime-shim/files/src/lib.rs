@@ -18,6 +18,7 @@ mod path_tree;
 mod patterns;
 mod places;
 mod reach;
+mod reload;
 mod rights;
 mod rules;
 mod state;
@@ -26,6 +27,7 @@ mod system;
 #[cfg(test)]
 mod testing;
 mod view;
+mod views;
 mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -50,13 +52,17 @@ use crate::layout::{Layout, LayoutBuilder};
 pub use crate::links::{resolve, try_resolve};
 use crate::mount_points::MountPoints;
 pub use crate::places::Places;
-pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, Scope};
+use crate::reach::Reach;
+use crate::reload::Launch;
+pub use crate::reload::{Brokering, Obstacle, ReloadError, Replacement};
+pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, RulesUpdate, Scope};
 pub use crate::state::{
     StoreDirectories, control_directory, create_private, label, open_without_links, state_directory,
 };
 use crate::survey::Survey;
 pub use crate::system::host_sockets;
 pub use crate::view::View;
+pub use crate::views::Views;
 use crate::walk::{Thoroughness, WalkResult, Walker};
 
 /// This stands in place of `file:line` in the rules that keep a sandbox from its own controls.
@@ -167,7 +173,7 @@ pub fn resolve_files(
     let hidden = [&controls.hidden[..], &stores].concat();
     let texts = with_controls(files, controls, &hidden)?;
     let mut rules = Rules::new(texts, &places, &survey.granted, places.ignores_case())?;
-    let found = walk_rules(&rules, &survey, has_listener)?;
+    let found = walk_rules(&rules, &survey.reach, has_listener)?;
     rules.add_aliases(found.aliases.iter().filter(|alias| !alias.real.starts_with("/proc")).cloned());
     let is_inside_a_grant =
         |path: &Path| path.parent().is_some_and(|above| survey.reach.at(above) != Access::empty());
@@ -181,7 +187,7 @@ pub fn resolve_files(
         }
     }
     survey.supply_workspace()?;
-    let Survey { mut needs, mut notices, mut unenforced, reach, .. } = survey;
+    let Survey { mut needs, mut notices, mut unenforced, reach, granted, matches, .. } = survey;
     system::supply(&mut needs, &places.home, controls)?;
     let mut layout = LayoutBuilder { rules: &rules, landlock_abi, layout: Layout::default() }.build(&needs);
     if layout.steps.len() > MAX_STEPS {
@@ -194,7 +200,8 @@ pub fn resolve_files(
             Some(fault) => Error::Unseen(fault),
             None => Error::Cache(places.spell(&path), error),
         })?;
-    let view = View::new(places, mount_points, (rules, reach, masked_stores), layout, &steps);
+    let launch = Launch { needs, matches, private_directories: granted.private_directories, landlock_abi };
+    let view = View::new(places, (mount_points, launch), (rules, reach, masked_stores), layout, &steps);
     notices.extend(view.warnings(files, &steps)?);
     if files.rules.iter().any(|rule| rule.if_harmful) {
         environment.insert(git::INSIDE_VARIABLE.into(), "1".into());
@@ -212,11 +219,11 @@ pub fn resolve_files(
 }
 
 /// Finds what the narrowing rules match on the disk. With a broker, only the names that they spell out.
-fn walk_rules(rules: &Rules, survey: &Survey<'_>, has_listener: bool) -> Result<WalkResult, IoFault> {
+fn walk_rules(rules: &Rules, reach: &Reach, has_listener: bool) -> Result<WalkResult, IoFault> {
     let walker = Walker {
         matcher: rules.matcher(),
         bears_on: rules.all().iter().map(|rule| rule.text.access).collect(),
-        reach: &survey.reach,
+        reach,
         thoroughness: if has_listener { Thoroughness::SpeltNames } else { Thoroughness::Contents },
         is_skipped: &|path| path.starts_with("/proc"),
     };
@@ -270,28 +277,31 @@ fn with_controls(
     controls: &Controls,
     hidden: &[PathBuf],
 ) -> Result<Vec<(Author, FileRule)>, Error> {
-    let deny = |origin: &Origin, access, paths: &[PathBuf]| {
-        let pattern = |path: &PathBuf| {
-            let plain = links::without_dot_dot(path)?;
-            plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
-        };
-        let paths = paths.iter().map(pattern).collect::<Result<_, Error>>()?;
-        Ok::<_, Error>(FileRule::new(origin.clone(), Effect::Deny, access, paths))
-    };
-    let because = |reason: &str| Some(reason.to_owned());
-    let own = Origin {
-        rule: CONTROLS.to_owned(),
-        because: because("a sandbox cannot reach its own controls"),
-        ..Origin::default()
-    };
     let mut rules: Vec<_> = files.rules.iter().map(|rule| (Author::Policy, rule.clone())).collect();
-    rules.push((Author::Controls, deny(&own, Access::WRITE, &controls.read_only)?));
-    rules.push((Author::Controls, deny(&own, Access::FILE | Access::SOCKET, hidden)?));
+    rules.push((Author::Controls, read_only_controls(&controls.read_only)?));
+    rules.push((Author::Controls, deny(controls_origin(), Access::FILE | Access::SOCKET, hidden)?));
     for (origin, path) in &controls.lockfiles {
-        let origin =
-            Origin { because: because("its lockfile says what a later run may download"), ..origin.clone() };
-        let rule = deny(&origin, Access::WRITE, std::slice::from_ref(path))?;
+        let because = Some("its lockfile says what a later run may download".to_owned());
+        let rule = deny(Origin { because, ..origin.clone() }, Access::WRITE, std::slice::from_ref(path))?;
         rules.push((Author::Lockfile, FileRule { unless: vec![Unless::Committed], ..rule }));
     }
     Ok(rules)
+}
+
+/// Returns the rule that keeps a sandbox from changing these controls, which need not exist.
+pub fn read_only_controls(paths: &[PathBuf]) -> Result<FileRule, Error> {
+    deny(controls_origin(), Access::WRITE, paths)
+}
+
+fn controls_origin() -> Origin {
+    let because = Some("a sandbox cannot reach its own controls".to_owned());
+    Origin { rule: CONTROLS.to_owned(), because, ..Origin::default() }
+}
+
+fn deny(origin: Origin, access: Access, paths: &[PathBuf]) -> Result<FileRule, Error> {
+    let pattern = |path: &PathBuf| {
+        let plain = links::without_dot_dot(path)?;
+        plain.to_str().map(Pattern::at).ok_or_else(|| Error::Unnamed(path.display().to_string()))
+    };
+    Ok(FileRule::new(origin, Effect::Deny, access, paths.iter().map(pattern).collect::<Result<_, Error>>()?))
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use aee_plan::{Glob, Segment};
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub type StateId = usize;
@@ -17,8 +18,9 @@ pub type StateSet = SmallVec<[StateId; 6]>;
 pub type RuleId = usize;
 
 /// One state of the automaton, with the edges that leave it.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PatternNode {
+    #[serde(with = "as_pairs")]
     pub names: HashMap<OsString, StateId>,
     pub globs: Vec<(Glob, StateId)>,
     pub any_depth: Option<StateId>,
@@ -31,6 +33,7 @@ pub struct PatternNode {
 }
 
 /// The automaton. State 0 is the root directory.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Patterns {
     nodes: Vec<PatternNode>,
     ignores_case: bool,
@@ -40,6 +43,10 @@ pub struct Patterns {
 impl Patterns {
     pub fn new(ignores_case: bool) -> Self {
         Self { nodes: vec![PatternNode::default()], ignores_case }
+    }
+
+    pub fn ignores_case(&self) -> bool {
+        self.ignores_case
     }
 
     fn folded<'a>(&self, name: &'a OsStr) -> Cow<'a, OsStr> {
@@ -139,6 +146,23 @@ impl Patterns {
     /// Returns the rules with a pattern that goes on from one of `states`.
     pub fn beyond<'a>(&'a self, states: &'a [StateId]) -> impl Iterator<Item = RuleId> + 'a {
         states.iter().flat_map(|state| &self.node(*state).beyond).copied()
+    }
+}
+
+/// Stores a map of names as a list of pairs, since a name need not be UTF-8 and a key in JSON must.
+mod as_pairs {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{HashMap, OsString, StateId};
+
+    type Names = HashMap<OsString, StateId>;
+
+    pub fn serialize<S: Serializer>(names: &Names, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(names)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Names, D::Error> {
+        Ok(Vec::<(OsString, StateId)>::deserialize(deserializer)?.into_iter().collect())
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Survey<'a> {
     pub notices: Vec<String>,
     pub unenforced: Vec<Unenforced>,
     pub granted: ResolvedGrants,
+    /// The files that are granted, each with its rule.
+    pub matches: Vec<PathMatch>,
 }
 
 impl<'a> Survey<'a> {
@@ -41,15 +43,16 @@ impl<'a> Survey<'a> {
             notices: Vec::new(),
             unenforced: Vec::new(),
             granted: ResolvedGrants::default(),
+            matches: Vec::new(),
         }
     }
 
-    /// Finds the files that the `allow` rules match.
-    fn match_grants(&self) -> Result<Vec<PathMatch>, IoFault> {
+    /// Finds the files that the `allow` rules match, for those that `is_wanted` picks.
+    pub fn match_grants(&self, is_wanted: impl Fn(&FileRule) -> bool) -> Result<Vec<PathMatch>, IoFault> {
         let mut matcher = Matcher::new(false);
         let anything_below = [Segment::AnyDepth, Segment::Glob(Glob(vec![String::new(); 2]))];
         for (id, rule) in self.rules.iter().enumerate() {
-            let paths = rule.paths.iter().filter(|_| rule.effect == Effect::Allow);
+            let paths = rule.paths.iter().filter(|_| rule.effect == Effect::Allow && is_wanted(rule));
             for (start, rest) in paths.flat_map(|path| self.places.expand(path, Effect::Allow)) {
                 let start = without_dot_dot(&start)?;
                 matcher.targets.add(id, &start, rest);
@@ -76,7 +79,10 @@ impl<'a> Survey<'a> {
 
     /// Records each file that an `allow` matches, and the links that lead to it.
     pub fn resolve_grants(&mut self) -> Result<(), Error> {
-        let matches = self.match_grants()?;
+        self.record_grants(self.match_grants(|_| true)?)
+    }
+
+    pub fn record_grants(&mut self, matches: Vec<PathMatch>) -> Result<(), Error> {
         self.refuse_rules_on_processes();
 
         // Links are judged against every grant at once, so that the order of the rules does not matter.
@@ -110,6 +116,7 @@ impl<'a> Survey<'a> {
             }
             self.supply_links(&found.links);
             self.needs_at(&found.path, Some(found.kind)).grants.push(found.rule);
+            self.matches.push(found);
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use aee_confine::{MountKind, MountStep};
 use aee_plan::{Access, Anchor, Effect, FileRule, Files};
@@ -20,6 +21,7 @@ use crate::links::{kind_of, try_resolve};
 use crate::mount_points::MountPoints;
 use crate::places::Places;
 use crate::reach::Reach;
+use crate::reload::Launch;
 use crate::rights::Rights;
 use crate::rules::{Alias, Author, Denial, Region, Regions, Rule, Rules, Scope};
 use crate::state::StoreDirectories;
@@ -28,14 +30,17 @@ use crate::walk::{Thoroughness, WalkResult, Walker};
 /// At most this many paths are named in the notices of one kind.
 const MAX_NAMED: usize = 5;
 
-/// The sandbox's view of the host's files. It keeps the launch's mount points until it is dropped.
+/// The sandbox's view of the host's files. It keeps the launch's mount points until it is dropped,
+/// with each copy that a reload has made.
+#[derive(Clone)]
 pub struct View {
     pub places: Places,
     /// The rules, with the aliases that the launch found.
     pub rules: Rules,
     /// What the mounts and Landlock permit.
     pub(crate) granted: Rights,
-    reach: Reach,
+    pub(crate) reach: Arc<Reach>,
+    pub(crate) launch: Arc<Launch>,
     /// The directories among the controls. They are large, and hold no file of the user's.
     stores: Vec<PathBuf>,
     /// The store that holds the caches.
@@ -43,13 +48,13 @@ pub struct View {
     leans_on_read_only: bool,
     /// The links that steps make, because no grant shows the host's.
     links: BTreeSet<PathBuf>,
-    _mount_points: MountPoints,
+    _mount_points: Arc<MountPoints>,
 }
 
 impl View {
     pub(crate) fn new(
         places: Places,
-        mount_points: MountPoints,
+        (mount_points, launch): (MountPoints, Launch),
         (rules, reach, stores): (Rules, Reach, Vec<PathBuf>),
         Layout { access, leans_on_read_only, .. }: Layout,
         steps: &[MountStep],
@@ -61,11 +66,12 @@ impl View {
             places,
             rules,
             granted: access,
-            reach,
+            reach: Arc::new(reach),
+            launch: Arc::new(launch),
             stores,
             leans_on_read_only,
             links: links.collect(),
-            _mount_points: mount_points,
+            _mount_points: Arc::new(mount_points),
         }
     }
 
@@ -219,7 +225,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
     }
 
     /// Returns the rules that could keep a file in the workspace from being read.
-    fn hiding_rules(&self) -> Vec<&Rule> {
+    pub(crate) fn hiding_rules(&self) -> Vec<&Rule> {
         let position = self.rules.position(&self.places.workspace);
         let mut rules = self.rules.ahead(&position);
         rules.retain(|rule| rule.text.access.contains(Access::READ));
@@ -227,7 +233,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
     }
 
     /// Returns warnings about the files that git tracks and the policy hides.
-    fn hidden_tracked_files(&self) -> Result<Vec<String>, IoFault> {
+    pub(crate) fn hidden_tracked_files(&self) -> Result<Vec<String>, IoFault> {
         if self.hiding_rules().is_empty() {
             return Ok(Vec::new());
         }

@@ -51,6 +51,7 @@ pub struct Walker<'a> {
 }
 
 /// A file at which one of a rule's patterns ends, by its real path.
+#[derive(Clone)]
 pub struct PathMatch {
     pub path: PathBuf,
     pub kind: FileType,

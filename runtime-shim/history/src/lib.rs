@@ -32,7 +32,8 @@ const MAX_MERGED_VERSIONS: usize = 8;
 /// Answers one run's questions about the workspace's repositories. Nothing is read until the first question.
 pub struct History {
     places: Places,
-    rules: Rules,
+    /// Every generation of the rules that has been in force in this run, the current one last.
+    rules: Mutex<Vec<Rules>>,
     store: RecordStore,
     run: Mutex<RunState>,
     /// What git last removed at each protected path, which is its own side of a merge.
@@ -57,7 +58,17 @@ impl History {
     pub fn new(places: Places, rules: Rules, is_read_only: impl Fn(&Path) -> bool + Send + 'static) -> Self {
         let store = RecordStore::new(&places.home);
         let run = Mutex::new(RunState::new(Box::new(is_read_only)));
-        Self { places, rules, store, run, removed: Mutex::default() }
+        Self { places, rules: Mutex::new(vec![rules]), store, run, removed: Mutex::default() }
+    }
+
+    /// Notes the rules that a reload puts in force.
+    pub fn add_rules(&self, rules: Rules) {
+        lock(&self.rules).push(rules);
+    }
+
+    /// Whether some rule has protected `path` from writes at some time in this run.
+    fn was_ever_protected(&self, path: &Path) -> bool {
+        lock(&self.rules).iter().any(|rules| rules.taken(path).contains(Access::WRITE))
     }
 
     /// Whether git may put `content` at `path`: a commit of the user's has it there, it has been there
@@ -123,13 +134,17 @@ impl History {
         };
         let gitdir = common_directory(&gitdir_at(checkout)?)?;
         let Ok(name) = path.strip_prefix(checkout).map(Path::to_owned) else { return Ok(None) };
-        // The record follows only the workspace's repository and those that a rule protects.
+        // The record follows only the workspace's repository and those that a rule has protected throughout.
+        let generations = lock(&self.rules);
         let is_followed = self.places.repository.directories().contains(&gitdir)
-            || (self.rules.protects_repository(&gitdir) && gitdir.join("config").is_file());
+            || (generations.iter().all(|rules| rules.protects_repository(&gitdir))
+                && gitdir.join("config").is_file());
         // A repository at another depth would offer, for a protected name, what is committed under an
         // ordinary one.
         let is_judged_alike = checkout == self.places.workspace
-            || self.rules.taken(&self.places.workspace.join(&name)).contains(Access::WRITE);
+            || generations
+                .last()
+                .is_some_and(|rules| rules.taken(&self.places.workspace.join(&name)).contains(Access::WRITE));
         Ok((is_followed && is_judged_alike).then(|| TrackedPath {
             gitdir,
             checkout: checkout.to_owned(),

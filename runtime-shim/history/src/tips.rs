@@ -13,7 +13,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use aee_files::{IoFault, Places, Remote, SettingsHistory};
-use aee_plan::Access;
 use rustix::fs::Mode;
 
 use crate::objects::{EntryKind, PathVersion, blob_id};
@@ -312,7 +311,7 @@ impl History {
                 let on_disk = version_on_disk(&path, gitdir)?;
                 Ok(record.seen_at(&path).into_iter().chain(on_disk).any(|version| version.id == id))
             };
-            if self.rules.taken(&path).contains(Access::WRITE) && !is_users()? {
+            if self.was_ever_protected(&path) && !is_users()? {
                 lines.insert(authored_file(id, name));
             }
         }

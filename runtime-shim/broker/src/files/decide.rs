@@ -35,7 +35,7 @@ pub enum EarlyExit {
     NeedsHardLinks,
     /// The supervisor must answer this question, which is sent with this content.
     NeedsAnswer(Box<Question>, Vec<u8>),
-    /// The name changed between the lookup and the call.
+    /// The name changed between the lookup and the call, or a reload has replaced the rules.
     Retry,
 }
 
@@ -86,7 +86,9 @@ impl FileBroker {
                     self.report(*denied);
                     return Err(errno);
                 }
-                Err(EarlyExit::NeedsAliases) => self.other_names.find_aliases(&self.supervisor)?,
+                Err(EarlyExit::NeedsAliases) => {
+                    self.other_names.find_aliases(&self.supervisor, || drop(self.lock_names_exclusive()))?
+                }
                 Err(EarlyExit::NeedsHardLinks) => self.other_names.find_hard_links(&self.supervisor)?,
                 Err(EarlyExit::NeedsAnswer(question, content)) => {
                     let answer = ask(&self.supervisor, &question, &content, None).map_err(|_| Errno::IO)?;
@@ -206,8 +208,12 @@ impl Decider<'_> {
     }
 
     /// Exits with `NeedsAliases` if the verdict may depend on links that have not been searched for yet.
+    /// After a reload every verdict may, since the sandbox went on making links while the supervisor looked.
     pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), EarlyExit> {
-        let depends = self.files.coverage.scope.by_wildcard.contains(access)
+        if self.rules.generation != self.files.other_names.generation() {
+            return Err(EarlyExit::Retry);
+        }
+        let depends = (self.files.coverage.scope.by_wildcard.contains(access) || self.rules.generation > 0)
             && !self.files.setup.places.is_system(path);
         if depends && !self.rules.knows_all_aliases { Err(EarlyExit::NeedsAliases) } else { Ok(()) }
     }
@@ -282,13 +288,22 @@ impl Decider<'_> {
         why: Option<String>,
     ) -> EarlyExit {
         let rule = Some((denial.rule.id, denial.name.clone().into()));
-        EarlyExit::Denied(Errno::ACCESS, Box::new(Denied { path: path.into(), access, rule, why }))
+        EarlyExit::Denied(
+            Errno::ACCESS,
+            Box::new(Denied { path: path.into(), access, rule, generation: self.rules.generation, why }),
+        )
     }
 
     fn ungranted(&self, path: &Path) -> EarlyExit {
         EarlyExit::Denied(
             Errno::ROFS,
-            Box::new(Denied { path: path.into(), access: Access::WRITE, rule: None, why: None }),
+            Box::new(Denied {
+                path: path.into(),
+                access: Access::WRITE,
+                rule: None,
+                generation: self.rules.generation,
+                why: None,
+            }),
         )
     }
 

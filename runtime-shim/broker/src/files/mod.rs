@@ -33,7 +33,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use aee_confine::Channel;
-use aee_files::{FileId, Places, Regions, Rules, facts};
+use aee_files::{FileId, Places, Regions, Rules, RulesUpdate, facts};
 use aee_plan::Access;
 use aee_sys::Answer;
 use foldhash::HashSet;
@@ -223,6 +223,11 @@ impl FileBroker {
                 handler(&Request { decider, caller, worker, name })
             }),
         )
+    }
+
+    /// Decides each later call by a reload's rules.
+    pub fn replace_rules(&self, update: RulesUpdate<'_>) {
+        self.other_names.replace_rules(update);
     }
 
     /// Drops what is known about a thread that has ended.

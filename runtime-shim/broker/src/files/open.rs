@@ -364,6 +364,7 @@ impl Request<'_> {
             path: found.path.clone().into(),
             access: Access::READ,
             rule: Some((rule.id, name.into())),
+            generation: decider.rules.generation,
             why,
         };
         Ok(Some((opened.map_or_else(empty, Ok)?, denied)))

@@ -1,15 +1,16 @@
 //! Tracks the other names of denied files: what a link at a denied name leads to, and their hard links.
 //!
 //! Only a walk of the directories finds these. The supervisor makes it when a call first depends on it, and
-//! no other call waits.
+//! no other call waits. After a reload both walks are made again, for the new rules.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use aee_confine::Channel;
-use aee_files::{Alias, FileFacts, FileId, Rules, facts};
+use aee_files::{Alias, FileFacts, FileId, Rules, RulesUpdate, facts};
 use aee_plan::Access;
 use foldhash::HashMap;
 use rustix::io::Errno;
@@ -23,6 +24,8 @@ use crate::questions::{Question, ask};
 /// The rules, with the aliases and the hard links that have been found so far.
 pub struct OtherNames {
     rules: RwLock<Rules>,
+    /// The generation of `rules`, for a check that takes no lock.
+    generation: AtomicUsize,
     /// This is locked during a walk, so that calls that need one share it.
     walk: Mutex<()>,
     hard_links: Mutex<HardLinks>,
@@ -40,26 +43,50 @@ struct HardLinks {
 
 impl OtherNames {
     pub fn new(rules: Rules) -> Self {
-        Self { rules: RwLock::new(rules), walk: Mutex::default(), hard_links: Mutex::default() }
+        Self {
+            generation: rules.generation.into(),
+            rules: RwLock::new(rules),
+            walk: Mutex::default(),
+            hard_links: Mutex::default(),
+        }
     }
 
     pub fn rules(&self) -> Rules {
         self.rules.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    pub fn generation(&self) -> usize {
+        self.generation.load(Ordering::SeqCst)
+    }
+
+    /// Puts a reload's rules in force. It waits for no call, since init's own thread makes it.
+    pub fn replace_rules(&self, update: RulesUpdate<'_>) {
+        let mut rules = self.rules.write().unwrap_or_else(PoisonError::into_inner);
+        *rules = rules.updated(update);
+        self.generation.store(rules.generation, Ordering::SeqCst);
+    }
+
     pub fn add_alias(&self, alias: Alias) {
         self.rules.write().unwrap_or_else(PoisonError::into_inner).add_aliases([alias]);
     }
 
-    pub fn find_aliases(&self, supervisor: &Channel) -> Result<(), Errno> {
+    /// `await_calls` returns when each call that is giving a file a name has ended.
+    pub fn find_aliases(&self, supervisor: &Channel, await_calls: impl FnOnce()) -> Result<(), Errno> {
         let _walk = lock(&self.walk);
-        if !self.rules().knows_all_aliases {
-            let found: Vec<(OsString, OsString)> = walk(supervisor, &Question::Aliases)?;
+        let Rules { generation, knows_all_aliases, .. } = self.rules();
+        if !knows_all_aliases {
+            // This is the first thing that a reload's rules need. No link that the old rules permitted may
+            // come after the walk, and the files that those rules cleared must be looked at again.
+            if generation > 0 {
+                await_calls();
+                *lock(&self.hard_links) = HardLinks::default();
+            }
+            let found: Vec<(OsString, OsString)> = walk(supervisor, &Question::Aliases { generation })?;
             let mut rules = self.rules.write().unwrap_or_else(PoisonError::into_inner);
             rules.add_aliases(
                 found.into_iter().map(|(real, name)| Alias { real: real.into(), name: name.into() }),
             );
-            rules.knows_all_aliases = true;
+            rules.knows_all_aliases = rules.generation == generation;
         }
         Ok(())
     }
@@ -78,7 +105,9 @@ impl OtherNames {
             std::thread::sleep(Duration::from_micros(500));
         }
         let mut denied = HashMap::<_, Vec<_>>::default();
-        for (id, name) in walk::<(FileId, OsString)>(supervisor, &Question::HardLinks)? {
+        for (id, name) in
+            walk::<(FileId, OsString)>(supervisor, &Question::HardLinks { generation: self.generation() })?
+        {
             denied.entry(id).or_default().push(name.into());
         }
         let mut known = lock(&self.hard_links);

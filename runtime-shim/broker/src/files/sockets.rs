@@ -56,7 +56,9 @@ impl Request<'_> {
         // another.
         let errno =
             if decider.is_granted(&found.path, Access::WRITE) { Errno::CONNREFUSED } else { Errno::ACCESS };
-        let denied = Denied { path: found.path.into(), access: Access::SOCKET, rule: None, why: None };
+        let generation = decider.rules.generation;
+        let denied =
+            Denied { path: found.path.into(), access: Access::SOCKET, rule: None, generation, why: None };
         Err(EarlyExit::Denied(errno, Box::new(denied)))
     }
 

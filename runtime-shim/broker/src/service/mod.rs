@@ -141,6 +141,16 @@ impl aee_confine::Broker for Service {
         }
     }
 
+    fn replace_rules(&mut self, stream: OwnedFd) {
+        let Some((dispatcher, _)) = &self.running else { return };
+        // The supervisor ends the sandbox if it gets no answer.
+        let _ = crate::reload::receive(stream, |update| {
+            if let Some(files) = &dispatcher.files {
+                files.replace_rules(update);
+            }
+        });
+    }
+
     fn finish(&mut self) {
         let files = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref());
         if let Some(root) = files.and_then(|files| files.landlock_only.as_ref()) {

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_confine::{MountKind, MountStep};
-use aee_files::{MountTable, View};
+use aee_files::MountTable;
 use aee_plan::{Access, Architecture, Instruction};
 use aee_sys::Call;
 use rustix::fs::{Mode, OFlags};
@@ -29,7 +29,6 @@ const ANY_EXECUTE_BIT: u32 = Mode::XUSR.union(Mode::XGRP).union(Mode::XOTH).bits
 
 /// Works out, for each observed call, whether the sandbox's mounts or grants will make it fail.
 pub struct Tracer {
-    view: Arc<View>,
     denials: Arc<DenialReporter>,
     policy: Vec<Instruction>,
     /// For each mount point, the access to it if it is private to the sandbox, or `None` if it shows or
@@ -47,7 +46,6 @@ impl Tracer {
         policy: Vec<Instruction>,
         learner: Option<Arc<dyn CallLearner>>,
         (steps, table): (&[MountStep], Option<MountTable>),
-        view: Arc<View>,
         denials: Arc<DenialReporter>,
     ) -> Self {
         let mount_of = |step: &MountStep| match step.what {
@@ -63,7 +61,6 @@ impl Tracer {
             table,
             learner,
             root: None,
-            view,
             denials,
         }
     }
@@ -138,9 +135,10 @@ impl Tracer {
         };
 
         rustix::fs::access(subject, permission_for(need)).ok().filter(|()| on_host.is_some() || creates)?;
-        let is_granted = self.view.access(&path).contains(access);
+        let view = self.denials.view();
+        let is_granted = view.access(&path).contains(access);
         let hidden_link =
-            links.iter().find(|link| missing > creates.into() && is_granted && !self.view.shows_link(link));
+            links.iter().find(|link| missing > creates.into() && is_granted && !view.shows_link(link));
         if hidden_link.is_none() && (is_granted || (need == FileNeed::Look && missing == 0)) {
             if let Some(learner) = &self.learner {
                 learner.file(FileUse { path: &path, links: &links, need, is_new: on_host.is_none() });
@@ -148,16 +146,13 @@ impl Tracer {
             return Some(path);
         }
         // The broker reports its own denials, and may yet allow this access.
-        if hidden_link.is_none()
-            && self.view.kernel_access(&path).contains(access)
-            && access != Access::SOCKET
-        {
+        if hidden_link.is_none() && view.kernel_access(&path).contains(access) && access != Access::SOCKET {
             return None;
         }
         let shown = hidden_link.unwrap_or(&path);
         // A grant on the path as the call named it also brings in the links on the way.
         let as_named = if on_host.is_some() { Some(named.path.as_path()) } else { named.path.parent() };
-        let is_linked = missing > 0 && links.iter().any(|link| !self.view.shows_link(link));
+        let is_linked = missing > 0 && links.iter().any(|link| !view.shows_link(link));
         let grant =
             as_named.filter(|path| is_linked && !path.iter().any(|name| name == "..")).unwrap_or(subject);
         self.denials.report_kernel_denial(shown, access, nearest_spellable(grant)?);

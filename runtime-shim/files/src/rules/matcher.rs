@@ -6,11 +6,13 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::patterns::{PatternNode, Patterns, RuleId, StateSet};
 
 /// The patterns that rules are about, and those that they except.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Matcher {
     pub targets: Patterns,
     pub excepts: Patterns,

@@ -8,17 +8,20 @@ mod regions;
 mod scope;
 #[cfg(test)]
 mod tests;
+mod update;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_plan::{Access, Effect, FileRule, Pattern, StandIn, Unless};
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use self::matcher::{MatchProgress, Matcher};
 pub use self::regions::{Region, Regions};
 pub use self::scope::Scope;
+pub use self::update::RulesUpdate;
 
 use crate::git::GitFile;
 use crate::io_faults::IoFault;
@@ -28,6 +31,7 @@ use crate::patterns::{Patterns, RuleId};
 use crate::places::Places;
 
 /// One file rule of a launch.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Rule {
     pub id: RuleId,
     pub author: Author,
@@ -38,7 +42,7 @@ pub struct Rule {
 }
 
 /// Who made a rule, which decides what the user is told to change.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Author {
     Policy,
     /// The shim made it, to keep the sandbox from its policy, secrets, log and stores.
@@ -77,19 +81,31 @@ pub struct Alias {
 #[derive(Clone)]
 pub struct Rules {
     compiled: Arc<CompiledRules>,
-    aliases: Arc<PathTree<Vec<Spelling>>>,
+    aliases: Arc<Aliases>,
+    /// How many reloads have changed the rules. A rule's `id` has a meaning only within one generation.
+    pub generation: usize,
     /// Whether it has been told of the links that wildcards match too. Finding those takes a walk of the
     /// grants.
     pub knows_all_aliases: bool,
 }
 
+#[derive(Clone, Default)]
+struct Aliases {
+    /// The other names of each real path.
+    tree: PathTree<Vec<Spelling>>,
+    /// The same as a list, from which a reload's rules learn them.
+    list: Vec<Alias>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 struct CompiledRules {
     rules: Vec<Rule>,
     /// The patterns of the denies with their exceptions, and the exceptions of the allows as further targets.
     narrowings: Matcher,
     /// The patterns of the allows. They are needed, and present, only if some allow has an exception.
     grants: Patterns,
-    /// The `private` and `cache` directories, which no grant above them reaches into.
+    /// The `private` and `cache` directories, which no grant above them reaches into. No reload changes them.
+    #[serde(skip)]
     private_tops: PathTree<bool>,
 }
 
@@ -176,6 +192,7 @@ impl Rules {
         Ok(Self {
             compiled: Arc::new(CompiledRules { rules, narrowings, grants, private_tops }),
             aliases: Arc::default(),
+            generation: 0,
             knows_all_aliases: false,
         })
     }
@@ -191,18 +208,21 @@ impl Rules {
 
     /// Makes each rule that matches an alias's name apply to its real path too.
     pub fn add_aliases(&mut self, aliases: impl IntoIterator<Item = Alias>) {
-        let tree = Arc::make_mut(&mut self.aliases);
-        for Alias { real, name } in aliases {
+        let Aliases { tree, list } = Arc::make_mut(&mut self.aliases);
+        for alias in aliases {
             let mut new = Some(Spelling {
-                progress: self.compiled.narrowings.at(&name),
-                alias: Some((name.into(), 0)),
+                progress: self.compiled.narrowings.at(&alias.name),
+                alias: Some((alias.name.as_path().into(), 0)),
             });
-            tree.update(&real, |known, is_there| {
+            tree.update(&alias.real, |known, is_there| {
                 let is_new =
                     |new: &mut Spelling| is_there && !known.iter().any(|one| one.progress == new.progress);
                 let added = new.take_if(is_new);
                 known.extend(added);
             });
+            if new.is_none() {
+                list.push(alias);
+            }
         }
     }
 
@@ -210,7 +230,7 @@ impl Rules {
     pub fn position(&self, path: &Path) -> Position {
         let mut position = Position {
             spellings: smallvec![Spelling { progress: self.matcher().at_root(), alias: None }],
-            toward_aliases: Some(self.aliases.top()),
+            toward_aliases: Some(self.aliases.tree.top()),
         };
         self.enter_aliases(&mut position, "/".as_ref());
         for name in path.iter().skip(1) {
@@ -231,8 +251,9 @@ impl Rules {
     }
 
     fn enter_aliases(&self, position: &mut Position, name: &OsStr) {
-        position.toward_aliases = position.toward_aliases.and_then(|node| self.aliases.enter(node, name));
-        if let Some(spellings) = position.toward_aliases.and_then(|node| self.aliases.value(node)) {
+        position.toward_aliases =
+            position.toward_aliases.and_then(|node| self.aliases.tree.enter(node, name));
+        if let Some(spellings) = position.toward_aliases.and_then(|node| self.aliases.tree.value(node)) {
             position.spellings.extend(spellings.iter().cloned());
         }
     }
@@ -345,7 +366,7 @@ impl Rules {
 
     /// Whether an alias leads to something beneath this path.
     pub fn leads_to_an_alias(&self, position: &Position) -> bool {
-        position.toward_aliases.is_some_and(|node| self.aliases.names_at(node).next().is_some())
+        position.toward_aliases.is_some_and(|node| self.aliases.tree.names_at(node).next().is_some())
     }
 
     /// Whether a rule could deny anything beneath the path. If not, renaming a directory there needs no look
@@ -361,9 +382,9 @@ impl Rules {
     pub fn an_alias_beneath(&self, directory: &Path) -> Option<PathBuf> {
         let mut path = directory.to_owned();
         loop {
-            let name = self.aliases.names_in(&path).next()?.to_owned();
+            let name = self.aliases.tree.names_in(&path).next()?.to_owned();
             path.push(name);
-            if self.aliases.get(&path).is_some_and(|spellings| !spellings.is_empty()) {
+            if self.aliases.tree.get(&path).is_some_and(|spellings| !spellings.is_empty()) {
                 return Some(path);
             }
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::path::Path;
 
 use aee_plan::{Access, Effect, Segment, Unless};
 
@@ -26,16 +27,22 @@ pub struct Scope {
 }
 
 impl Rules {
-    /// Calls `visit` with each rule that could match inside a grant, and with what that grant gives.
-    fn each_within_a_grant<'a>(&'a self, regions: &Regions, mut visit: impl FnMut(&'a Rule, Access)) {
+    /// Calls `visit` with each rule that could match inside a grant, and with what that grant gives. Where the
+    /// rule covers a path that is spelt out, it gets that too.
+    fn each_within_a_grant<'a>(
+        &'a self,
+        regions: &Regions,
+        mut visit: impl FnMut(&'a Rule, Access, Option<(&Position, &Path)>),
+    ) {
         for (top, _) in regions.all() {
             let mut waiting = vec![(top.clone(), self.position(top))];
             while let Some((path, position)) = waiting.pop() {
                 let Region::Host(granted) = regions.at(&path) else { continue };
-                let ids =
-                    self.covering(&position).chain(self.behind_wildcards(&position)).map(|rule| rule.id);
-                for rule in self.with_ids(ids) {
-                    visit(rule, granted);
+                for rule in self.with_ids(self.covering(&position).map(|rule| rule.id)) {
+                    visit(rule, granted, Some((&position, &path)));
+                }
+                for rule in self.with_ids(self.behind_wildcards(&position).map(|rule| rule.id)) {
+                    visit(rule, granted, None);
                 }
                 for name in self.names_ahead(&position) {
                     let mut next = position.clone();
@@ -49,7 +56,7 @@ impl Rules {
     /// Returns the rules that take something away inside a grant, which only the broker can hold.
     pub fn narrowing(&self, regions: &Regions) -> Vec<&Rule> {
         let mut ids = BTreeSet::new();
-        self.each_within_a_grant(regions, |rule, granted| {
+        self.each_within_a_grant(regions, |rule, granted, _| {
             if rule.text.access & granted & Access::FILE != Access::empty() {
                 ids.insert(rule.id);
             }
@@ -57,10 +64,37 @@ impl Rules {
         self.with_ids(ids).collect()
     }
 
+    /// Returns a rule that needs more than `scope`, with what it needs in words.
+    pub(crate) fn first_beyond(&self, scope: Scope, regions: &Regions) -> Option<(&Rule, &'static str)> {
+        let mut first = None;
+        self.each_within_a_grant(regions, |rule, granted, at| {
+            // An allow's exception takes nothing that another allow gives.
+            let kept = match (rule.text.effect, at) {
+                (Effect::Deny, _) => Access::empty(),
+                (Effect::Allow, Some((position, path))) => self.granted_otherwise(position, path),
+                (Effect::Allow, None) => self.granted_at_every_exception(rule),
+            };
+            let mut needed = Scope::default();
+            needed.include(rule, granted - kept);
+            first = first.or(needed.missing_from(scope).map(|calls| (rule, calls)));
+        });
+        first
+    }
+
+    /// Returns what the allows with no exception give, by the same patterns, wherever `rule` has one.
+    fn granted_at_every_exception(&self, rule: &Rule) -> Access {
+        let granted_at = |pattern| {
+            let texts = self.all().iter().map(|other| &other.text);
+            let allows = texts.filter(|text| text.effect == Effect::Allow && text.except.is_empty());
+            allows.filter(|text| text.paths.contains(pattern)).map(|text| text.access).collect::<Access>()
+        };
+        rule.text.except.iter().map(granted_at).fold(Access::all(), Access::intersection)
+    }
+
     /// Returns the calls that these rules need the broker for, in a sandbox whose view is `regions`.
     pub fn scope(&self, regions: &Regions) -> Scope {
         let mut scope = Scope::default();
-        self.each_within_a_grant(regions, |rule, granted| {
+        self.each_within_a_grant(regions, |rule, granted, _| {
             scope.include(rule, granted);
         });
         for (top, region) in regions.all() {
@@ -106,11 +140,25 @@ impl Rules {
         let spelt: BTreeSet<&OsStr> = nodes.flat_map(|node| node.names.keys()).map(AsRef::as_ref).collect();
         spelt
             .into_iter()
-            .chain(position.toward_aliases.into_iter().flat_map(|node| self.aliases.names_at(node)))
+            .chain(position.toward_aliases.into_iter().flat_map(|node| self.aliases.tree.names_at(node)))
     }
 }
 
 impl Scope {
+    /// Names a kind of call that this scope has and `other` lacks.
+    fn missing_from(self, other: Self) -> Option<&'static str> {
+        // The broker can search for links at any time.
+        let Self { writes, reads, execs, mappings, history, by_wildcard: _ } = self;
+        let kinds = [
+            (reads && !other.reads, "reads"),
+            (writes && !other.writes, "writes"),
+            (execs && !other.execs, "the starts of programs"),
+            (mappings && !other.mappings, "the loading of code"),
+            (history && !other.history, "changes of git's refs"),
+        ];
+        kinds.into_iter().find(|(is_missing, _)| *is_missing).map(|(_, calls)| calls)
+    }
+
     fn include(&mut self, rule: &Rule, granted: Access) {
         let lost = rule.text.access & granted & Access::FILE;
         // Any loss brings in the writes, since a rename could move a file out from under any rule.

@@ -25,6 +25,7 @@ use rustix::fs::FileType;
 
 pub use self::brokering::BrokerChannels;
 use self::inspection::{Environment, is_file, literal_path};
+pub use self::installed_programs::resolve as resolve_programs;
 pub use self::landlock_only::LandlockOnlyMode;
 use crate::error::Error;
 use crate::network::{self, AttachedEbpf, GatewaySetup, NamedPrograms};
@@ -48,7 +49,8 @@ pub struct Prepared {
     pub landlock_only_mode: Option<LandlockOnlyMode>,
     pub quotas: Quotas,
     pub view: Arc<View>,
-    regions: Regions,
+    /// These are the regions of the mode that was chosen last.
+    pub regions: Regions,
     /// These are lines for the user that have not been printed yet.
     pub notices: Vec<String>,
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use aee_broker::{Asked, Question};
 use aee_confine::Channel;
 use aee_denials::{DenialReporter, Tracer};
-use aee_files::{Alias, View};
+use aee_files::{Alias, Views};
 use aee_history::History;
 use aee_output::Notices;
 
@@ -31,7 +31,7 @@ impl HistoryError {
 
 /// What is needed to answer the broker's questions.
 pub struct Answerer {
-    pub view: Arc<View>,
+    pub views: Arc<Views>,
     pub denials: Arc<DenialReporter>,
     pub history: Option<Arc<History>>,
     pub notices: Notices,
@@ -78,14 +78,14 @@ impl Answerer {
             });
         };
         match &asked.question {
-            Question::Aliases => {
+            Question::Aliases { generation } => {
                 let portable = |Alias { real, name }| (OsString::from(real), OsString::from(name));
-                let aliases = self.view.find_aliases();
+                let aliases = self.views.of_generation(*generation).and_then(|view| view.find_aliases());
                 asked.answer(&aliases.map(|all| Vec::from_iter(all.into_iter().map(portable))));
             }
-            Question::HardLinks => {
+            Question::HardLinks { generation } => {
                 let portable = |(id, name): (_, PathBuf)| (id, OsString::from(name));
-                let links = self.view.find_hard_links();
+                let links = self.views.of_generation(*generation).and_then(|view| view.find_hard_links());
                 asked.answer(&links.map(|all| Vec::from_iter(all.into_iter().map(portable))));
             }
             Question::HasFile { path, kind } => {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use aee_broker::{HostBroker, Serving};
 use aee_confine::Channel;
 use aee_denials::{DenialReporter, DenialSettings, Tracer};
+use aee_files::Views;
 use aee_history::History;
 use aee_output::Notices;
 use rustix::process::Pid;
@@ -24,6 +25,7 @@ pub struct BrokerLink {
     idle_host_broker: Option<HostBroker>,
     host_broker: Option<Serving>,
     pub history: Option<Arc<History>>,
+    pub views: Arc<Views>,
 }
 
 impl BrokerLink {
@@ -31,27 +33,31 @@ impl BrokerLink {
         run: Run<'_>,
         prepared: &Prepared,
         channels: BrokerChannels,
+        views: Arc<Views>,
         history: Option<Arc<History>>,
     ) -> Self {
         let options = run.options;
-        let view = Arc::clone(&prepared.view);
         let mode = prepared.landlock_only_mode.as_ref();
         let settings = DenialSettings {
             syscall_rules: options.plan.seccomp.rules.clone(),
             is_traced: options.trace,
             is_rehearsal: options.probe.is_some(),
         };
-        let denials = Arc::new(DenialReporter::new(settings, Arc::clone(&view), Arc::clone(run.audit)));
+        let denials = Arc::new(DenialReporter::new(settings, Arc::clone(&views), Arc::clone(run.audit)));
         let tracer = options.trace.then(|| {
             Tracer::new(
                 options.plan.seccomp.program.clone(),
                 options.learner.clone().map(|learner| learner as _),
                 (&prepared.sandbox.steps, mode.map(|mode| mode.root.table.clone())),
-                Arc::clone(&view),
                 Arc::clone(&denials),
             )
         });
-        let answerer = Answerer { view, denials, history: history.clone(), notices: Notices::default() };
+        let answerer = Answerer {
+            views: Arc::clone(&views),
+            denials,
+            history: history.clone(),
+            notices: Notices::default(),
+        };
         Self {
             idle_answerer: Some((answerer, channels.questions, tracer)),
             idle_host_broker: mode
@@ -59,6 +65,7 @@ impl BrokerLink {
                 .map(|(mode, forwarded)| mode.host_broker(forwarded)),
             host_broker: None,
             history,
+            views,
         }
     }
 

@@ -7,6 +7,7 @@
 mod answers;
 mod broker;
 mod events;
+mod file_rules;
 mod job_control;
 mod limits;
 pub mod mcp;
@@ -23,7 +24,7 @@ use std::time::Duration;
 use aee_audit::Audit;
 use aee_confine::{Channel, Context, Ending, Failure, Order, Report, SandboxHandle};
 use aee_control::{ControlServer, CpuSampler, Listener};
-use aee_files::View;
+use aee_files::{View, Views};
 use aee_history::History;
 use aee_layers::Layered;
 use aee_output::{say, stop_waiting_for_readers};
@@ -106,7 +107,8 @@ impl<'a> Session<'a> {
         let job = Job::new(signals, relay.transpose().step("relay the terminal")?);
         let limits =
             LimitMonitor::start(&mut prepared.quotas, &init, holds, run.audit).step("watch the limits")?;
-        let history = prepared.host.coverage.scope.history.then(|| history(&prepared.view));
+        let views = Arc::new(Views::new(Arc::clone(&prepared.view)));
+        let history = prepared.host.coverage.scope.history.then(|| history(&views));
         let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone()));
         if run.listener.is_none() {
             recorder.approvals.close();
@@ -115,7 +117,7 @@ impl<'a> Session<'a> {
         let control_server =
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
         let control_server = control_server.transpose().step("serve the control socket")?;
-        let broker = BrokerLink::new(run, prepared, broker, history);
+        let broker = BrokerLink::new(run, prepared, broker, views, history);
         let sources = PolicyFiles::open(&run.options.controls, run.layered.is_some());
         control.send(&Order::Start, &[]).step("start the command")?;
         // This comes last because reading the mount table would contend with init's mounting.
@@ -242,11 +244,13 @@ impl<'a> Session<'a> {
     }
 }
 
-fn history(view: &Arc<View>) -> Arc<History> {
-    let seen = Arc::clone(view);
-    let is_read_only =
-        move |path: &std::path::Path| seen.access(path) & (Access::READ | Access::WRITE) == Access::READ;
-    Arc::new(History::new(view.places.clone(), view.rules.clone(), is_read_only))
+fn history(views: &Arc<Views>) -> Arc<History> {
+    let seen = Arc::clone(views);
+    let is_read_only = move |path: &std::path::Path| {
+        seen.all().iter().all(|view| view.access(path) & (Access::READ | Access::WRITE) == Access::READ)
+    };
+    let View { places, rules, .. } = views.launch();
+    Arc::new(History::new(places.clone(), rules.clone(), is_read_only))
 }
 
 /// CPU use is measured only where there is a limit to report it against.

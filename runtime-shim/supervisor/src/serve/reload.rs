@@ -1,7 +1,7 @@
-//! Replaces the network rules of a running sandbox.
+//! Replaces the rules of a running sandbox.
 //!
-//! Everything that can fail is done first, and then the gateway's rules and the eBPF maps are swapped. If the
-//! swap itself fails the sandbox is ended, since half of each policy is neither.
+//! Everything that can fail is done first, and then the gateway's rules, the eBPF maps and the broker's rules
+//! are swapped. If the swap itself fails the sandbox is ended, since half of each policy is neither.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -16,6 +16,7 @@ use aee_output::say;
 use aee_plan::{Maps, NeedsRestart, Pattern, Plan, printable};
 
 use super::Session;
+use super::file_rules::FileRulesError;
 use crate::network::{GatewaySetup, NamedPrograms};
 use crate::options::Reloaded;
 
@@ -27,6 +28,8 @@ enum ReloadError {
     Unreadable(Box<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
     NeedsRestart(#[from] NeedsRestart),
+    #[error(transparent)]
+    Files(#[from] FileRulesError),
     #[error("--hash takes at least the first {HASH_DIGITS} digits of the policy's hash, and it has another")]
     WrongHash,
     #[error(
@@ -72,7 +75,7 @@ impl Session<'_> {
         let reloaded = plan.map_err(ReloadError::Unreadable).and_then(|(plan, files)| {
             aee_plan::check_reloadable(&self.policy.plan, &plan)?;
             self.check_authorship(&plan, &files, hash, &mut diagnostics)?;
-            self.replace_plan(plan, &mut diagnostics)
+            self.replace_plan(plan, &files, &mut diagnostics)
         });
         let reply = reloaded.map(Reply::done).unwrap_or_else(|why| {
             let message = format!("not reloaded, so the old policy stays: {why}");
@@ -97,10 +100,11 @@ impl Session<'_> {
             return if matches { Ok(()) } else { Err(ReloadError::WrongHash) };
         }
         let view = &self.prepared.view;
-        let Some(file) = files.iter().find(|file| self.policy.sources.could_be_the_sandboxs(file, view))
-        else {
-            return Ok(());
-        };
+        // What an earlier policy let the sandbox write may be its work still.
+        let views = self.broker.views.all();
+        let is_suspect =
+            |file: &&PathBuf| views.iter().any(|view| self.policy.sources.could_be_the_sandboxs(file, view));
+        let Some(file) = files.iter().find(is_suspect) else { return Ok(()) };
         let changes = self.changes(plan);
         if changes.is_empty() {
             return Ok(());
@@ -126,7 +130,14 @@ impl Session<'_> {
         lines
     }
 
-    fn replace_plan(&mut self, plan: Plan, diagnostics: &mut String) -> Result<String, ReloadError> {
+    /// Puts `plan` in force, and makes the `controls` read-only inside. They need not exist yet.
+    fn replace_plan(
+        &mut self,
+        plan: Plan,
+        controls: &[PathBuf],
+        diagnostics: &mut String,
+    ) -> Result<String, ReloadError> {
+        let file_rules = self.prepare_file_rules(&plan, controls, diagnostics)?;
         self.start_gateway()?;
         self.check_inspected_rules(&plan)?;
         let additions = self.open_additions(&plan, diagnostics)?;
@@ -154,6 +165,7 @@ impl Session<'_> {
         let switched =
             written_maps.map_or(Ok(()), |(ebpf, maps)| ebpf.switch(maps, &plan.network, self.init_pid));
         let swapped = switched.map_err(io::Error::other).and_then(|()| running.reload(&plan, additions));
+        let swapped = swapped.and_then(|()| self.replace_file_rules(file_rules));
         self.policy.plan = Cow::Owned(plan);
         if let Err(error) = swapped {
             self.order(&Order::Kill);

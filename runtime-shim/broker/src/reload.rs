@@ -1,0 +1,45 @@
+//! Hands a reload's file rules from the supervisor to the broker.
+//!
+//! They are too long for a packet, so the order to init brings a socket of its own, which takes the rules
+//! and then the answer.
+
+use std::io::{self, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use aee_confine::{Channel, Order};
+use aee_files::{Rules, RulesUpdate};
+
+/// Init answers from its event loop. That may be waiting for a walk of the workspace, but for nothing longer.
+const PATIENCE: Duration = Duration::from_secs(60);
+const IN_FORCE: [u8; 1] = [1];
+
+/// File rules that are ready to be sent.
+pub struct NewRules(Vec<u8>);
+
+impl NewRules {
+    pub fn encode(rules: &Rules) -> io::Result<Self> {
+        Ok(Self(serde_json::to_vec(&rules.to_update())?))
+    }
+
+    /// Returns once the broker decides by these rules. After an error it may decide by either.
+    pub fn send(&self, init: &Channel) -> io::Result<()> {
+        let (mut ours, theirs) = UnixStream::pair()?;
+        ours.set_write_timeout(Some(PATIENCE))?;
+        ours.set_read_timeout(Some(PATIENCE))?;
+        init.send(&Order::ReplaceRules, &[theirs.as_fd()])?;
+        drop(theirs);
+        ours.write_all(&self.0)?;
+        ours.shutdown(Shutdown::Write)?;
+        ours.read_exact(&mut [0; IN_FORCE.len()])
+    }
+}
+
+/// Reads the rules, has `put_in_force` take them, and tells the supervisor.
+pub(crate) fn receive(stream: OwnedFd, put_in_force: impl FnOnce(RulesUpdate<'_>)) -> io::Result<()> {
+    let mut stream = UnixStream::from(stream);
+    put_in_force(serde_json::from_reader(BufReader::new(&stream))?);
+    stream.write_all(&IN_FORCE)
+}
