@@ -187,6 +187,10 @@ fn a_new_file_of_the_policy_becomes_read_only() {
     assert!(agent.can("touch more.aee a"), "control");
     agent.confirm(&format!("{AGENT}use \"./home/project/more.aee\"")).exits(0);
     assert!(!agent.can("echo >> more.aee") && !agent.can("rm more.aee") && !agent.can("touch a"));
+    // It is the name that is protected, whether or not a file has it.
+    lab.host("rm more.aee");
+    agent.reload(&format!("{AGENT}deny write \"./b\""));
+    assert!(!agent.can("touch more.aee") && agent.can("touch a"));
 }
 
 #[test]
@@ -233,6 +237,31 @@ fn unless_committed_takes_the_users_commits_and_not_those_from_before_the_reload
 }
 
 #[test]
+fn a_deny_of_exec_moves_to_another_program() {
+    let lab = Lab::new();
+    lab.host("cp /bin/true one && cp /bin/true two");
+    let mut agent = Agent::start(&lab, &format!("{WORK}deny exec \"./one\""));
+    assert!(!agent.can("./one") && agent.can("./two"));
+    agent.reload(&format!("{WORK}deny exec \"./two\""));
+    assert!(agent.can("./one") && !agent.can("./two"));
+}
+
+#[test]
+fn a_deny_comes_to_go_by_content() {
+    needs!("git");
+    let lab = Lab::repository(":");
+    let rules = format!("{WORK}deny write repository \"config\"");
+    let mut agent = Agent::start(&lab, &rules);
+    assert!(!agent.can("git config user.name one"));
+    for modifier in ["unless harmless", "if harmful"] {
+        agent.reload(&format!("{rules} {modifier}"));
+        assert!(agent.can(&format!("git config user.name '{modifier}'")), "{modifier}");
+        assert!(!agent.can("git config core.pager inside"), "{modifier}");
+        assert_eq!(lab.host("git config --local user.name").trim(), modifier);
+    }
+}
+
+#[test]
 fn a_ceiling_still_binds() {
     let lab = Lab::new().file("../ceiling.aee", &format!("aee 1\n{WORK}deny write \"./a\""));
     let rules = format!("{WORK}deny write \"./a\", \"./b\"");
@@ -258,8 +287,8 @@ fn a_layer_takes_no_rule_that_apply_would_not_know() {
         .says("`apply`");
     assert!(agent.can("touch .envrc a"));
     agent.live.finish().exits(0);
-    lab.try_host("aee-shim apply box");
-    assert!(lab.has("a") && !lab.has(".envrc"));
+    let applied = lab.try_host("aee-shim apply box --skip-refused");
+    assert!(lab.has("a") && !lab.has(".envrc"), "{applied:#?}");
 }
 
 #[test]

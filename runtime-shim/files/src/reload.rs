@@ -211,11 +211,7 @@ impl Comparison<'_> {
         let (old, new) = (lay_out(&self.launch.rules, needs), lay_out(self.rules, &self.survey.needs));
         // The rights of both layouts change only at these paths.
         for (path, needs) in &self.survey.needs {
-            let compared = match needs.kind {
-                Some(FileType::Socket) => Access::SOCKET,
-                Some(FileType::Symlink) => continue,
-                _ => Access::FILE,
-            };
+            let compared = if needs.kind == Some(FileType::Socket) { Access::SOCKET } else { Access::FILE };
             let (had, wanted) = (old.access.at(path) & compared, new.access.at(path) & compared);
             self.check_granted(path, wanted, None)?;
             // The broker leaves sockets, devices and /proc to the kernel.

@@ -97,32 +97,24 @@ impl Session<'_> {
         let mut resolved = of_policy.map(|rule| &rule.text).peekable();
         // The launch kept the plan's rules in order, but for those of a GPU that it did not expose. Its rules
         // for the devices come after them.
-        let outcomes = Vec::from_iter(
-            launched
-                .files
-                .rules
-                .iter()
-                .map(|rule| (rule, resolved.next_if(|kept| kept.origin == rule.origin))),
-        );
-        let mut rules = Vec::new();
-        for rule in &plan.files.rules {
-            let was_dropped = |(old, kept): &(&FileRule, Option<_>)| {
-                kept.is_none() && (&old.origin.rule, old.effect) == (&rule.origin.rule, rule.effect)
-            };
-            if outcomes.iter().any(was_dropped) {
-                continue;
+        let (mut dropped, mut with_programs) = (Vec::new(), Vec::new());
+        for rule in &launched.files.rules {
+            match resolved.next_if(|kept| kept.origin == rule.origin) {
+                None => dropped.push((&rule.origin.rule, rule.effect)),
+                Some(kept) if programs(&rule.paths).next().is_some() => {
+                    with_programs.push((rule, &kept.paths))
+                }
+                Some(_) => {}
             }
-            let has_same_programs = |old: &FileRule| {
-                programs(&rule.paths).next().is_some()
-                    && old.paths == rule.paths
-                    && programs(&old.except).eq(programs(&rule.except))
-            };
-            let found = outcomes.iter().find_map(|(old, kept)| kept.filter(|_| has_same_programs(old)));
-            let mut rule = rule.clone();
-            if let Some(found) = found {
-                rule.paths.clone_from(&found.paths);
+        }
+        let mut rules = plan.files.rules.clone();
+        rules.retain(|rule| !dropped.contains(&(&rule.origin.rule, rule.effect)));
+        for rule in &mut rules {
+            let is_alike =
+                |old: &FileRule| old.paths == rule.paths && programs(&old.except).eq(programs(&rule.except));
+            if let Some((_, found)) = with_programs.iter().find(|(old, _)| is_alike(old)) {
+                rule.paths.clone_from(found);
             }
-            rules.push(rule);
         }
         for rule in resolved {
             let old = launched.gpu.iter().find(|old| old.origin == rule.origin);
@@ -186,6 +178,9 @@ impl Session<'_> {
     /// Fails where more than the broker holds the rules: mounts on a host with no listener, and `apply` under
     /// `--copy-on-write`.
     fn check_mode(&self, plan: &Plan, notices: &mut Vec<String>) -> Result<(), ReloadError> {
+        if self.prepared.host.has_listener && self.run.layered.is_none() {
+            return Ok(());
+        }
         let (old, new) = (&self.run.options.plan.files.rules, &plan.files.rules);
         let is_in =
             |rules: &[FileRule], rule: &FileRule| rules.iter().any(|other| other.means_the_same_as(rule));
@@ -202,7 +197,7 @@ impl Session<'_> {
             if let Some(rule) = stricter_on_writes(old, new) {
                 return refuse(rule, Obstacle::Layered);
             }
-            notices.push("`apply` will still hold back what the launch's rules protect".to_owned());
+            notices.push("`apply` will still refuse what the launch's rules protect".to_owned());
         }
         Ok(())
     }
