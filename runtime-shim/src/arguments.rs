@@ -72,6 +72,13 @@ pub enum Command {
         #[arg(long, value_enum, default_value_t)]
         format: Format,
     },
+    /// Watch the running sandboxes, and answer their requests with one key
+    #[command(after_help = "Keys: o allow once; r allow for this run; s save to the policy; d deny; \
+        arrows or j and k move; PgUp and PgDn scroll; q quit. Without a terminal, it prints what ps does.")]
+    Top {
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+    },
     /// Show a sandbox's records, or check an audit log's chain
     Log(LogArgs),
     /// Stop every process of a sandbox, and its clock

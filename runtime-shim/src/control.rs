@@ -1,10 +1,10 @@
-//! Implements `ps`, and the commands that give a running sandbox an order over its control socket.
+//! Implements `ps`, `top`, and the commands that give a running sandbox an order over its control socket.
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use aee_cli::Format;
-use aee_control::{Client, Directory, Reply, Request, SandboxState, Status, Usage, VERSION};
+use aee_control::{Client, Directory, Reply, Request, STATUS_TIMEOUT, SandboxState, Status, Usage, amount};
 use aee_layers::Store;
 use aee_output::SafeJson;
 use aee_output::say;
@@ -15,7 +15,6 @@ use serde_json::json;
 use crate::arguments::NameArgs;
 use crate::{conclude, report, show_diagnostics};
 
-const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_COMMAND_CHARS: usize = 60;
@@ -56,13 +55,17 @@ pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
 
 /// Asks a sandbox for its status. Returns `None` if it is not running.
 pub fn status(directory: &Directory, name: &str) -> Option<Status> {
-    let socket = directory.socket(name).to_string_lossy().into_owned();
-    match Client::connect(directory, name).ok()?.ask(&Request::Status, STATUS_TIMEOUT) {
-        Ok(reply) => reply.sandbox,
-        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-            Some(Status { version: VERSION, name: name.to_owned(), socket, ..Status::default() })
-        }
-        Err(_) => None,
+    aee_control::status(directory, name, STATUS_TIMEOUT)
+}
+
+/// Shows the screen of `top`. Without a terminal, or for JSON, it prints what `ps` does.
+pub fn top(format: Format) -> u8 {
+    if format == Format::Json || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+        return ps(format);
+    }
+    match Directory::open(&home()).and_then(aee_top::run) {
+        Ok(()) => 0,
+        Err(error) => conclude(format, Err(error)),
     }
 }
 
@@ -134,20 +137,4 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
             waiting.request, waiting.rule, waiting.detail
         ));
     }
-}
-
-/// Formats an amount of `resource` in the largest unit that fits.
-fn amount(resource: &str, value: f64) -> String {
-    const KIB: f64 = 1024.0;
-    let units: &[(&str, f64)] = match resource {
-        "time" => &[("h", 3600.0), ("m", 60.0), ("s", 1.0)],
-        "memory" | "gpu memory" | "upload" => {
-            &[("GiB", KIB * KIB * KIB), ("MiB", KIB * KIB), ("KiB", KIB), ("B", 1.0)]
-        }
-        "gpu compute" => &[("%", 1.0)],
-        _ => return ((value * 100.0).round() / 100.0).to_string(),
-    };
-    let (unit, size) =
-        units.iter().find(|(_, size)| value >= *size).or(units.last()).copied().unwrap_or(("", 1.0));
-    format!("{}{unit}", (value / size * 10.0).round() / 10.0)
 }

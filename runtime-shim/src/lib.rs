@@ -41,6 +41,7 @@ pub fn main() -> ExitCode {
             report_load_error,
         ),
         Ok(Command::Ps { format }) => control::ps(format),
+        Ok(Command::Top { format }) => control::top(format),
         Ok(Command::Log(log)) => log::log(&log),
         Ok(Command::Pause(sandbox)) => control::order(&sandbox, Request::Pause),
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),

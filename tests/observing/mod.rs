@@ -4,5 +4,6 @@ mod audit;
 mod file_reload;
 pub mod learn;
 mod steering;
+mod top;
 mod trace;
 mod verify;

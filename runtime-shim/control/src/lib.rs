@@ -8,6 +8,7 @@ mod directory;
 mod listener;
 mod protocol;
 mod server;
+mod status;
 
 pub use crate::client::Client;
 pub use crate::directory::{Directory, InvalidName, check_name, fresh_name};
@@ -16,3 +17,4 @@ pub use crate::protocol::{
     ApprovalScope, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION, Waiting,
 };
 pub use crate::server::{BadRequest, ControlCall, ControlServer, CpuSampler};
+pub use crate::status::{STATUS_TIMEOUT, amount, status};
