@@ -5,6 +5,8 @@ pub const STD: &[(&str, &str)] = &[
     ("std.agent", include_str!("../std/agent.aee")),
     ("std.base", include_str!("../std/base.aee")),
     ("std.direct", include_str!("../std/direct.aee")),
+    ("std.github", include_str!("../std/github.aee")),
+    ("std.gitlab", include_str!("../std/gitlab.aee")),
     ("std.gpu", include_str!("../std/gpu.aee")),
     ("std.protect", include_str!("../std/protect.aee")),
 ];

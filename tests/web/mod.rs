@@ -5,6 +5,7 @@ mod agreement;
 mod asking;
 mod bad_input;
 mod examples;
+mod forges;
 mod git;
 mod graphql;
 mod http;

@@ -27,12 +27,20 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 def graphql(asked: Any) -> Any:
-    """Answers the GraphQL queries that `gh pr create` makes. A repository's ID is R_OWNER."""
+    """Answers the GraphQL queries of `gh pr` and `gh issue`. A repository's ID is R_OWNER, or R_OWNER_other."""
     query, variables = (asked.get("query", ""), asked.get("variables") or {}) if isinstance(asked, dict) else ("", {})
     if "createPullRequest" in query:
         return {"createPullRequest": {"pullRequest": {"id": "PR_1", "url": "https://forge.test/pull/1"}}}
+    if "__type(" in query:
+        return {}
     if "pullRequests" in query:
         return {"repository": {"pullRequests": {"nodes": []}}}
-    owner = variables.get("owner")
-    about = {"id": f"R_{owner}", "name": variables.get("name"), "owner": {"login": owner}, "viewerPermission": "WRITE"}
+    if "pullRequest(" in query:
+        return {"repository": {"pullRequest": {"number": 1, "title": "A pull request"}}}
+    if "issueOrPullRequest(" in query:
+        issue = {"__typename": "Issue", "number": 2, "title": "An issue"}
+        return {"repository": {"hasIssuesEnabled": True, "issue": issue}}
+    owner, name = variables.get("owner"), variables.get("name")
+    node = f"R_{owner}_other" if name == "other" else f"R_{owner}"
+    about = {"id": node, "name": name, "owner": {"login": owner}, "viewerPermission": "WRITE"}
     return {"repository": about | {"defaultBranchRef": {"name": "main"}}}

@@ -151,6 +151,7 @@ class Site(Handler):
     def account(self) -> str | None:
         scheme, _, token = self.headers.get("Authorization", "").partition(" ")
         token = base64.b64decode(token).decode().partition(":")[2] if scheme == "Basic" else token
+        token = self.headers.get("Private-Token", token)
         return dict(line.split() for line in Path("tokens").read_text().splitlines()).get(token)
 
     def forge(self, path: str, query: str) -> None:

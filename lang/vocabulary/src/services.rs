@@ -61,7 +61,7 @@ const GRAPHQL: ServiceRow = ServiceRow {
     verbs: &["query", "mutation"],
     names: Some("fields"),
     has_base: false,
-    ..ServiceRow::new("graphql", "graphql", &["host", "size", "field", "headers.", "args."])
+    ..ServiceRow::new("graphql", "graphql", &["host", "size", "field", "repository", "headers.", "args."])
 };
 
 const MCP: ServiceRow = ServiceRow {

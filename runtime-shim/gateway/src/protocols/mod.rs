@@ -28,7 +28,7 @@ use crate::inspect::protocol::Protocol;
 fn all(plan: &Plan, lockfiles: Vec<Lockfile>) -> Vec<Arc<dyn Protocol>> {
     vec![
         Arc::new(git::Git::default()),
-        Arc::new(graphql::Graphql),
+        Arc::new(graphql::Graphql::default()),
         Arc::new(registry::Registries::new(&plan.network.inspect, lockfiles.into())),
         Arc::new(a2a::A2a),
         Arc::new(mcp::http::Mcp),

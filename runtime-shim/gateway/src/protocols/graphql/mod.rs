@@ -3,6 +3,8 @@
 //! Every operation in a document is decided, whichever one `operationName` picks,
 //! and so is a field under `@skip`: the answer must not depend on how a server reads those.
 
+mod repository;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -11,6 +13,7 @@ use apollo_parser::Parser;
 use apollo_parser::cst::{self, CstNode, Definition, Selection};
 use serde_json::{Map, Value};
 
+use self::repository::{IdLearner, RepositoryIds};
 use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
 use crate::inspect::head::RequestHead;
@@ -30,7 +33,10 @@ const WORK_PER_NODE: usize = 64;
 
 type Result<T> = std::result::Result<T, Malformed>;
 
-pub struct Graphql;
+#[derive(Default)]
+pub struct Graphql {
+    repository_ids: Arc<RepositoryIds>,
+}
 
 impl Protocol for Graphql {
     fn speaks(&self, service: Service) -> bool {
@@ -46,20 +52,38 @@ impl Protocol for Graphql {
         Box::pin(async {
             let is_named =
                 !connection.inspector.authorizer.rules_naming(Service::Graphql, &head.location).is_empty();
-            if is_named { vec![parse_request(head, request_body).await] } else { Vec::new() }
+            if is_named {
+                vec![parse_request(head, request_body, &self.repository_ids).await]
+            } else {
+                Vec::new()
+            }
         })
     }
 }
 
-async fn parse_request(head: &RequestHead, request_body: &mut RequestBody) -> ParsedRequest {
+async fn parse_request(
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+    ids: &Arc<RepositoryIds>,
+) -> ParsedRequest {
     let mut collector = FieldCollector {
         endpoint: Operation::new(Service::Graphql, head.location.clone()),
         operations: Vec::new(),
+        reply_keys: Vec::new(),
+        definitions: 0,
+        selects_true_ids: false,
         work: 0,
     };
     let read = requests(head, request_body)
         .await
         .and_then(|all| all.iter().try_for_each(|one| collector.request(one)).map_err(Refusal::malformed));
+    // With several operations, the reply does not say which one it answers.
+    let can_teach = read.is_ok() && collector.definitions == 1 && collector.selects_true_ids;
+    let learner =
+        can_teach.then(|| IdLearner::new(ids, &collector.operations, &collector.reply_keys)).flatten();
+    for operation in &mut collector.operations {
+        repository::add_attribute(operation, ids);
+    }
     let (operations, sending) = match read {
         Ok(()) if !collector.operations.is_empty() => (collector.operations, Sending::Unchanged),
         Ok(()) => (
@@ -68,7 +92,8 @@ async fn parse_request(head: &RequestHead, request_body: &mut RequestBody) -> Pa
         ),
         Err(refusal) => (vec![collector.endpoint], Sending::Unreadable(refusal)),
     };
-    ParsedRequest::new(operations, sending, json_error())
+    let handler = learner.map(|learner| Arc::new(learner) as _);
+    ParsedRequest { handler, ..ParsedRequest::new(operations, sending, json_error()) }
 }
 
 async fn requests(
@@ -117,6 +142,12 @@ async fn requests(
 struct FieldCollector {
     endpoint: Operation,
     operations: Vec<Operation>,
+    /// The alias or else the name of each root field, in the order of `operations`.
+    reply_keys: Vec<String>,
+    /// The number of queries, mutations and subscriptions that the request defines.
+    definitions: usize,
+    /// An `id` in the reply to the latest document is the field of that name.
+    selects_true_ids: bool,
     work: usize,
 }
 
@@ -190,6 +221,8 @@ impl FieldCollector {
         if operations.is_empty() {
             return Err(Malformed::new("its document holds no operation"));
         }
+        self.definitions += operations.len();
+        self.selects_true_ids = repository::selects_true_ids(&tree.document());
         operations.iter().try_for_each(|operation| self.operation(operation, &fragments, given))
     }
 
@@ -243,6 +276,7 @@ impl FieldCollector {
                             .map(|one| (one.name(), one.value()));
                         let values =
                             Map::from_iter([("args".to_owned(), self.object(arguments, Some(&scope))?)]);
+                        self.reply_keys.push(name(field.alias().map_or(field.name(), |alias| alias.name()))?);
                         self.operations.push(Operation {
                             verb: verb.to_owned(),
                             name: Some(name(field.name())?),
