@@ -8,6 +8,9 @@ use aee_control::check_name;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+/// A request can wait for a day at most.
+const MAX_ASK_SECONDS: u64 = 24 * 60 * 60;
+
 /// Run a command under an aee sandbox policy.
 #[derive(Parser)]
 #[command(name = "aee-shim", version)]
@@ -95,8 +98,28 @@ pub enum Command {
         #[arg(long)]
         hash: Option<String>,
     },
+    /// Add a rule to a running sandbox, within its --within
+    Allow {
+        #[command(flatten)]
+        sandbox: NameArgs,
+        /// A statement, as a denial suggests it
+        #[arg(required = true, value_name = "RULE")]
+        rules: Vec<String>,
+        /// Write it to the policy too
+        #[arg(long)]
+        save: bool,
+    },
     /// Let a waiting request go
-    Approve(AnswerArgs),
+    Approve {
+        #[command(flatten)]
+        request: AnswerArgs,
+        /// Let the same request go until the sandbox ends
+        #[arg(long)]
+        run: bool,
+        /// Write the rule that allows it to the policy too
+        #[arg(long)]
+        save: bool,
+    },
     /// Deny a waiting request
     Reject(AnswerArgs),
     /// Give a layer's present state a label
@@ -202,6 +225,12 @@ pub struct LaunchArgs {
     /// Name each file access and system call that is denied, with the line that would allow it
     #[arg(long)]
     pub trace: bool,
+    /// Make a request that no rule decides wait for an answer from `top` or `approve`
+    #[arg(long)]
+    pub ask: bool,
+    /// How long a request waits for its answer before it is denied [default: 60]
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=MAX_ASK_SECONDS))]
+    pub ask_timeout: Option<u64>,
     /// Append each decision to this file, as OCSF in JSON Lines
     #[arg(long, value_name = "FILE", value_parser = output_file())]
     pub audit: Option<PathBuf>,

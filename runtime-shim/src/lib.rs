@@ -2,6 +2,7 @@
 //!
 //! Policies are compiled here, so that the supervisor sees only plans.
 
+mod amending;
 mod arguments;
 mod control;
 mod doctor;
@@ -13,9 +14,10 @@ use std::fmt::Display;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use aee_cli::Format;
-use aee_control::Request;
+use aee_control::{ApprovalScope, Request};
 use aee_lang::Policy;
 use aee_load::LoadError;
 use aee_output::say;
@@ -23,6 +25,7 @@ pub use aee_supervisor::ErasingAllocator;
 use aee_supervisor::{Isolation, Options, SETUP_FAILED};
 use clap::{CommandFactory, Parser};
 
+use crate::amending::RunningPolicy;
 use crate::arguments::{AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, SandboxArgs};
 use crate::loading::Loader;
 
@@ -47,9 +50,10 @@ pub fn main() -> ExitCode {
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),
         Ok(Command::Reload { sandbox, hash }) => control::order(&sandbox, Request::Reload { hash }),
-        Ok(Command::Approve(AnswerArgs { sandbox, id })) => {
-            control::order(&sandbox, Request::Approve { id, scope: Default::default() })
-        }
+        Ok(Command::Allow { sandbox, rules, save }) => control::order(&sandbox, Request::Allow { rule: rules.join("\n"), save }),
+ Ok(Command::Approve { request: AnswerArgs { sandbox, id }, run, save }) => {
+ let scope = if save { ApprovalScope::Saved } else if run { ApprovalScope::Run } else { ApprovalScope::Once };
+ control::order(&sandbox, Request::Approve { id, scope }) }
         Ok(Command::Reject(AnswerArgs { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
         Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),
         Ok(Command::Rollback(labelled)) => layers::rollback(&labelled),
@@ -81,13 +85,13 @@ pub fn main() -> ExitCode {
 
 /// Implements `run`, and `mcp` if `server` is given.
 fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
-    let LaunchArgs { sandbox, within, name, copy_on_write, trace, audit, best_effort, command } = launch;
+    let LaunchArgs { sandbox, within, name, copy_on_write, trace, audit, best_effort, ask, ask_timeout, command } = launch;
     let loader = sandbox.loader(within);
     if loader.policies.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
     }
     let Ok((options, _)) = load(&loader) else { return SETUP_FAILED };
-    let reload = Some(Box::new(move || loader.reload()) as _);
+    let source = Some(Box::new(RunningPolicy::new(loader)) as _);
     aee_supervisor::run(&Options {
         name,
         copy_on_write,
@@ -96,8 +100,8 @@ fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
         best_effort,
         command,
         server,
-        reload,
-        ..options
+        source, ask, approval_timeout: ask_timeout.map_or(options.approval_timeout, Duration::from_secs),
+ ..options
     })
 }
 

@@ -1,11 +1,11 @@
-//! Reads a sandbox's policy, at the launch and again for each reload.
+//! Reads a sandbox's policy, and holds it to its ceiling.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use aee_load::{HostFilesystem, Launch, LoadError, hold_within, load_for_launch};
 use aee_plan::Plan;
-use aee_supervisor::{Isolation, Reloaded};
+use aee_supervisor::Isolation;
 
 /// The arguments that determine which plan a sandbox gets.
 pub struct Loader {
@@ -19,7 +19,10 @@ pub struct Loader {
 impl Loader {
     /// Compiles the policies and, under `--within`, checks them against that ceiling.
     pub fn load(&self) -> Result<Launch, LoadError> {
-        let launch = load_for_launch(&self.policies, self.direct)?;
+ self.hold_within_ceiling(load_for_launch(&self.policies, self.direct)?)
+}
+
+ pub fn hold_within_ceiling(&self, launch: Launch) -> Result<Launch, LoadError> {
         let Some(ceiling) = &self.within else { return Ok(launch) };
         let unknown =
             |reason: String| LoadError::Ceiling { path: ceiling.clone(), reason, rendered: String::new() };
@@ -50,18 +53,4 @@ impl Loader {
         fault.get().map_or(Ok(held), |fault| Err(unknown(fault.to_string())))
     }
 
-    /// Loads the policies again, unless one came from a pipe or a device.
-    pub fn reload(&self) -> Reloaded {
-        let mut paths = self.policies.iter().chain(&self.within);
-        if let Some(pipe) = paths.find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
-            return Reloaded {
-                plan: Err(format!("{} is not a file that can be read again", pipe.display()).into()),
-                diagnostics: String::new(),
-            };
-        }
-        match self.load() {
-            Ok(launch) => Reloaded { plan: Ok((launch.plan, launch.controls)), diagnostics: launch.warnings },
-            Err(error) => Reloaded { diagnostics: error.rendered().to_owned(), plan: Err(error.into()) },
-        }
-    }
 }

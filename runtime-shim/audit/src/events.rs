@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::decision::Decision;
 use crate::log::{ExtraFields, Log};
+use crate::recent_denials::RecentDenials;
 use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
 
 /// An HTTP request that the gateway has decided.
@@ -28,6 +29,7 @@ pub struct InspectedRequest<'a> {
 /// Records the events of one run. Without a log, every method succeeds and writes nothing.
 pub struct Audit {
     pub log: Option<Log>,
+ pub denials: RecentDenials,
     command: Vec<String>,
     /// The process ID of the sandbox's init, once it has been launched.
     init: OnceLock<i32>,
@@ -36,7 +38,7 @@ pub struct Audit {
 impl Audit {
     pub fn new(log: Option<Log>, command: &[std::ffi::OsString]) -> Self {
         let command = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-        Self { log, command, init: OnceLock::new() }
+        Self { log, denials: RecentDenials::default(), command, init: OnceLock::new() }
     }
 
     pub fn launch(&self, init: i32) -> bool {

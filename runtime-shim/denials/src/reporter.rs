@@ -167,7 +167,7 @@ impl DenialReporter {
 
     fn report_once(
         &self,
-        Denial { request, rule, message }: Denial,
+        Denial { request, rule, message, would_allow }: Denial,
         generation: usize,
         is_shown: bool,
         log: impl FnOnce(&Decision<'_>) -> bool,
@@ -179,6 +179,8 @@ impl DenialReporter {
         {
             return;
         }
+let is_shown = is_shown && (self.is_traced || !rule.as_ref().is_some_and(|rule| rule.quiet));
+ if is_shown { self.audit.denials.note(&request, &message, would_allow.as_deref()); }
         log(&Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message });
         let most = if self.is_traced { MAX_TRACED } else { MAX_SHOWN };
         if !is_shown {

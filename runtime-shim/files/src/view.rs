@@ -154,22 +154,32 @@ impl View {
 
     /// Returns advice on what to add to the policy so that `rule` spares `path` from `action`.
     pub fn exception(&self, rule: &Rule, action: &str, path: &Path) -> String {
+        if let Some(statements) = self.lifting_statements(rule, path) {
+            return format!("to allow it, write: {}", statements.join(" and add: "));
+        }
         let path = self.places.spell(path);
-        match (rule.author, rule.text.module.as_deref()) {
-            (Author::Controls, _) => "keep it outside the workspace instead".to_owned(),
-            (Author::Lockfile, _) => {
+        match rule.author {
+            Author::Controls => "keep it outside the workspace instead".to_owned(),
+            Author::Lockfile => {
                 "change it outside the sandbox, or take `locked` off that rule".to_owned()
             }
             _ if rule.text.effect == Effect::Allow => {
                 format!("an `except` leaves it out; to allow it, add: allow {action} {path}")
             }
-            // On `std.agent`, the exception takes the path out of the workspace's grant as well.
-            (_, Some("std.agent")) => {
-                format!("to allow it, write: use std.agent except {path} and add: allow write, exec {path}")
-            }
-            (_, Some(module)) => format!("to allow it, write: use {module} except {path}"),
-            (_, None) => format!("to allow it, add to that rule: except {path}"),
+            _ => format!("to allow it, add to that rule: except {path}"),
         }
+    }
+
+    /// Returns the statements that lift a built-in module's deny from `path`. The first replaces its `use`.
+    pub fn lifting_statements(&self, rule: &Rule, path: &Path) -> Option<Vec<String>> {
+        let module = rule.text.module.as_deref().filter(|_| rule.author == Author::Policy && rule.text.effect == Effect::Deny)?;
+        let spelt = self.places.spell(path);
+        let mut statements = vec![format!("use {module} except {spelt}")];
+        // On a module that grants the workspace, the exception takes the path out of that grant as well.
+        if module != "std.protect" && path.starts_with(&self.places.workspace) {
+            statements.push(format!("allow write, exec {spelt}"));
+        }
+        Some(statements)
     }
 
     /// Returns a warning for each thing that will not work as the policy's author may expect.

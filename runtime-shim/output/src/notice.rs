@@ -13,6 +13,7 @@ use std::time::Duration;
 use aee_plan::printable;
 
 use crate::background_writer::{BackgroundWriter, write_all};
+use crate::held::hold;
 
 /// One `Notices` prints at most this many, so that the sandbox cannot flood the terminal through the shim.
 const MAX_NOTICES: usize = 100;
@@ -35,16 +36,20 @@ static DELIVERY: Mutex<Delivery> = Mutex::new(Delivery::Direct);
 
 /// Prints one line. Control characters are escaped, so a name from inside the sandbox cannot break out of it.
 pub fn say(text: impl AsRef<str>) {
+ if !hold(text.as_ref()) { send(line(text.as_ref())); }
+}
+
+pub(crate) fn send(bytes: Vec<u8>) {
     let Ok(mut delivery) = DELIVERY.lock() else { return };
     if let Delivery::Queued(writer @ None) = &mut *delivery {
         *writer = stderr().as_fd().try_clone_to_owned().and_then(BackgroundWriter::start).ok();
     }
     let Delivery::Queued(Some(writer)) = &mut *delivery else {
         drop(delivery);
-        return say_and_wait(text);
+        return drop(write_all(stderr().as_fd(), &bytes));
     };
     let was_backed_up = writer.is_backed_up();
-    writer.send(line(text.as_ref()));
+    writer.send(bytes);
     if !was_backed_up {
         writer.wait_for_writes(ORDERING_WAIT);
     }
@@ -52,7 +57,7 @@ pub fn say(text: impl AsRef<str>) {
 
 /// Like `say`, but for a thread that may wait for the reader for ever.
 pub fn say_and_wait(text: impl AsRef<str>) {
-    let _ = write_all(stderr().as_fd(), &line(text.as_ref()));
+    if !hold(text.as_ref()) { let _ = write_all(stderr().as_fd(), &line(text.as_ref())); }
 }
 
 /// Says whether standard error is a terminal in raw mode, where a line must end in a carriage return too.

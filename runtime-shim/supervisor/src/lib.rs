@@ -21,6 +21,6 @@ mod workspace;
 
 pub use aee_sys::ErasingAllocator;
 pub use error::{Error, SETUP_FAILED};
-pub use options::{Isolation, Learner, Options, Reloaded};
+pub use options::{Isolation, Learner, Options, PolicySource, Reloaded};
 pub use run::{Rehearsal, rehearse, run};
 pub use workspace::{home, workspace};

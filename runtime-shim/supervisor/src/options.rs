@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use aee_denials::CallLearner;
 use aee_plan::Plan;
@@ -37,7 +38,10 @@ pub struct Options {
     pub probe: Option<aee_confine::Probe>,
     pub name: Option<String>,
     /// This reads the policy again. Without it there is no control socket.
-    pub reload: Option<Box<dyn Fn() -> Reloaded + Sync>>,
+    pub source: Option<Box<dyn PolicySource>>,
+ /// A request that no rule decides waits for an answer.
+ pub ask: bool,
+ pub approval_timeout: Duration,
     pub copy_on_write: bool,
     /// The shim also names the files that are missing inside because no rule grants them.
     pub trace: bool,
@@ -59,12 +63,22 @@ impl Options {
             server: None,
             probe: None,
             name: None,
-            reload: None,
+            source: None, ask: false, approval_timeout: aee_gateway::USUAL_APPROVAL_TIMEOUT,
             copy_on_write: false,
             trace: false,
             learner: None,
         }
     }
+}
+
+/// The files and modules that a sandbox's policy came from.
+pub trait PolicySource: Sync {
+    /// Compiles them as they are now, with the `added` statements.
+    fn read(&self, added: &[String]) -> Reloaded;
+    /// Returns the absolute path of the file that `save` would write, which may not exist yet.
+    fn file_to_save(&self) -> std::io::Result<PathBuf>;
+    /// Makes these statements part of what `read` compiles. Returns where they are, and how to use them.
+    fn save(&self, statements: &[String]) -> std::io::Result<String>;
 }
 
 /// The result of reading a running sandbox's policy again.

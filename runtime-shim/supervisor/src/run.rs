@@ -98,8 +98,8 @@ fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
 /// A sandbox that nobody named, and that never asks, does without a socket where it cannot have one.
 fn claim(options: &Options, name: &str) -> Result<Option<Listener>, Error> {
     let claim = || Listener::claim(Directory::open(&home())?, name);
-    match options.reload.is_some().then(claim).transpose() {
-        Err(_) if options.name.is_none() && options.plan.network.ask.is_empty() => Ok(None),
+    match options.source.is_some().then(claim).transpose() {
+        Err(_) if options.name.is_none() && !options.ask && options.plan.network.ask.is_empty() => Ok(None),
         claimed => claimed.map_err(|error| Error::Refused(error.to_string())),
     }
 }

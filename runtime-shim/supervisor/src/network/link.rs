@@ -59,7 +59,11 @@ impl aee_gateway::Supervisor for GatewayLink {
         self.recorder.learner.is_some()
     }
 
-    fn approvals(&self) -> &Approvals {
+    fn asks_when_undecided(&self) -> bool {
+ self.recorder.asks_when_undecided
+}
+
+fn approvals(&self) -> &Approvals {
         &self.recorder.approvals
     }
 

@@ -105,7 +105,7 @@ impl GatewaySetup {
         let tcp = self.sockets.tcp.iter().map(|socket| Ok((Protocol::Tcp, socket.local_addr()?)));
         let udp = self.sockets.udp.iter().map(|socket| Ok((Protocol::Udp, socket.local_addr()?)));
         let addresses = tcp.chain(udp).collect::<io::Result<_>>()?;
-        let inspects = self.inspection.is_some();
+        
         let callers = Mutex::new(self.programs.into_finder(pid));
         let link = Arc::new(GatewayLink {
             redirection: self.redirection,
@@ -114,7 +114,7 @@ impl GatewaySetup {
             recorder,
         });
         let gateway = Gateway::start(plan, self.inspection, self.sockets, Arc::clone(&link) as _)?;
-        Ok(RunningGateway { gateway, inspects, link, addresses, init: pid })
+        Ok(RunningGateway { gateway, link, addresses, init: pid })
     }
 }
 
@@ -128,8 +128,7 @@ pub fn raise_descriptor_limit() {
 /// A gateway that has started, with what a reload needs to change it.
 pub struct RunningGateway {
     pub gateway: Gateway,
-    /// The sandbox trusts a certificate authority of ours.
-    pub inspects: bool,
+    
     link: Arc<GatewayLink>,
     /// The addresses of the gateway's sockets, to which nftables redirects.
     addresses: Vec<(Protocol, std::net::SocketAddr)>,

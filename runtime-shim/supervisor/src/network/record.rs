@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Once};
 
 use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
-use aee_gateway::{Approvals, Event, Question, RequestDecision};
+use aee_gateway::{Approvals, Event, Question, RequestDecision, USUAL_APPROVAL_TIMEOUT, connect_remedy};
 use aee_history::History;
 use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
@@ -31,6 +31,7 @@ pub struct Recorder {
     /// registry that name no download host.
     narrower_rules: Mutex<Vec<WebRule>>,
     pub approvals: Arc<Approvals>,
+ pub asks_when_undecided: bool,
     pub learner: Option<Arc<dyn Learner>>,
     history: Option<Arc<History>>,
     /// The sandbox's name.
@@ -48,7 +49,7 @@ impl Recorder {
             upload_limit_notice: Once::new(),
             token_limit_notice: Once::new(),
             narrower_rules: Mutex::default(),
-            approvals: Arc::default(),
+            approvals: Arc::new(Approvals::new(options.approval_timeout)), asks_when_undecided: options.ask,
             learner: options.learner.clone(),
             history,
             name: name.to_owned(),
@@ -94,10 +95,10 @@ impl Recorder {
             Event::Withdrawn(id, question) => self.record_withdrawn(id, question),
             Event::Decided(dial, verdict) => self.record_verdict(dial, verdict),
             Event::Unapproved(dial, origin, why) => {
-                self.record_connection(dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")))
+                self.record_connection(dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")), None)
             }
             Event::WrongServerName(dial, asked) => {
-                self.record_connection(dial, None, Some(server_name_denial(dial, asked)))
+                self.record_connection(dial, None, Some(server_name_denial(dial, asked)), None)
             }
             Event::Refused(dial, why) => {
                 self.refuse(dial.to_string(), &format!(": {why}"), |audit, decision| {
@@ -108,13 +109,16 @@ impl Recorder {
                 let decision = decision(format!("listen {port}"), Some(origin), None);
                 self.audit.inbound(&decision, peer, port)
             }
-            Event::Request(RequestDecision { dial, method, url, request, rule, refusal, quiet, secret }) => {
-                self.record_inspected(request, rule, refusal, quiet, |decision| {
+            Event::UnnamedHost { dial, rule, message, would_allow, quiet } => {
+ self.record_request(&dial.to_string(), rule, Some(message), (would_allow, quiet), |decision| self.audit.outbound(decision, dial))
+}
+Event::Request(RequestDecision { dial, method, url, request, rule, refusal, would_allow, quiet, secret }) => {
+ self.record_request(request, rule, refusal, (would_allow, quiet), |decision| {
                     self.audit.request(decision, InspectedRequest { dial, method, url, secret })
                 })
             }
             Event::Message { server, request, rule, refusal } => {
-                self.record_inspected(request, rule, refusal, false, |decision| {
+                self.record_request(request, rule, refusal, (None, false), |decision| {
                     self.audit.message(decision, server)
                 })
             }
@@ -136,9 +140,11 @@ impl Recorder {
     /// Records that a request has begun to wait for approval, and tells the user how to answer.
     fn record_held(&self, id: u64, Question { request, rule, .. }: &Question) -> bool {
         let name = &self.name;
-        let message = format!(
-            "{request} waits for approval, by {rule}; within a minute, answer with `reject` or: aee-shim approve {name} {id}"
-        );
+        let wait = match self.approvals.timeout() {
+ USUAL_APPROVAL_TIMEOUT => "a minute".to_owned(),
+ other => format!("{} seconds", other.as_secs_f64()),
+};
+let message = format!("{request} waits for approval, by {rule}; within {wait}, answer with `reject` or: aee-shim approve {name} {id}");
         let decision = Decision {
             action: Action::Observed,
             request: request.clone(),
@@ -146,9 +152,7 @@ impl Recorder {
             message: &message,
         };
         let recorded = self.audit.control(ControlActivity::Ask, &decision, Some(id));
-        if recorded {
-            self.notices.say(message);
-        }
+        if recorded && !aee_output::ring_if_screen_is_taken() { self.notices.say(message); }
         recorded
     }
 
@@ -178,19 +182,17 @@ impl Recorder {
             Verdict::Denied(origin) => {
                 (Some(origin), Some(format!("denied {dial}{} by {origin}", address_and_program(dial))))
             }
-            Verdict::Default => (None, Some(default_denial(dial, self.narrower_hint(dial)))),
-        };
-        self.record_connection(dial, rule, refusal)
+            Verdict::Default => {
+ let (message, statement) = default_denial(dial, self.narrower_hint(dial));
+ return self.record_connection(dial, None, Some(message), Some(&statement));
+} };
+self.record_connection(dial, rule, refusal, None)
     }
 
     /// Records an outbound connection, which was allowed unless there is a `refusal` to show.
-    fn record_connection(&self, dial: Dial<'_>, rule: Option<&Origin>, refusal: Option<String>) -> bool {
-        let recorded = self.audit.outbound(&decision(dial.to_string(), rule, refusal.as_deref()), dial);
-        if let Some(refusal) = refusal {
-            self.notices.say(refusal);
-        }
-        recorded
-    }
+    fn record_connection(&self, dial: Dial<'_>, rule: Option<&Origin>, refusal: Option<String>, would_allow: Option<&str>) -> bool {
+ self.record_request(&dial.to_string(), rule, refusal.as_deref(), (would_allow, false), |decision| self.audit.outbound(decision, dial))
+}
 
     /// Returns a hint about an inspected rule that may serve in place of opening the host.
     fn narrower_hint(&self, dial: Dial<'_>) -> Option<String> {
@@ -216,17 +218,18 @@ impl Recorder {
         })
     }
 
-    /// Records an inspected request or message through `log`, and shows its refusal unless that is `quiet`.
-    fn record_inspected(
+    /// Records a request through `log`, and shows its refusal unless that is `quiet`.
+    fn record_request(
         &self,
         request: &str,
         rule: Option<&Origin>,
         refusal: Option<&str>,
-        quiet: bool,
+        (would_allow, quiet): (Option<&str>, bool),
         log: impl FnOnce(&Decision<'_>) -> bool,
     ) -> bool {
         let recorded = log(&decision(request.to_owned(), rule, refusal));
-        if !quiet && let Some(refusal) = refusal {
+        if !quiet && !rule.is_some_and(|rule| rule.quiet) && let Some(refusal) = refusal {
+ self.audit.denials.note(request, refusal, would_allow);
             self.notices.say(refusal.to_owned());
         }
         recorded
@@ -240,6 +243,7 @@ impl Recorder {
         log: impl FnOnce(&Audit, &Decision<'_>) -> bool,
     ) -> bool {
         let message = format!("denied {request}{why}");
+ self.audit.denials.note(&request, &message, None);
         let recorded =
             log(&self.audit, &Decision { action: Action::Denied, request, rule: None, message: &message });
         self.notices.say(message);
@@ -279,8 +283,8 @@ fn address_and_program(dial: Dial<'_>) -> String {
     address.into_iter().chain(program).collect()
 }
 
-/// Returns the message for a connection that no rule allows, with the line that would allow it.
-fn default_denial(dial: Dial<'_>, narrower_hint: Option<String>) -> String {
+/// Returns the message for a connection that no rule allows, and the statement in it that would.
+fn default_denial(dial: Dial<'_>, narrower_hint: Option<String>) -> (String, String) {
     let (why, missing) = match dial.name.and(dial.address) {
         None => ("", dial),
         Some((_, Scope::Private)) => {
@@ -288,11 +292,9 @@ fn default_denial(dial: Dial<'_>, narrower_hint: Option<String>) -> String {
         }
         Some(_) => (": a name does not reach that address without a rule on it", Dial { name: None, ..dial }),
     };
-    format!(
-        "denied {dial}{}{why}{}; to allow it, add: allow {missing}",
-        address_and_program(dial),
-        narrower_hint.unwrap_or_default()
-    )
+    let statement = connect_remedy(missing);
+ let hint = narrower_hint.unwrap_or_default();
+ (format!("denied {dial}{}{why}{hint}; to allow it, add: {statement}", address_and_program(dial)), statement)
 }
 
 /// Returns the notice for a failure to save which commits are the sandbox's.

@@ -4,7 +4,9 @@
 //! `Session`. The gateway and the answers to the broker have threads of their own, which start when they are
 //! first needed.
 
+mod additions;
 mod answers;
+mod approval;
 mod broker;
 mod events;
 mod file_rules;
@@ -86,6 +88,8 @@ pub struct Session<'a> {
 struct PolicyInForce<'a> {
     plan: Cow<'a, Plan>,
     sources: PolicyFiles,
+ /// The statements that `allow` has added for this run.
+ added: Vec<String>,
 }
 
 impl<'a> Session<'a> {
@@ -125,7 +129,7 @@ impl<'a> Session<'a> {
         Ok(Self {
             run,
             prepared,
-            policy: PolicyInForce { plan: Cow::Borrowed(plan), sources },
+            policy: PolicyInForce { plan: Cow::Borrowed(plan), sources, added: Vec::new() },
             control,
             job,
             limits,

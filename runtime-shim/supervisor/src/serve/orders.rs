@@ -3,19 +3,12 @@
 use aee_audit::{Action, ControlActivity, Decision};
 use aee_confine::Order;
 use aee_control::{ControlCall, Reply, Request};
-use aee_gateway::Question;
+
 use aee_output::{say, stop_waiting_for_readers};
 
 use super::Session;
 use super::limits::PauseError;
 
-#[derive(Debug, thiserror::Error)]
-enum ApprovalError {
-    #[error("the approval could not be written to the audit log, so the request is denied")]
-    NotRecorded,
-    #[error("no request {0} is waiting: it was answered, or timed out; `aee-shim ps` lists those that are")]
-    NotWaiting(u64),
-}
 
 impl Session<'_> {
     pub(super) fn answer(&mut self, call: &ControlCall) {
@@ -28,9 +21,9 @@ impl Session<'_> {
             Ok(Request::Resume) => Reply::done("not paused"),
             Ok(Request::Kill) => Reply::done(self.kill()),
             Ok(Request::Reload { hash }) => self.reload(hash.as_deref()),
-            Ok(Request::Allow { .. }) => Reply::default(),
-            Ok(Request::Approve { id, .. }) => self.answer_waiting_request(*id, true).into(),
-            Ok(Request::Reject { id }) => self.answer_waiting_request(*id, false).into(),
+            Ok(Request::Allow { rule, save }) => self.allow(rule, *save),
+ Ok(Request::Approve { id, scope }) => self.approve(*id, *scope),
+ Ok(Request::Reject { id }) => self.reject(*id),
             Err(error) => Reply::failed(error),
         });
     }
@@ -71,23 +64,4 @@ impl Session<'_> {
         self.announce(ControlActivity::Kill, "killed")
     }
 
-    /// Approves or rejects a request that an `ask` rule holds.
-    fn answer_waiting_request(&self, id: u64, approves: bool) -> Result<String, ApprovalError> {
-        let (activity, action, done) = if approves {
-            (ControlActivity::Approve, Action::Allowed, "approved")
-        } else {
-            (ControlActivity::Reject, Action::Denied, "rejected")
-        };
-        let mut message = String::new();
-        let answer = self.network.recorder.approvals.answer(id, |Question { request, rule, .. }| {
-            message = format!("{done} {request}");
-            let decision = Decision { action, request: request.clone(), rule: Some(rule), message: &message };
-            self.run.audit.control(activity, &decision, Some(id)) && approves
-        });
-        match answer {
-            Some(approved) if approved == approves => Ok(message),
-            Some(_) => Err(ApprovalError::NotRecorded),
-            None => Err(ApprovalError::NotWaiting(id)),
-        }
-    }
 }

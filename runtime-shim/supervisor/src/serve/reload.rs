@@ -18,12 +18,12 @@ use aee_plan::{Maps, NeedsRestart, Pattern, Plan, printable};
 use super::Session;
 use super::file_rules::FileRulesError;
 use crate::network::{GatewaySetup, NamedPrograms};
-use crate::options::Reloaded;
+use crate::options::PolicySource;
 
 const HASH_DIGITS: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
-enum ReloadError {
+pub(super) enum ReloadError {
     #[error("{0}")]
     Unreadable(Box<dyn std::error::Error + Send + Sync>),
     #[error(transparent)]
@@ -40,10 +40,7 @@ enum ReloadError {
     GatewayStart(#[from] Failure),
     #[error("the gateway is not running")]
     NoGateway,
-    #[error(
-        "{rule} is the first inspected rule, and the sandbox does not trust the gateway; start it with --name to add one later"
-    )]
-    FirstInspectedRule { rule: String },
+    
     #[error("the lockfile {0} was not read at the launch, and the sandbox may have changed it since")]
     NewLockfile(Pattern),
     #[error("{}", .0.join("; "))]
@@ -68,16 +65,10 @@ impl Session<'_> {
     /// Reads the policy again, and puts it in force. `hash` is what the caller says that its hash starts
     /// with.
     pub(super) fn reload(&mut self, hash: Option<&str>) -> Reply {
-        let Some(read) = &self.run.options.reload else { return Reply::default() };
-        let read = self.run.layered.map_or_else(|| Ok(read()), |layered| layered.on_the_host(read));
-        let Reloaded { plan, mut diagnostics } =
-            read.unwrap_or_else(|error| Reloaded { plan: Err(error.into()), diagnostics: String::new() });
-        let reloaded = plan.map_err(ReloadError::Unreadable).and_then(|(plan, files)| {
-            aee_plan::check_reloadable(&self.policy.plan, &plan)?;
-            self.check_authorship(&plan, &files, hash, &mut diagnostics)?;
-            self.replace_plan(plan, &files, &mut diagnostics)
-        });
-        let reply = reloaded.map(Reply::done).unwrap_or_else(|why| {
+        let mut diagnostics = String::new();
+ let read = self.read_policy(&self.policy.added, hash, &mut diagnostics);
+ let reloaded = read.and_then(|(plan, files)| self.replace_plan(plan, &files, &mut diagnostics));
+ let reply = reloaded.inspect(|_| say("the policy was reloaded")).map(Reply::done).unwrap_or_else(|why| {
             let message = format!("not reloaded, so the old policy stays: {why}");
             self.run.audit.control(ControlActivity::Reload, &decision(Action::Denied, &message), None);
             Reply::failed(message)
@@ -85,7 +76,24 @@ impl Session<'_> {
         Reply { diagnostics, ..reply }
     }
 
-    /// Refuses a policy that the sandbox could have written, unless the caller gives its hash. The refusal
+    /// Runs `work` on the policy's source, with the host's files in view even under `--copy-on-write`.
+ pub(super) fn with_source<T: Send>(&self, work: impl Fn(&dyn PolicySource) -> T + Send + Sync) -> io::Result<T> {
+   let source = self.run.options.source.as_deref().ok_or(io::ErrorKind::Unsupported)?;
+   self.run.layered.map_or_else(|| Ok(work(source)), |layered| layered.on_the_host(&|| work(source)).map_err(io::Error::other))
+ }
+
+ /// Compiles the policy with the `added` statements, and checks that it may replace the one in force. Returns
+ /// the plan with the files that it came from.
+ pub(super) fn read_policy(&self, added: &[String], hash: Option<&str>, diagnostics: &mut String) -> Result<(Plan, Vec<PathBuf>), ReloadError> {
+   let read = self.with_source(|source| source.read(added)).map_err(|error| ReloadError::Unreadable(error.into()))?;
+   *diagnostics = read.diagnostics;
+   let (plan, files) = read.plan.map_err(ReloadError::Unreadable)?;
+   aee_plan::check_reloadable(&self.policy.plan, &plan)?;
+   self.check_authorship(&plan, &files, hash, diagnostics)?;
+   Ok((plan, files))
+ }
+
+/// Refuses a policy that the sandbox could have written, unless the caller gives its hash. The refusal
     /// shows its changes, and that hash.
     fn check_authorship(
         &self,
@@ -131,7 +139,7 @@ impl Session<'_> {
     }
 
     /// Puts `plan` in force, and makes the `controls` read-only inside. They need not exist yet.
-    fn replace_plan(
+    pub(super) fn replace_plan(
         &mut self,
         plan: Plan,
         controls: &[PathBuf],
@@ -139,7 +147,7 @@ impl Session<'_> {
     ) -> Result<String, ReloadError> {
         let file_rules = self.prepare_file_rules(&plan, controls, diagnostics)?;
         self.start_gateway()?;
-        self.check_inspected_rules(&plan)?;
+        self.check_lockfiles(&plan)?;
         let additions = self.open_additions(&plan, diagnostics)?;
         let network = &mut self.network;
         let running = network.gateway.as_ref().ok_or(ReloadError::NoGateway)?;
@@ -172,17 +180,12 @@ impl Session<'_> {
             say(format!("the sandbox was ended, since its new policy could not be put in force: {error}"));
             return Err(ReloadError::HalfSwapped(error));
         }
-        say("the policy was reloaded");
         Ok(message)
     }
 
-    /// Trust stores and lockfiles are fixed at the launch, so inspected rules can use only what it had.
-    fn check_inspected_rules(&self, plan: &Plan) -> Result<(), ReloadError> {
-        let inspects = self.network.gateway.as_ref().is_some_and(|running| running.inspects);
-        if let Some(rule) = plan.network.inspect.first().filter(|_| !inspects) {
-            return Err(ReloadError::FirstInspectedRule { rule: rule.origin.rule.clone() });
-        }
-        let lockfiles = |plan: &Plan| {
+    /// Lockfiles are read at the launch, so a rule can name only those that it had.
+ fn check_lockfiles(&self, plan: &Plan) -> Result<(), ReloadError> {
+ let lockfiles = |plan: &Plan| {
             let rules = plan.network.inspect.iter();
             Vec::from_iter(rules.flat_map(|rule| rule.locked.iter().map(|file| (file.clone(), rule.service))))
         };

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use aee_audit::policy_hash;
-use aee_control::{SandboxState, Status, Usage, VERSION, Waiting};
+use aee_audit::{RememberedDenial, policy_hash};
+use aee_control::{RecentDenial, SandboxState, Status, Usage, VERSION, Waiting};
 use aee_gateway::Question;
 use aee_plan::{Limit, Resource};
 
@@ -35,7 +35,7 @@ impl Session<'_> {
             socket: text(&listener.directory.socket(&listener.name)),
             log: self.run.audit.log.as_ref().map(|log| text(&log.path)),
             limits: resources.into_iter().filter_map(|resource| self.usage(resource, cpus_used)).collect(),
-            denials: Vec::new(),
+            denials: self.run.audit.denials.all().into_iter().map(recent_denial).collect(),
             waiting: self.waiting_requests(),
         })
     }
@@ -61,16 +61,19 @@ impl Session<'_> {
     fn waiting_requests(&self) -> Vec<Waiting> {
         let waiting = self.network.recorder.approvals.waiting().into_iter();
         waiting
-            .map(|(id, Question { request, detail, rule, .. }, time_left)| Waiting {
+            .map(|(id, Question { request, detail, rule, body, mut would_allow, .. }, time_left)| Waiting {
                 id,
                 request,
                 detail,
                 rule: rule.rule,
                 because: rule.because,
-                body: String::new(),
-                would_allow: None,
+                body, would_allow: would_allow.pop(),
                 seconds_left: time_left.as_secs_f64(),
             })
             .collect()
     }
+}
+
+fn recent_denial(RememberedDenial { request, message, would_allow, count, last }: RememberedDenial) -> RecentDenial {
+    RecentDenial { request, message, would_allow, count, seconds_ago: last.elapsed().as_secs_f64() }
 }
