@@ -1,4 +1,4 @@
-//! Lowers limits and GPU rules. Every limit is kept, though only the lowest on each resource has an effect.
+//! Lowers limits and GPU rules. Every limit is kept, even one that a lower limit leaves with no effect.
 
 use aee_lang::Targets;
 use aee_plan::{Effect, Gpu, GpuRule, Limit, Origin, Plan, Resource};
@@ -13,7 +13,7 @@ pub fn limit(origin: Origin, limit: aee_lang::Limit) -> Limit {
         aee_lang::Limit::GpuMemory(bytes) => Limit::GpuMemory { bytes, origin },
         aee_lang::Limit::GpuCompute(percent) => Limit::GpuCompute { percent, origin },
         aee_lang::Limit::Upload(bytes) => Limit::Upload { bytes, origin },
-        aee_lang::Limit::Tokens(count) => Limit::Tokens { count, origin },
+        aee_lang::Limit::Tokens { count, cached_percent } => Limit::Tokens { count, cached_percent: Some(cached_percent).filter(|percent| *percent < 100), origin },
     }
 }
 

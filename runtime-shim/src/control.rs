@@ -125,9 +125,10 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
         command.replace_range(end.., " ...");
     }
     lines.push(format!("{name:width$}  {state:7}  {pid:>7}  {:>8}  {command}", amount("time", *seconds)));
-    for Usage { resource, limit, used, rule } in &status.limits {
+    for Usage { resource, limit, used, cached_percent, rule } in &status.limits {
         let used = used.map_or_else(|| "?".to_owned(), |used| amount(resource, used));
-        lines.push(format!("  {resource}: {used} of {} ({rule})", amount(resource, *limit)));
+        let cached = cached_percent.map(|percent| format!(", cached {percent}%")).unwrap_or_default();
+        lines.push(format!("  {resource}: {used} of {}{cached} ({rule})", amount(resource, *limit)));
     }
     for waiting in &status.waiting {
         let id = waiting.id;

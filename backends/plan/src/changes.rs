@@ -83,12 +83,12 @@ impl FileRule {
             unless,
             if_harmful,
             instead,
-            module,
+            module, presentation,
         } = self;
         (effect, access, names_write, paths)
             == (&other.effect, &other.access, &other.names_write, &other.paths)
             && (except, unless, if_harmful) == (&other.except, &other.unless, &other.if_harmful)
-            && (instead, module) == (&other.instead, &other.module)
+            && (instead, module, presentation) == (&other.instead, &other.module, &other.presentation)
     }
 
     /// Whether this deny takes nothing that the deny `other` leaves, as far as their texts show.

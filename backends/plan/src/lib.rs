@@ -22,7 +22,7 @@ mod web;
 
 pub use aee_bpf::{Architecture, Instruction, verdict};
 pub use aee_vocabulary::{LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD, 
-    Anchor, Effect, Gpu, Host, ModelApiKind, ModelEndpoint, ModelWork, NameFolding, Protocol, RegistryKind,
+    Anchor, Effect, Gpu, Host, MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork, NameFolding, Protocol, RegistryKind,
     Service, Unless,
 };
 pub use cedar::{CONNECT_COVERS, CedarPolicy, MatchKey};

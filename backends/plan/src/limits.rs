@@ -18,7 +18,13 @@ pub enum Limit {
     GpuMemory { bytes: u64, origin: Origin },
     GpuCompute { percent: u8, origin: Origin },
     Upload { bytes: u64, origin: Origin },
-    Tokens { count: u64, origin: Origin },
+    Tokens {
+        count: u64,
+        /// What a token that is read from a cache counts for. With `None`, it counts in full.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cached_percent: Option<u8>,
+        origin: Origin,
+    },
 }
 
 /// What a [`Limit`] applies to.
@@ -65,9 +71,20 @@ impl Limit {
             Self::GpuMemory { bytes, origin } => (Resource::GpuMemory, *bytes, origin),
             Self::GpuCompute { percent, origin } => (Resource::GpuCompute, (*percent).into(), origin),
             Self::Upload { bytes, origin } => (Resource::Upload, *bytes, origin),
-            Self::Tokens { count, origin } => (Resource::Tokens, *count, origin),
+            Self::Tokens { count, origin, .. } => (Resource::Tokens, *count, origin),
         };
         (Quota { resource, amount }, origin)
+    }
+
+    /// Returns the weight of cached tokens, if this is a `limit tokens` that does not count them in full.
+    pub fn cached_percent(&self) -> Option<u8> {
+        if let Self::Tokens { cached_percent, .. } = self { *cached_percent } else { None }
+    }
+
+    /// Returns the statement that sets this limit.
+    pub fn statement(&self) -> String {
+        let cached = self.cached_percent().map(|percent| format!(" cached {percent}%"));
+        self.parts().0.statement() + &cached.unwrap_or_default()
     }
 }
 

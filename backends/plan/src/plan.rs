@@ -109,4 +109,18 @@ impl Plan {
         let all = self.limits.iter().map(Limit::parts);
         all.filter(|(quota, _)| quota.resource == resource).min_by_key(|(quota, _)| quota.amount)
     }
+
+    /// Returns the lowest limit on each resource, and on tokens the lowest for each weight of cached ones.
+    pub fn lowest_limits(&self) -> Vec<&Limit> {
+        let measure = |limit: &Limit| (limit.parts().0.resource, limit.cached_percent());
+        let mut lowest = Vec::<&Limit>::new();
+        for limit in &self.limits {
+            match lowest.iter_mut().find(|known| measure(known) == measure(limit)) {
+                Some(known) if limit.parts().0.amount < known.parts().0.amount => *known = limit,
+                Some(_) => {}
+                None => lowest.push(limit),
+            }
+        }
+        lowest
+    }
 }

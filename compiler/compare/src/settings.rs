@@ -2,7 +2,7 @@
 //!
 //! These are compared directly or through the evaluator, and need no search.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::mem::discriminant;
 
 use aee_lang::{
@@ -41,7 +41,7 @@ fn statement(policy: &Policy, rule: &Rule) -> String {
 
 fn amount(limit: Limit) -> u128 {
     match limit {
-        Limit::Memory(amount) | Limit::GpuMemory(amount) | Limit::Upload(amount) | Limit::Tokens(amount) => {
+        Limit::Memory(amount) | Limit::GpuMemory(amount) | Limit::Upload(amount) | Limit::Tokens { count: amount, .. } => {
             amount.into()
         }
         Limit::Cpu(amount) | Limit::Processes(amount) => amount.into(),
@@ -57,7 +57,7 @@ fn can_use(policy: &Policy, limit: Limit) -> bool {
     let names_a_model = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.service == Service::Model);
     match limit {
         // An API that only a `deny model` names is counted too, where another rule lets requests reach it.
-        Limit::Tokens(_) => policy.rules.iter().any(names_a_model) && grants.any(is_network),
+        Limit::Tokens { .. } => policy.rules.iter().any(names_a_model) && grants.any(is_network),
         Limit::GpuMemory(_) | Limit::GpuCompute(_) => grants.any(|kind| match kind {
             Kind::Files { paths, .. } => paths.list.iter().any(may_be_a_gpu),
             _ => matches!(kind, Kind::Gpu(_)),
@@ -78,30 +78,40 @@ fn may_be_a_gpu(path: &PathPattern) -> bool {
         && device.literal().is_none_or(|name| !EVERYDAY.contains(&name))
 }
 
+/// Returns whether all that stays within `limit` also stays within `other`.
+fn implies(limit: Limit, other: Limit) -> bool {
+    let weight = |limit| if let Limit::Tokens { cached_percent, .. } = limit { cached_percent.into() } else { 1 };
+    // The second comparison is for a run that uses nothing but cached tokens.
+    discriminant(&limit) == discriminant(&other)
+        && amount(limit) <= amount(other)
+        && amount(limit) * weight(other) <= amount(other) * weight(limit)
+}
+
+/// Returns the policy's limits in the order of its text, without those that another makes needless.
+fn strictest(policy: &Policy, with_optional: bool) -> Vec<(&Rule, Limit)> {
+    let mut strictest = Vec::new();
+    for rule in policy.rules.iter().filter(|rule| with_optional || !rule.optional) {
+        let Kind::Limit(limit) = rule.kind else { continue };
+        if !strictest.iter().any(|(_, known)| implies(*known, limit)) {
+            strictest.retain(|(_, known)| !implies(limit, *known));
+            strictest.push((rule, limit));
+        }
+    }
+    strictest.sort_by_key(|(rule, _)| (rule.origin.source, rule.origin.span.start));
+    strictest
+}
+
 /// Finds the limits that the wider policy loosens, drops or makes `optional`.
 fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
-    let lowest = |policy: &'a Policy, with_optional: bool| {
-        let mut lowest = HashMap::new();
-        for rule in policy.rules.iter().filter(|rule| with_optional || !rule.optional) {
-            let Kind::Limit(limit) = rule.kind else { continue };
-            let known = lowest.entry(discriminant(&limit)).or_insert((rule, limit));
-            if amount(limit) < amount(known.1) {
-                *known = (rule, limit);
-            }
-        }
-        lowest
-    };
     let mut widenings = Vec::new();
     for (kind, with_optional) in [(WideningKind::Limit, true), (WideningKind::Optional, false)] {
-        let theirs = lowest(wide, with_optional);
-        let mut ours = Vec::from_iter(lowest(narrow, with_optional));
-        ours.sort_by_key(|(_, (rule, _))| (rule.origin.source, rule.origin.span.start));
-        for (resource, (rule, limit)) in ours {
-            let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(reported), .. }) if discriminant(reported) == resource);
-            let is_as_strict =
-                theirs.get(&resource).is_some_and(|(_, other)| amount(*other) <= amount(limit));
+        let theirs = strictest(wide, with_optional);
+        for (rule, limit) in strictest(narrow, with_optional) {
+            let is_alike = |other: &Limit| discriminant(other) == discriminant(&limit);
+            let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(reported), .. }) if is_alike(reported));
+            let is_as_strict = theirs.iter().any(|(_, other)| implies(*other, limit));
             if !is_as_strict && can_use(wide, limit) && !widenings.iter().any(is_reported) {
-                let wider = lowest(wide, true).get(&resource).map(|(rule, _)| *rule);
+                let wider = strictest(wide, true).into_iter().find(|(_, other)| is_alike(other)).map(|(rule, _)| rule);
                 let subject = wider.map_or_else(|| statement(narrow, rule), |rule| statement(wide, rule));
                 widenings.push(Widening::setting(kind, subject, wider, Some(rule)));
             }

@@ -40,7 +40,7 @@ pub fn read(c: &mut Cursor<'_>) -> Result<Limit> {
         match c.keyword("a limit", &["memory", "cpu", "processes", "time", "gpu", "upload", "tokens"])? {
             "memory" => Limit::Memory(size(c, "1MiB", MIN_MEMORY_BYTES)?),
             "upload" => Limit::Upload(size(c, "1B", 1)?),
-            "tokens" => Limit::Tokens(tokens(c)?),
+            "tokens" => Limit::Tokens { count: tokens(c)?, cached_percent: cached_percent(c)? },
             "cpu" => Limit::Cpu(cores(c)?),
             "processes" => Limit::Processes(process_count(c)?),
             "time" => Limit::Time(duration(c)?),
@@ -126,6 +126,19 @@ fn tokens(c: &mut Cursor<'_>) -> Result<u64> {
         (_, Some(meant)) => Err(c.error_with_fix(Code::BadQuantity, message, &meant.round().to_string())),
         _ => Err(c.error(Code::BadQuantity, message, "for example: limit tokens 2000000")),
     }
+}
+
+/// Reads the `cached 10%` that may follow a number of tokens. Without it, cached tokens count in full.
+fn cached_percent(c: &mut Cursor<'_>) -> Result<u8> {
+    if !c.eat_word("cached") {
+        return Ok(100);
+    }
+    let word = c.word("a percentage", "10%")?;
+    let share = word.strip_suffix('%').and_then(|digits| digits.parse().ok());
+    share.filter(|share| *share <= 100).ok_or_else(|| {
+        let message = format!("`{word}` is not a whole percentage from 0% to 100%");
+        c.error(Code::BadQuantity, message, "to count a tenth of what is read from a cache, write: cached 10%")
+    })
 }
 
 fn percent(c: &mut Cursor<'_>) -> Result<u8> {

@@ -63,7 +63,7 @@ pub fn statements_without_a_model(policy: &Policy) -> Vec<Diagnostic> {
     let idle = policy
         .rules
         .iter()
-        .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens(_))))
+        .filter(|rule| matches!(rule.kind, Kind::Route(_) | Kind::Limit(Limit::Tokens { .. })))
         // Only the root file is checked, since a shared file may set these for whichever policy has a model.
         .filter(|rule| rule.origin.source == 0);
     let message = "this acts only on the APIs that an `allow model` names, and there is none";

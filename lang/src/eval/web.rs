@@ -4,7 +4,7 @@
 //! made of, and by the `connect` rules on its host. Doubt goes against the request: `url` explains the
 //! difference between matching *surely* and *possibly*.
 
-use aee_vocabulary::ModelEndpoint;
+use aee_vocabulary::{MODEL_API_VERSIONS, ModelEndpoint};
 
 use super::{Decision, Evaluator, all_hold, any_holds, kleene_fold, matches_program};
 use crate::index::{IndexKey, UrlIndex};
@@ -156,16 +156,7 @@ impl<'a> Evaluator<'a> {
                 known_if_uniform(pattern.possibly_matches(url, true), pattern.possibly_matches(url, false))
             }
         };
-        // A model API is named with or without its version. Some servers serve both paths, so a deny covers
-        // both.
-        let is_versioned = |url: &Url| url.path.last().and_then(path::Segment::literal) == Some("v1");
-        let mut other = url.clone();
-        if web.service == Service::Model && other.path.pop_if(|_| is_versioned(url)).is_none() {
-            other = url.join("v1");
-        }
-        if rule.effect == Effect::Allow && is_versioned(&other) {
-            other = url.clone();
-        }
+        let others = if web.service == Service::Model { other_versions(url, rule.effect) } else { Vec::new() };
         let on_url = |url| {
             targets_match(&web.urls, rule.effect == Effect::Allow, |pattern, surely| {
                 on_one(pattern, url, surely)
@@ -177,7 +168,7 @@ impl<'a> Evaluator<'a> {
         if narrowed == Some(false) {
             return narrowed;
         }
-        let named = if other == *url { on_url(url) } else { any_holds([url, &other].map(on_url)) };
+        let named = any_holds(std::iter::once(url).chain(&others).map(on_url));
         // Only the shim reads lockfiles, so here it is unknown whether a `locked` rule applies.
         all_hold([narrowed, named, web.locked.is_empty().then_some(true), matches_program(rule, by)])
     }
@@ -295,6 +286,22 @@ pub(crate) fn http_requests(request: &WebRequest) -> Vec<(&'static str, Url)> {
         }
         (Service::Registry(_), _) => vec![("GET", url.join("**"))],
     }
+}
+
+/// Returns the other URLs by which a rule may name the model API at `url`. An `allow` may leave out the
+/// version. Servers serve one model under several versions and under none, so a `deny` covers them all.
+fn other_versions(url: &Url, effect: Effect) -> Vec<Url> {
+    let is_versioned = |url: &Url| {
+        url.path.last().and_then(path::Segment::literal).is_some_and(|last| MODEL_API_VERSIONS.contains(&last))
+    };
+    let mut bare = url.clone();
+    bare.path.pop_if(|_| is_versioned(url));
+    if effect == Effect::Allow {
+        return if is_versioned(&bare) { Vec::new() } else { vec![bare] };
+    }
+    let mut others = Vec::from(MODEL_API_VERSIONS.map(|version| bare.join(version)));
+    others.push(bare);
+    others
 }
 
 fn asks_for_ambiguous_resource(verb: &str, name: Option<&Name>) -> bool {

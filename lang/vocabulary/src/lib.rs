@@ -13,7 +13,7 @@ mod services;
 mod terms;
 
 pub use host_files::{LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD};
-pub use model_apis::{ModelApiKind, ModelEndpoint, ModelWork};
+pub use model_apis::{MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork};
 pub use registries::{NameFolding, RegistryKind, RegistryRow};
 pub use service_row::ServiceRow;
 pub use services::{METHODS, Service};

@@ -124,6 +124,9 @@ pub struct Usage {
     pub limit: f64,
     /// This is `None` where nothing measures the resource.
     pub used: Option<f64>,
+    /// What cached tokens count for in `used`, if they do not count in full.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cached_percent: Option<u8>,
     pub rule: String,
 }
 

@@ -205,13 +205,13 @@ let context = TaskContext { refreshes: Arc::clone(&refreshes), policy: in_force.
     }
 
     /// Returns how much is used of a limit that the gateway enforces.
-    pub fn spent(&self, resource: Resource) -> u64 {
+    pub fn spent(&self, limit: &aee_plan::Limit) -> u64 {
         let LoadedPolicy { rules, inspector } = &self.context.policy;
-        if resource == Resource::Upload {
+        if limit.parts().0.resource == Resource::Upload {
             return rules.upload.spent();
         }
         let mut protocols = inspector.iter().flat_map(|inspector| &inspector.protocols);
-        protocols.find_map(|protocol| protocol.spent(resource)).unwrap_or(0)
+        protocols.find_map(|protocol| protocol.spent(limit)).unwrap_or(0)
     }
 
     /// Decides the connections that the sandbox left waiting, and sends what it had written. Call this once

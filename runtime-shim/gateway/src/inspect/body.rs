@@ -5,11 +5,12 @@ use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
-use bytes::{Bytes, BytesMut};
-use http::StatusCode;
+use bytes::{BufMut, Bytes, BytesMut};
+use http::{StatusCode, header};
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+use ruzstd::decoding::StreamingDecoder;
 
 use super::head::{self, RequestHead};
 use super::memory_budget::RequestPermit;
@@ -18,6 +19,11 @@ use crate::refusal::Refusal;
 pub const MAX_PARSED_BYTES: usize = 8 << 20;
 /// The limit for what may hold images: a request to a model, and a message from a server.
 pub const MAX_LARGE_BYTES: usize = 32 << 20;
+
+/// This is the largest window that zstd may use in HTTP, by RFC 9659.
+const MAX_ZSTD_WINDOW_BYTES: usize = 8 << 20;
+/// Other requests get their turn after this many bytes have been decompressed.
+const DECOMPRESSION_STEP_BYTES: usize = 256 << 10;
 
 pub type Body = BoxBody<Bytes, io::Error>;
 
@@ -131,6 +137,44 @@ impl RequestBody {
             Ok(_) => Err(too_large(self.max_bytes)),
             Err(_) => Err(Refusal::malformed("its body is not gzip")),
         }
+    }
+
+    /// Decompresses a body that is gzip or zstd, and makes `head` that of a request which was sent plain. So
+    /// the server gets the bytes that are checked. Any other body is left as it is.
+    pub async fn decompress(&mut self, head: &mut RequestHead) -> Result<(), Refusal> {
+        let coding = head.header("content-encoding").to_ascii_lowercase();
+        if !["gzip", "x-gzip", "zstd"].contains(&coding.as_str()) {
+            return Ok(());
+        }
+        self.whole().await?;
+        let compressed = std::mem::take(&mut self.buffered);
+        let damaged = || Refusal::malformed(format!("its body is not {coding} that can be decompressed"));
+        let mut unread = &compressed[..];
+        let mut decoder: Box<dyn Read + Send> = if coding == "zstd" {
+            let decoder = StreamingDecoder::new_with_max_window_size(&mut unread, MAX_ZSTD_WINDOW_BYTES as u64);
+            Box::new(decoder.map_err(|_| damaged())?)
+        } else {
+            Box::new(flate2::bufread::MultiGzDecoder::new(&mut unread))
+        };
+        loop {
+            if let Some(permit) = &mut self.permit {
+                permit.reserve(compressed.len() + self.buffered.len() + MAX_ZSTD_WINDOW_BYTES).await;
+            }
+            let mut step = decoder.by_ref().take(DECOMPRESSION_STEP_BYTES as u64);
+            match io::copy(&mut step, &mut (&mut self.buffered).writer()).map_err(|_| damaged())? {
+                0 => break,
+                _ if self.buffered.len() > self.max_bytes => return Err(too_large(self.max_bytes)),
+                _ => tokio::task::yield_now().await,
+            }
+        }
+        drop(decoder);
+        if !unread.is_empty() {
+            return Err(damaged());
+        }
+        head.headers.remove(header::CONTENT_ENCODING);
+        head.headers.insert(header::CONTENT_LENGTH, self.buffered.len().into());
+        head.size = Some(self.buffered.len() as u64);
+        Ok(())
     }
 
     pub async fn discard(&mut self) {

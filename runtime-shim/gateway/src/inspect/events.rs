@@ -36,8 +36,9 @@ pub fn filter_stream(mut response: Response<Body>, reader: impl EventFilter) -> 
         .map(|body| FilteredEvents { body: Some(body), reader, splitter: EventSplitter::default() }.boxed())
 }
 
+/// Finds the events in a stream that arrives in pieces.
 #[derive(Default)]
-struct EventSplitter {
+pub struct EventSplitter {
     line: Vec<u8>,
     after_return: bool,
     /// The event's lines other than its data.
@@ -47,7 +48,7 @@ struct EventSplitter {
 
 impl EventSplitter {
     /// Returns the events that `bytes` completes.
-    fn feed(&mut self, mut bytes: &[u8], reader: &mut impl EventFilter) -> io::Result<Vec<u8>> {
+    pub fn feed(&mut self, mut bytes: &[u8], reader: &mut impl EventFilter) -> io::Result<Vec<u8>> {
         let mut done = Vec::new();
         while !bytes.is_empty() {
             if std::mem::take(&mut self.after_return) {
@@ -66,6 +67,12 @@ impl EventSplitter {
             self.end_line(reader, &mut done);
         }
         Ok(done)
+    }
+
+    /// Returns the event that the stream's end completes, since some servers leave out the last blank line.
+    pub fn finish(&mut self, reader: &mut impl EventFilter) -> io::Result<Vec<u8>> {
+        let is_open = self.data.is_some() || !self.line.is_empty();
+        self.feed(if is_open { b"\n\n" } else { b"" }, reader)
     }
 
     fn end_line(&mut self, reader: &mut impl EventFilter, done: &mut Vec<u8>) {
@@ -108,9 +115,7 @@ impl<R: EventFilter> hyper::body::Body for FilteredEvents<R> {
                 Some(frame) => splitter.feed(frame.data_ref().map_or(&[], |data| data), reader)?,
                 None => {
                     *body = None;
-                    // Some servers leave out the last blank line.
-                    let is_open = splitter.data.is_some() || !splitter.line.is_empty();
-                    splitter.feed(if is_open { b"\n\n" } else { b"" }, reader)?
+                    splitter.finish(reader)?
                 }
             };
             if !done.is_empty() {

@@ -44,7 +44,7 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
     };
     let size = body.size_hint().exact();
     let mut request_body = RequestBody::new(body, permit);
-    let head = match RequestHead::read(&parts, size, connection) {
+    let head = match read_head(connection, &parts, size, &mut request_body).await {
         Ok(head) => Arc::new(head),
         Err(refusal) => return refuse_head(connection, &parts, refusal),
     };
@@ -62,6 +62,21 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         request_body.discard().await;
     }
     response
+}
+
+/// Checks the head, and decompresses the body if a protocol asks for that.
+async fn read_head(
+    connection: &Connection,
+    parts: &Parts,
+    size: Option<u64>,
+    request_body: &mut RequestBody,
+) -> Result<RequestHead, Refusal> {
+    let mut head = RequestHead::read(parts, size, connection)?;
+    if connection.protocols.iter().any(|protocol| protocol.takes_bulky_body(connection, &head)) {
+        request_body.max_bytes = body::MAX_LARGE_BYTES;
+        request_body.decompress(&mut head).await?;
+    }
+    Ok(head)
 }
 
 fn is_chatter(connection: &Connection, head: &RequestHead) -> bool {

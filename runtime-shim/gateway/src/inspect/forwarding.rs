@@ -139,7 +139,8 @@ impl Forwarding<'_> {
         }
         let passed = match (&approval.rebuilt, upgrade) {
             (None, Some(inside)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                websocket::open(connection, (inside, Arc::clone(self.lease)), response, needles)
+                let watcher = attempt.as_mut().and_then(|attempt| attempt.socket_watcher());
+                websocket::open(connection, (inside, Arc::clone(self.lease)), response, needles, watcher)
             }
             (None, _) => reply::pass(connection, response, needles),
             (Some(rebuilt), _) => self.rebuilt_reply(operation, rebuilt, response, needles).await,

@@ -69,7 +69,7 @@ pub struct Inspector {
     pub secrets: Arc<Secrets>,
     pub authorizer: Authorizer,
     /// The `ask` rules, which are compiled as denials. What this authorizer denies waits for approval.
-    ask_authorizer: Authorizer,
+    pub ask_authorizer: Authorizer,
     /// The protocols are asked about a request in this order.
     pub protocols: Vec<Arc<dyn Protocol>>,
     pub tickets: Arc<Tickets>,

@@ -7,7 +7,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use aee_plan::{Plan, Resource, Service};
+use aee_plan::{Limit, Plan, Service};
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, Request, Response};
@@ -39,6 +39,12 @@ pub trait Protocol: Send + Sync {
         head: &'a RequestHead,
         request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>>;
+
+    /// Whether the request's body may be large and compressed. It is then decompressed before any rule reads
+    /// it, and is sent on in that form.
+    fn takes_bulky_body(&self, _connection: &Connection, _head: &RequestHead) -> bool {
+        false
+    }
 
     /// Returns its replacement under the rules of `plan`, or `None` if this instance serves for those too.
     fn reloaded(&self, _plan: &Plan) -> Option<Arc<dyn Protocol>> {
@@ -80,7 +86,7 @@ pub trait Protocol: Send + Sync {
     }
 
     /// Returns how much of a limit is used, if this protocol holds that limit.
-    fn spent(&self, _resource: Resource) -> Option<u64> {
+    fn spent(&self, _limit: &Limit) -> Option<u64> {
         None
     }
 }
@@ -271,6 +277,9 @@ pub struct Rewrite<'a> {
     pub body: Option<Bytes>,
 }
 
+/// Sees the bytes that the server of a WebSocket sends. An error closes the socket.
+pub type SocketWatcher = Box<dyn FnMut(&[u8]) -> std::io::Result<()> + Send>;
+
 /// One sending of a request that has a [`Handler`]. The reply is asked for with no compression, so that it
 /// can be read.
 pub trait Attempt: Send + Sync {
@@ -285,6 +294,11 @@ pub trait Attempt: Send + Sync {
     /// Is called if no usable reply came. `was_received` is false if the server is known not to have acted on
     /// the request.
     fn failed(&mut self, _was_received: bool) {}
+
+    /// Is called before `reply` if the server opens a WebSocket, and returns what is to watch that.
+    fn socket_watcher(&mut self) -> Option<SocketWatcher> {
+        None
+    }
 
     /// Returns what the sandbox gets of the reply, whose secrets are masked already.
     fn reply(

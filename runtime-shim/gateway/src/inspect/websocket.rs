@@ -24,13 +24,13 @@ const MAX_CONTROL_BYTES: u64 = 125;
 // These are the fields of a frame's first byte (RFC 6455, section 5.2).
 const RESERVED_BITS: u8 = 0x70;
 const OPCODE_BITS: u8 = 0x0f;
-const OPCODE_CONTROL_BIT: u8 = 0x08;
+pub const OPCODE_CONTROL_BIT: u8 = 0x08;
 const OPCODE_CLOSE: u8 = 0x08;
 
 // The second byte has the mask bit, and either the payload's length or one of these two markers.
-const MASK_BIT: u8 = 0x80;
-const LENGTH_IN_2_BYTES: u8 = 126;
-const LENGTH_IN_8_BYTES: u8 = 127;
+pub const MASK_BIT: u8 = 0x80;
+pub const LENGTH_IN_2_BYTES: u8 = 126;
+pub const LENGTH_IN_8_BYTES: u8 = 127;
 const FIXED_HEADER_BYTES: usize = 2;
 
 pub fn add_upgrade_headers(headers: &mut HeaderMap) {
@@ -43,6 +43,7 @@ pub fn open(
     (inside, lease): (OnUpgrade, Arc<Lease>),
     mut response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
+    mut watcher: Option<super::protocol::SocketWatcher>,
 ) -> Result<Response<Body>, BadReply> {
     if !list_entries(response.headers(), &header::UPGRADE).eq(["websocket"]) {
         return Err(BadReply::new("the server changed to a protocol other than WebSocket"));
@@ -62,7 +63,10 @@ pub fn open(
                 .map_err(|refusal| io::Error::other(refusal.reason))
         };
         let mut frames = needles.map(FrameMasker::new);
-        let mask = |bytes: &mut Vec<u8>| frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes));
+        let mask = |bytes: &mut Vec<u8>| {
+            watcher.as_mut().map_or(Ok(()), |watch| watch(bytes))?;
+            frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes))
+        };
         tokio::select! {
             biased;
             () = lease.ended() => {}

@@ -16,12 +16,6 @@ impl Session<'_> {
     pub(super) fn status(&self, cpus_used: Option<f64>) -> Option<Status> {
         let listener = self.run.listener?;
         let text = |path: &Path| path.to_string_lossy().into_owned();
-        let mut resources = Vec::new();
-        for (quota, _) in self.policy.plan.limits.iter().map(Limit::parts) {
-            if !resources.contains(&quota.resource) {
-                resources.push(quota.resource);
-            }
-        }
         Some(Status {
             version: VERSION,
             name: listener.name.clone(),
@@ -34,28 +28,30 @@ impl Session<'_> {
             policy_hash: policy_hash(&self.policy.plan),
             socket: text(&listener.directory.socket(&listener.name)),
             log: self.run.audit.log.as_ref().map(|log| text(&log.path)),
-            limits: resources.into_iter().filter_map(|resource| self.usage(resource, cpus_used)).collect(),
+            limits: self.policy.plan.lowest_limits().into_iter().map(|limit| self.usage(limit, cpus_used)).collect(),
             denials: self.run.audit.denials.all().into_iter().map(recent_denial).collect(),
             waiting: self.waiting_requests(),
         })
     }
 
-    fn usage(&self, resource: Resource, cpus_used: Option<f64>) -> Option<Usage> {
-        let (quota, origin) = self.policy.plan.limit(resource)?;
+    fn usage(&self, limit: &Limit, cpus_used: Option<f64>) -> Usage {
+        let (quota, origin) = limit.parts();
+        let resource = quota.resource;
         let scale = if matches!(resource, Resource::Time | Resource::Cpu) { THOUSANDTHS } else { 1.0 };
         let used = match resource {
             Resource::Cpu => cpus_used.map(|cpus| (cpus * scale) as u64),
             Resource::Upload | Resource::Tokens => {
-                Some(self.network.gateway.as_ref().map_or(0, |running| running.gateway.spent(resource)))
+                Some(self.network.gateway.as_ref().map_or(0, |running| running.gateway.spent(limit)))
             }
             _ => self.limits.used(resource),
         };
-        Some(Usage {
+        Usage {
             resource: resource.name().to_owned(),
             limit: quota.amount as f64 / scale,
             used: used.map(|used| used as f64 / scale),
+            cached_percent: limit.cached_percent(),
             rule: origin.rule.clone(),
-        })
+        }
     }
 
     fn waiting_requests(&self) -> Vec<Waiting> {

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use aee_lang::{Glob, Host, METHODS, ModelEndpoint, Name, NameFolding, Segment, Service, Url};
+use aee_lang::{Glob, Host, METHODS, MODEL_API_VERSIONS, ModelEndpoint, Name, NameFolding, Segment, Service, Url};
 
 use crate::logic::{
     Atom, Formula, HostRole, Normalization, Pattern, RequestPart, all, any, atom, flag, text,
@@ -15,12 +15,19 @@ use crate::space::network;
 /// This lists each model endpoint, with its path as the tail of an [`HttpStep`], and the same after `/v1`.
 static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::new(|| {
     let with_tails = |endpoint: &'static ModelEndpoint| {
-        let tail = format!("\0{}", endpoint.path.join("\0"));
+        let tail = format!("\0{}", endpoint.path_for("example").join("\0"));
         let versioned = format!("\0v1{tail}");
         (endpoint, tail, versioned)
     };
     ModelEndpoint::ALL.iter().map(with_tails).collect()
 });
+
+/// A restriction covers a model API under every version, and under none.
+const RESTRICTING_SPELLINGS: [VersionSpelling; 5] = {
+    use VersionSpelling::{AsWritten, AtVersion, PlusVersion};
+    let [first, second, third] = MODEL_API_VERSIONS;
+    [AsWritten, PlusVersion, AtVersion(first), AtVersion(second), AtVersion(third)]
+};
 
 /// A kind of inspected request.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,14 +57,15 @@ pub struct HttpStep {
     pub is_beside: bool,
 }
 
-/// A way to read a model API's URL, which may be named with or without its `/v1`.
+/// A way to read a model API's URL, which may be named with or without its version.
 #[derive(Clone, Copy)]
 pub enum VersionSpelling {
     AsWritten,
     PlusVersion,
-    /// `/v1` is added unless the URL already ends in it.
+    /// A version is added unless the URL already ends in one.
     PlusFirstVersion,
-    LessVersion,
+    /// The request is read with this version, in place of its own if it has one.
+    AtVersion(&'static str),
 }
 
 /// Returns the index key of a URL pattern. The start of its path is included only if its host has no
@@ -150,23 +158,36 @@ impl HttpStep {
 
 impl VersionSpelling {
     pub fn url(self, url: &Url, surely: bool) -> Formula {
-        let is_versioned = || matches_exactly(&RequestPart::Path, "/**/v1");
+        let ends_in = |end: &str| matches_exactly(&RequestPart::Path, &format!("/**/{end}"));
+        let at = |path: Vec<Segment>| HttpStep::BARE.url(&RequestPart::Path, &Url { path, ..url.clone() }, surely);
+        let plus_version = |path: &[Segment]| {
+            any(MODEL_API_VERSIONS.map(|version| {
+                all([at([path, &[Segment::Name(Glob(vec![version.to_owned()]))]].concat()), ends_in(version)])
+            }))
+        };
         match self {
-            Self::AsWritten => HttpStep::BARE.url(&RequestPart::Path, url, surely),
-            Self::PlusVersion => {
-                let path = [&url.path[..], &[Segment::Name(Glob(vec!["v1".to_owned()]))]].concat();
-                all([
-                    HttpStep::BARE.url(&RequestPart::Path, &Url { path, ..url.clone() }, surely),
-                    is_versioned(),
-                ])
-            }
+            Self::AsWritten => at(url.path.clone()),
+            Self::PlusVersion => plus_version(&url.path),
             Self::PlusFirstVersion => {
-                all([Self::PlusVersion.url(url, surely), !matches_exactly(&RequestPart::Path, "/**/v1/v1")])
+                let twice = MODEL_API_VERSIONS.map(|first| ends_in(&format!("{first}/*")));
+                all([plus_version(&url.path), !any(twice)])
             }
-            Self::LessVersion => {
-                all([HttpStep::new("", "\0v1").url(&RequestPart::Path, url, surely), !is_versioned()])
-            }
+            Self::AtVersion(version) => any(paths_before(&url.path, version, surely).into_iter().map(|path| {
+                any([all([at(path.to_vec()), !any(MODEL_API_VERSIONS.map(ends_in))]), plus_version(path)])
+            })),
         }
+    }
+}
+
+/// Returns the patterns of the paths that match `pattern` once `name` is added to them.
+fn paths_before<'a>(pattern: &'a [Segment], name: &str, surely: bool) -> Vec<&'a [Segment]> {
+    let folded = |glob: &Glob| Glob(glob.0.iter().map(|piece| piece.to_ascii_lowercase()).collect());
+    match pattern.split_last() {
+        Some((Segment::AnyDepth, start)) => [vec![pattern], paths_before(start, name, surely)].concat(),
+        Some((Segment::Name(glob), start)) if glob.matches(name) || !surely && folded(glob).matches(name) => {
+            vec![start]
+        }
+        Some((Segment::Name(_), _)) | None => Vec::new(),
     }
 }
 
@@ -235,9 +256,7 @@ impl RequestShape {
     pub fn spellings(self, grants: bool) -> &'static [VersionSpelling] {
         match self.service {
             Service::Model if grants => &[VersionSpelling::AsWritten, VersionSpelling::PlusFirstVersion],
-            Service::Model => {
-                &[VersionSpelling::AsWritten, VersionSpelling::PlusVersion, VersionSpelling::LessVersion]
-            }
+            Service::Model => &RESTRICTING_SPELLINGS,
             _ => &[VersionSpelling::AsWritten],
         }
     }

@@ -3,12 +3,9 @@
 //! A request that set none may be refused for the one that we add, since it is more than the model can write
 //! or has the wrong name. The provider's error says which, and the request is sent again.
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
-use http_body_util::{BodyExt, Limited};
 use serde_json::{Map, Value};
 
-use crate::inspect::body::{Body, MAX_PARSED_BYTES, full};
+use super::settings;
 
 /// Every server that knows the first key either obeys it or refuses it by name, and then asks for the second.
 const CHAT_KEYS: [&str; 2] = ["max_tokens", "max_completion_tokens"];
@@ -34,25 +31,8 @@ impl AddedMaximum {
         Self { tokens: self.tokens.min(tokens), ..self }
     }
 
-    /// Returns the response, and the maximum to try next if it refuses the one that is among its extensions.
-    pub async fn after(response: Response<Body>) -> (Response<Body>, Option<Self>) {
-        let is_refusal =
-            [StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&response.status());
-        let Some(&tried) = response.extensions().get::<Self>().filter(|_| is_refusal) else {
-            return (response, None);
-        };
-        let (mut parts, body) = response.into_parts();
-        let error = Limited::new(body, MAX_PARSED_BYTES)
-            .collect()
-            .await
-            .map(|all| all.to_bytes())
-            .unwrap_or_default();
-        parts.headers.remove(http::header::CONTENT_LENGTH);
-        let next = tried.next(&String::from_utf8_lossy(&error));
-        (Response::from_parts(parts, full(error)), next)
-    }
-
-    fn next(self, error: &str) -> Option<Self> {
+    /// Returns the maximum to try next, if the provider's `error` refuses this one.
+    pub(super) fn next(self, error: &str) -> Option<Self> {
         let again =
             Some(Self { attempt: self.attempt + 1, ..self }).filter(|_| self.attempt < MAX_ATTEMPTS)?;
         let [usual, newer] = CHAT_KEYS;
@@ -61,34 +41,32 @@ impl AddedMaximum {
         }
         let numbers =
             || error.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse::<u64>().ok());
-        if !error.contains(self.key) && numbers().all(|number| number != self.tokens) {
+        let name = self.key.rsplit('.').next().unwrap_or(self.key);
+        if !error.contains(name) && numbers().all(|number| number != self.tokens) {
             return None;
         }
         // Once the model's own maximum has been tried, a far lower number is likely the prompt's length.
         let least = if self.has_followed_an_error { self.tokens / 2 } else { LEAST_MODEL_MAXIMUM };
         let named = numbers().filter(|number| (least..self.tokens).contains(number)).max();
+        // Vertex names the first number that it refuses.
+        let named = named.map(|number| number.saturating_sub(error.contains("(exclusive)").into()));
         Some(Self { tokens: named.unwrap_or(self.tokens / 2), has_followed_an_error: true, ..again })
             .filter(|next| next.tokens >= LEAST_MODEL_MAXIMUM)
     }
 }
 
-/// Returns `body` with each of its `maxima` lowered to `tokens`, and with the key `added` set if it is given.
-pub fn lowered(body: &[u8], maxima: &[&str], tokens: u64, added: Option<&str>) -> Option<Bytes> {
-    let lower = |settings: &mut Map<String, Value>| {
-        for (_, most) in
-            settings.iter_mut().filter(|(key, most)| maxima.contains(&key.as_str()) && !most.is_null())
-        {
-            *most = most.as_u64().filter(|most| (1..tokens).contains(most)).unwrap_or(tokens).into();
+/// Lowers each of the `maxima` in `body` to `tokens`, and sets the key `added` if it is given.
+pub fn lower(body: &mut Map<String, Value>, maxima: &[&str], tokens: u64, added: Option<&str>) {
+    for key in maxima {
+        settings::lower(body, key, tokens);
+        let fallbacks = body.get_mut("fallbacks").and_then(Value::as_array_mut).into_iter().flatten();
+        for fallback in fallbacks.filter_map(Value::as_object_mut) {
+            settings::lower(fallback, key, tokens);
         }
-    };
-    let mut body: Map<String, Value> = serde_json::from_slice(body).ok()?;
-    lower(&mut body);
-    let fallbacks = body.get_mut("fallbacks").and_then(Value::as_array_mut).into_iter().flatten();
-    for fallback in fallbacks.filter_map(Value::as_object_mut) {
-        lower(fallback);
     }
-    body.extend(added.map(|key| (key.to_owned(), tokens.into())));
-    Some(Value::from(body).to_string().into())
+    if let Some(key) = added {
+        settings::set(body, key, tokens);
+    }
 }
 
 #[cfg(test)]

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use aee_plan::path_variants::{Match, test_name};
-use aee_plan::{Name, Route};
-use http::HeaderMap;
+use aee_plan::{ModelApiKind, Name, Route};
+use http::{HeaderMap, HeaderName};
 
 use super::apis;
 use super::call::InferenceCall;
 use super::errors::api_error;
+use super::target::base_variants;
 use crate::inspect::Connection;
 use crate::inspect::authorizer::{RequestFacts, Ruling};
 use crate::inspect::denial::Denial;
@@ -57,26 +58,29 @@ pub fn find<'a>(
         return Err(refuse("it names a second model; leave that out"));
     }
     let base = Location::from_rule(&route.to).ok_or_else(|| refuse("the route is damaged"))?;
-    let lacks_version =
-        base.path.last().is_none_or(|last| last != "v1" && apis::for_kind(call.endpoint.api).adds_version());
-    let base = if lacks_version { base.join(&["v1"]) } else { base };
+    let api = call.api();
+    let base = base.join(api.missing_prefix(call.endpoint, &base.path).as_slice());
+    let model = route.model.clone().or(asked.name.clone());
     let kept = head.headers.iter().filter(|(name, _)| {
         KEPT_HEADERS.contains(&name.as_str())
             || apis::all().any(|api| api.routed_headers().contains(&name.as_str()))
     });
     let headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
-    let query = head
-        .parameters()
-        .any(|(key, value)| key == "beta" && value == "true")
-        .then(|| "beta=true".to_owned());
-    let key_header =
-        apis::all().find_map(|api| api.key_header().filter(|name| head.headers.contains_key(name)));
-    let head = RequestHead { location: base.join(call.endpoint.path), headers, query, ..head.clone() };
+    let is_plain = |value: &str| value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    let parameters = head.parameters().filter(|(key, value)| api.routed_parameters().contains(&&**key) && is_plain(value));
+    let query = parameters.map(|(key, value)| format!("{key}={value}")).reduce(|all, one| format!("{all}&{one}"));
+    let has_key_in_query = head.parameters().any(|(key, _)| key.ends_with("key"));
+    let is_used = |name: &HeaderName| head.headers.contains_key(name);
+    let key_header = api.key_header().filter(|name| is_used(name) || has_key_in_query);
+    let key_header = key_header.or_else(|| apis::for_kind(ModelApiKind::Anthropic).key_header().filter(is_used));
+    let mut location = base.clone();
+    location.path.extend(call.endpoint.path_for(model.as_deref().unwrap_or_default()));
+    let head = RequestHead { location, headers, query, ..head.clone() };
 
     let authorizer = &connection.inspector.authorizer;
     let caller = connection.target.caller.as_ref();
     let operation =
-        Operation { name: route.model.clone().or(asked.name.clone()), target: base.clone(), ..asked.clone() };
+        Operation { name: model, target: base.clone(), ..asked.clone() };
     let mut secret = route.with.as_deref();
     for (target, may_allow) in base_variants(base) {
         let operation = &Operation { target, ..operation.clone() };
@@ -100,13 +104,4 @@ pub fn find<'a>(
         secret,
         key_header,
     }))
-}
-
-/// Returns an API's base URL with `v1` and without, each with whether an `allow` counts there. Some servers
-/// serve both paths.
-pub fn base_variants(base: Location) -> [(Location, bool); 2] {
-    let is_versioned = |at: &Location| at.path.last().is_some_and(|last| last.eq_ignore_ascii_case("v1"));
-    let other = if is_versioned(&base) { base.ancestor(1) } else { base.join(&["v1"]) };
-    let counts = !is_versioned(&other);
-    [(base, true), (other, counts)]
 }

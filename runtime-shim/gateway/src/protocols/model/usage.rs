@@ -1,6 +1,8 @@
 //! Reads how many tokens a reply says that it took.
 
+use http::HeaderMap;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::apis::{self, TokenCounts};
@@ -8,16 +10,17 @@ use super::apis::{self, TokenCounts};
 /// The tokens that a reply has reported. The counts in a stream only grow, so each is the highest seen.
 #[derive(Default)]
 pub struct Usage {
-    pub input: u64,
-    pub output: u64,
-    /// Some providers count thinking only here.
-    pub total: u64,
+    pub counts: TokenCounts,
+    /// How many events the stream has had.
+    pub events: u64,
     /// Nothing more will be added.
     pub is_final: bool,
     /// The stream has had an error in place of the rest of its answer.
     pub failure: Option<StreamFailure>,
     /// The size of the text in the stream's deltas.
     pub written_bytes: u64,
+    /// One of Gemini's answers has ended, or its prompt was blocked.
+    has_finished: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -40,36 +43,60 @@ const OUTPUT_KEYS: [&str; 9] = [
     "thinking",
 ];
 
+/// An event without one of these says nothing of its usage, and is not parsed for that.
+const SIGNS_OF_USAGE: [&str; 3] = ["\"usage", "\"finishReason\"", "\"amazon-bedrock-invocationMetrics\""];
+
 /// The parts of a reply or an event that bear on its usage. The rest, which may be large, is skipped.
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct UsageEnvelope {
     #[serde(rename = "type")]
     kind: Option<String>,
     usage: Option<Value>,
-    choices: Option<Vec<serde::de::IgnoredAny>>,
-    message: Option<NestedUsage>,
-    response: Option<NestedUsage>,
+    usage_metadata: Option<Value>,
+    /// This ends the stream of Bedrock's `invoke`, as `metrics` ends that of its `converse`.
+    #[serde(rename = "amazon-bedrock-invocationMetrics")]
+    invocation_metrics: Option<Value>,
+    metrics: Option<IgnoredAny>,
+    choices: Option<Vec<IgnoredAny>>,
+    candidates: Option<Vec<Ending>>,
+    prompt_feedback: Option<Ending>,
+    message: Option<Box<Self>>,
+    response: Option<Box<Self>>,
 }
 
+/// One of Gemini's answers, or its verdict on the prompt.
 #[derive(Deserialize)]
-struct NestedUsage {
-    usage: Option<Value>,
+struct Ending {
+    #[serde(rename = "finishReason", alias = "blockReason")]
+    reason: Option<IgnoredAny>,
 }
 
 impl Usage {
+    pub fn read_headers(&mut self, headers: &HeaderMap) {
+        self.counts = apis::all().map(|api| api.header_counts(headers)).fold(self.counts, TokenCounts::highest);
+    }
+
     pub fn read_whole(&mut self, body: &[u8]) {
-        self.read_counts(body);
-        self.is_final = self.input + self.output + self.total > 0;
+        // Without `alt=sse`, Gemini streams one list of what would be its events.
+        if body.trim_ascii_start().starts_with(b"[") {
+            for event in serde_json::from_slice::<Vec<UsageEnvelope>>(body).unwrap_or_default() {
+                self.read_envelope(event);
+            }
+        } else {
+            self.read_counts(body);
+        }
+        self.is_final = self.counts.sum() > 0;
     }
 
     /// Reads one event. Returns whether it is the one that a chat stream has only when usage was asked for.
     pub fn read_event(&mut self, data: &[u8]) -> bool {
+        self.events += 1;
         if let Ok(event) = serde_json::from_slice::<Value>(data) {
             // An answer that goes on after an error is counted as if there had been none.
-            let written = ["delta", "choices"]
-                .iter()
-                .map(|key| event.get(key).map_or(0, |part| text_bytes(key, part)))
-                .sum();
+            let parts = ["delta", "choices", "candidates"].map(|key| (key, event.get(key)));
+            let parts = parts.into_iter().chain([("candidates", event.pointer("/response/candidates"))]);
+            let written = parts.map(|(key, part)| part.map_or(0, |part| text_bytes(key, part))).sum();
             self.failure = failure(&event).or(self.failure.filter(|_| written == 0));
             self.written_bytes = self.written_bytes.saturating_add(written);
         }
@@ -78,25 +105,37 @@ impl Usage {
 
     fn read_counts(&mut self, data: &[u8]) -> bool {
         if data.trim_ascii() == b"[DONE]" {
-            self.is_final |= self.output + self.total > 0;
+            self.is_final |= self.counts.output + self.counts.total > 0;
         }
-        let envelope = memchr::memmem::find(data, b"\"usage\"")
-            .and_then(|_| serde_json::from_slice::<UsageEnvelope>(data).ok());
-        let Some(UsageEnvelope { kind, usage, choices, message, response }) = envelope else { return false };
-        let Some(usage) = usage.or_else(|| message.or(response)?.usage) else { return false };
+        SIGNS_OF_USAGE.iter().any(|sign| memchr::memmem::find(data, sign.as_bytes()).is_some())
+            && serde_json::from_slice(data).is_ok_and(|envelope| self.read_envelope(envelope))
+    }
+
+    fn read_envelope(&mut self, mut envelope: UsageEnvelope) -> bool {
+        let is_added = envelope.choices.as_ref().is_some_and(Vec::is_empty);
+        let kind = envelope.kind.as_deref().unwrap_or_default();
+        let is_last = apis::all().any(|api| api.final_events().contains(&kind))
+            || envelope.invocation_metrics.is_some()
+            || envelope.metrics.is_some();
+        let nested = envelope.message.take().or(envelope.response.take()).map(|nested| *nested);
+        let mut found = None;
+        for part in [envelope].into_iter().chain(nested) {
+            let mut endings = part.candidates.iter().flatten().chain(&part.prompt_feedback);
+            self.has_finished |= endings.any(|ending| ending.reason.is_some());
+            found = found.or(part.invocation_metrics).or(part.usage).or(part.usage_metadata);
+        }
+        let Some(usage) = found else { return false };
         // A reply that took several passes lists each.
         let passes =
             usage.get("iterations").and_then(Value::as_array).into_iter().flatten().map(apis::token_counts);
-        let summed =
-            passes.fold(0, |sum: u64, TokenCounts { input, output, .. }| sum.saturating_add(input + output));
-        let TokenCounts { input, output, total } = apis::token_counts(&usage);
-        self.input = self.input.max(input);
-        self.output = self.output.max(output);
-        self.total = self.total.max(total).max(summed);
-        let is_added = choices.is_some_and(|choices| choices.is_empty());
-        let is_last =
-            apis::all().any(|api| api.final_events().contains(&kind.as_deref().unwrap_or_default()));
-        self.is_final |= (is_added || is_last) && output + total > 0;
+        let summed = passes.fold(TokenCounts::default(), |sum, pass| TokenCounts {
+            total: sum.total.saturating_add(pass.input + pass.output),
+            cached: sum.cached.saturating_add(pass.cached),
+            ..sum
+        });
+        let counts = apis::token_counts(&usage);
+        self.counts = self.counts.highest(counts).highest(summed);
+        self.is_final |= (is_added || is_last || self.has_finished) && counts.output + counts.total > 0;
         is_added
     }
 }

@@ -13,6 +13,7 @@ impl ModelApi for Anthropic {
         let inputs = ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"];
         TokenCounts {
             input: inputs.iter().map(|key| count(usage, key)).sum(),
+            cached: count(usage, "cache_read_input_tokens"),
             output: count(usage, "output_tokens"),
             total: 0,
         }
@@ -28,8 +29,10 @@ impl ModelApi for Anthropic {
         budget.unwrap_or(0).saturating_add(1)
     }
 
-    fn adds_version(&self) -> bool {
-        true
+    /// Its SDKs add `/v1` to the URL that they are given. On Vertex, the version comes before the project.
+    fn missing_prefix(&self, endpoint: &ModelEndpoint, base: &[String]) -> Option<&'static str> {
+        let is_on_vertex = endpoint.path.first() == Some(&"publishers");
+        base.last().is_none_or(|last| last != "v1" && !is_on_vertex).then_some("v1")
     }
 
     fn key_header(&self) -> Option<HeaderName> {

@@ -12,7 +12,9 @@ pub struct OpenAi;
 
 impl ModelApi for OpenAi {
     fn token_counts(&self, usage: &Value) -> TokenCounts {
+        let cached_in = |key: &str| usage.get(key).map_or(0, |details| count(details, "cached_tokens"));
         TokenCounts {
+            cached: cached_in("prompt_tokens_details").max(cached_in("input_tokens_details")),
             input: count(usage, "prompt_tokens").max(count(usage, "input_tokens")),
             output: count(usage, "completion_tokens").max(count(usage, "output_tokens")),
             total: count(usage, "total_tokens"),
@@ -28,11 +30,11 @@ impl ModelApi for OpenAi {
     }
 
     fn default_maximum(&self, endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Option<u64> {
-        (endpoint.path == ["completions"] && !body.contains_key("max_tokens"))
+        (endpoint.path.ends_with(&["completions"]) && !endpoint.path.contains(&"chat") && !body.contains_key("max_tokens"))
             .then_some(DEFAULT_MAXIMUM_OF_A_COMPLETION)
     }
 
-    fn adds_version(&self) -> bool {
-        false
+    fn missing_prefix(&self, _: &ModelEndpoint, base: &[String]) -> Option<&'static str> {
+        base.is_empty().then_some("v1")
     }
 }
