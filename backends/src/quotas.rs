@@ -13,7 +13,11 @@ pub fn limit(origin: Origin, limit: aee_lang::Limit) -> Limit {
         aee_lang::Limit::GpuMemory(bytes) => Limit::GpuMemory { bytes, origin },
         aee_lang::Limit::GpuCompute(percent) => Limit::GpuCompute { percent, origin },
         aee_lang::Limit::Upload(bytes) => Limit::Upload { bytes, origin },
-        aee_lang::Limit::Tokens { count, cached_percent } => Limit::Tokens { count, cached_percent: Some(cached_percent).filter(|percent| *percent < 100), origin },
+        aee_lang::Limit::Tokens { count, cached_percent } => Limit::Tokens {
+            count,
+            cached_percent: Some(cached_percent).filter(|percent| *percent < 100),
+            origin,
+        },
     }
 }
 

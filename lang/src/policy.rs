@@ -180,7 +180,10 @@ pub enum Limit {
     /// Data sent out, in bytes.
     Upload(u64),
     /// Tokens, of which those read from a cache count for `cached_percent`.
-    Tokens { count: u64, cached_percent: u8 },
+    Tokens {
+        count: u64,
+        cached_percent: u8,
+    },
 }
 
 /// Whether `rule` names every GPU that `asked` does (true) or none of them (false). Returns `None` if only

@@ -118,11 +118,14 @@ fn quantities() {
         ("cpu .07", Limit::Cpu(70)),
         ("processes 512", Limit::Processes(512)),
         ("gpu compute 50%", Limit::GpuCompute(50)),
+        ("tokens 5", Limit::Tokens { count: 5, cached_percent: 100 }),
+        ("tokens 5 cached 0%", Limit::Tokens { count: 5, cached_percent: 0 }),
     ] {
         assert!(matches!(read(text).policy.rules[0].kind, Kind::Limit(limit) if limit == expected), "{text}");
     }
     let wrong = "memory 4G|memory 4Gi|memory 4096|memory 0GiB|memory -1GiB|memory 1e3MiB|memory 99999999999999999999TiB|memory 4 GiB|\
-                 cpu 1,5|memory 1,5GiB|processes 1,024|cpu 0|cpu inf|cpu 1e2|cpu 50%|processes 0|processes 1.5|processes 99999999999|gpu compute 0%|gpu compute 101%|gpu compute 50";
+                 cpu 1,5|memory 1,5GiB|processes 1,024|cpu 0|cpu inf|cpu 1e2|cpu 50%|processes 0|processes 1.5|processes 99999999999|gpu compute 0%|gpu compute 101%|gpu compute 50|\
+                 tokens 5 cached 101%|tokens 5 cached 10|tokens 5 cached 0.5%";
     for text in wrong.split('|') {
         assert_eq!(
             read(text).diagnostics.iter().map(|diagnostic| diagnostic.code).collect::<Vec<_>>(),

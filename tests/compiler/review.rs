@@ -77,6 +77,10 @@ fn the_same_meaning_in_other_words_is_no_difference() {
             "allow connect \"a.example:443\"\nallow git push \"https://a.example/**\"",
         ),
         ("allow syscall dup when { arg0 < 4 }", "allow syscall dup when { arg0 & 0xfffffffc == 0 }"),
+        (
+            "allow model \"https://a.example\"\nlimit tokens 10 cached 10%\nlimit tokens 100",
+            "allow model \"https://a.example\"\nlimit tokens 10 cached 10%",
+        ),
         ("limit memory 1GiB\nlimit time 1h", "limit time 60m\nlimit memory 1024MiB\nlimit memory 9GiB"),
         (
             "secret a = env \"T\"\nallow http GET \"https://a.example\" with a",
@@ -102,6 +106,12 @@ fn limits_secrets_and_modifiers_are_compared_too() {
     for (kind, old, new) in [
         ("limit", "limit cpu 1", "limit cpu 1.5"),
         ("limit", &format!("{model}limit tokens 5"), model),
+        ("limit", &format!("{model}limit tokens 5"), &format!("{model}limit tokens 5 cached 99%")),
+        (
+            "limit",
+            &format!("{model}limit tokens 5 cached 0%\nlimit tokens 50"),
+            &format!("{model}limit tokens 5 cached 0%"),
+        ),
         ("limit", "allow write \"/dev/nvidia0\"\nlimit gpu memory 1GiB", "allow write \"/dev/nvidia0\""),
         ("limit", &format!("{any}\n{no_model}\nlimit tokens 5"), &format!("{any}\n{no_model}")),
         ("optional", "limit cpu 1", "limit cpu 1 optional"),

@@ -11,13 +11,34 @@ use crate::Origin;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Limit {
-    Time { milliseconds: u64, origin: Origin },
-    Memory { bytes: u64, origin: Origin },
-    Cpu { thousandths: u32, origin: Origin },
-    Processes { count: u32, origin: Origin },
-    GpuMemory { bytes: u64, origin: Origin },
-    GpuCompute { percent: u8, origin: Origin },
-    Upload { bytes: u64, origin: Origin },
+    Time {
+        milliseconds: u64,
+        origin: Origin,
+    },
+    Memory {
+        bytes: u64,
+        origin: Origin,
+    },
+    Cpu {
+        thousandths: u32,
+        origin: Origin,
+    },
+    Processes {
+        count: u32,
+        origin: Origin,
+    },
+    GpuMemory {
+        bytes: u64,
+        origin: Origin,
+    },
+    GpuCompute {
+        percent: u8,
+        origin: Origin,
+    },
+    Upload {
+        bytes: u64,
+        origin: Origin,
+    },
     Tokens {
         count: u64,
         /// What a token that is read from a cache counts for. With `None`, it counts in full.

@@ -64,6 +64,8 @@ class Site(Handler):
             self.reply(b"", status=404)
         elif url.path.startswith("/lfs/"):
             self.transfer(url.path)
+        elif answer := inference.other_provider(url.path, url.query, self.body):
+            self.reply(*answer)
         else:
             self.generic(url.path.rsplit("/", 1)[1], dict(urllib.parse.parse_qsl(url.query)))
 

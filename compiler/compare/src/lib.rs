@@ -97,7 +97,8 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
     let Ok(spaces) = pair.spaces(&mut budget) else {
         return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };
-    let counts_tokens = narrower.rules.iter().any(|rule| matches!(rule.kind, Kind::Limit(Limit::Tokens { .. })));
+    let counts_tokens =
+        narrower.rules.iter().any(|rule| matches!(rule.kind, Kind::Limit(Limit::Tokens { .. })));
     let mut found = WideningSearch::new(&evaluators, counts_tokens, budget).run(&spaces);
     found.extend(settings::widenings(policies, &evaluators, places));
     found.sort_by_key(|one| {

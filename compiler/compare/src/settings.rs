@@ -41,9 +41,10 @@ fn statement(policy: &Policy, rule: &Rule) -> String {
 
 fn amount(limit: Limit) -> u128 {
     match limit {
-        Limit::Memory(amount) | Limit::GpuMemory(amount) | Limit::Upload(amount) | Limit::Tokens { count: amount, .. } => {
-            amount.into()
-        }
+        Limit::Memory(amount)
+        | Limit::GpuMemory(amount)
+        | Limit::Upload(amount)
+        | Limit::Tokens { count: amount, .. } => amount.into(),
         Limit::Cpu(amount) | Limit::Processes(amount) => amount.into(),
         Limit::GpuCompute(amount) => amount.into(),
         Limit::Time(time) => time.as_millis(),
@@ -80,7 +81,8 @@ fn may_be_a_gpu(path: &PathPattern) -> bool {
 
 /// Returns whether all that stays within `limit` also stays within `other`.
 fn implies(limit: Limit, other: Limit) -> bool {
-    let weight = |limit| if let Limit::Tokens { cached_percent, .. } = limit { cached_percent.into() } else { 1 };
+    let weight =
+        |limit| if let Limit::Tokens { cached_percent, .. } = limit { cached_percent.into() } else { 1 };
     // The second comparison is for a run that uses nothing but cached tokens.
     discriminant(&limit) == discriminant(&other)
         && amount(limit) <= amount(other)
@@ -111,7 +113,10 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
             let is_reported = |one: &Widening<'_>| matches!(one.narrower, Some(Rule { kind: Kind::Limit(reported), .. }) if is_alike(reported));
             let is_as_strict = theirs.iter().any(|(_, other)| implies(*other, limit));
             if !is_as_strict && can_use(wide, limit) && !widenings.iter().any(is_reported) {
-                let wider = strictest(wide, true).into_iter().find(|(_, other)| is_alike(other)).map(|(rule, _)| rule);
+                let wider = strictest(wide, true)
+                    .into_iter()
+                    .find(|(_, other)| is_alike(other))
+                    .map(|(rule, _)| rule);
                 let subject = wider.map_or_else(|| statement(narrow, rule), |rule| statement(wide, rule));
                 widenings.push(Widening::setting(kind, subject, wider, Some(rule)));
             }

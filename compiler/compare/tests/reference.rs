@@ -212,6 +212,17 @@ fn registries_and_models() {
 }
 
 #[test]
+fn versions_of_a_model_api() {
+    agree(
+        &[
+            r#"<allow|allow|deny> model "https://a.test<|/v1|/v1beta|/v1*|/**>"<|| except "https://a.test/v1beta"><| models "a*">"#,
+        ],
+        &[r#"model "https://a.test<|/v1|/v1beta|/v1beta1|/v1x|/r|/r/v1beta>" models "<a|c>""#],
+        false,
+    );
+}
+
+#[test]
 fn registries_and_models_under_http() {
     agree(
         &[

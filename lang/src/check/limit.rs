@@ -137,7 +137,11 @@ fn cached_percent(c: &mut Cursor<'_>) -> Result<u8> {
     let share = word.strip_suffix('%').and_then(|digits| digits.parse().ok());
     share.filter(|share| *share <= 100).ok_or_else(|| {
         let message = format!("`{word}` is not a whole percentage from 0% to 100%");
-        c.error(Code::BadQuantity, message, "to count a tenth of what is read from a cache, write: cached 10%")
+        c.error(
+            Code::BadQuantity,
+            message,
+            "to count a tenth of what is read from a cache, write: cached 10%",
+        )
     })
 }
 

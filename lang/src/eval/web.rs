@@ -156,7 +156,8 @@ impl<'a> Evaluator<'a> {
                 known_if_uniform(pattern.possibly_matches(url, true), pattern.possibly_matches(url, false))
             }
         };
-        let others = if web.service == Service::Model { other_versions(url, rule.effect) } else { Vec::new() };
+        let others =
+            if web.service == Service::Model { other_versions(url, rule.effect) } else { Vec::new() };
         let on_url = |url| {
             targets_match(&web.urls, rule.effect == Effect::Allow, |pattern, surely| {
                 on_one(pattern, url, surely)
@@ -292,7 +293,10 @@ pub(crate) fn http_requests(request: &WebRequest) -> Vec<(&'static str, Url)> {
 /// version. Servers serve one model under several versions and under none, so a `deny` covers them all.
 fn other_versions(url: &Url, effect: Effect) -> Vec<Url> {
     let is_versioned = |url: &Url| {
-        url.path.last().and_then(path::Segment::literal).is_some_and(|last| MODEL_API_VERSIONS.contains(&last))
+        url.path
+            .last()
+            .and_then(path::Segment::literal)
+            .is_some_and(|last| MODEL_API_VERSIONS.contains(&last))
     };
     let mut bare = url.clone();
     bare.path.pop_if(|_| is_versioned(url));

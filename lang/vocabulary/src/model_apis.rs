@@ -23,7 +23,8 @@ pub enum ModelApiKind {
 }
 
 impl ModelApiKind {
-    pub const ALL: &[Self] = &[Self::OpenAi, Self::Azure, Self::Anthropic, Self::Gemini, Self::CodeAssist, Self::Bedrock];
+    pub const ALL: &[Self] =
+        &[Self::OpenAi, Self::Azure, Self::Anthropic, Self::Gemini, Self::CodeAssist, Self::Bedrock];
 }
 
 /// What a request to an endpoint has the model do.
@@ -84,11 +85,32 @@ impl ModelEndpoint {
             Self::new(OpenAi, &["responses", "input_tokens"], Count, &[]),
             Self::new(Anthropic, &["messages"], Generation, MAX_TOKENS).main(),
             Self::new(Anthropic, &["messages", "count_tokens"], Count, &[]),
-            Self::new(Anthropic, &["publishers", "anthropic", "models", "count-tokens:rawPredict"], Count, &[]),
-            Self::new(Anthropic, &["publishers", "anthropic", "models", "*:rawPredict"], Generation, MAX_TOKENS),
-            Self::new(Anthropic, &["publishers", "anthropic", "models", "*:streamRawPredict"], Generation, MAX_TOKENS),
+            Self::new(
+                Anthropic,
+                &["publishers", "anthropic", "models", "count-tokens:rawPredict"],
+                Count,
+                &[],
+            ),
+            Self::new(
+                Anthropic,
+                &["publishers", "anthropic", "models", "*:rawPredict"],
+                Generation,
+                MAX_TOKENS,
+            ),
+            Self::new(
+                Anthropic,
+                &["publishers", "anthropic", "models", "*:streamRawPredict"],
+                Generation,
+                MAX_TOKENS,
+            ),
             Self::new(Gemini, &["publishers", "google", "models", "*:generateContent"], Generation, GEMINI),
-            Self::new(Gemini, &["publishers", "google", "models", "*:streamGenerateContent"], Generation, GEMINI).streamed(),
+            Self::new(
+                Gemini,
+                &["publishers", "google", "models", "*:streamGenerateContent"],
+                Generation,
+                GEMINI,
+            )
+            .streamed(),
             Self::new(Gemini, &["publishers", "google", "models", "*:countTokens"], Count, &[]),
             Self::new(Gemini, &["publishers", "google", "models", "*:embedContent"], Embedding, &[]),
             Self::new(Gemini, &["models", "*:generateContent"], Generation, GEMINI),

@@ -151,7 +151,8 @@ impl RequestBody {
         let damaged = || Refusal::malformed(format!("its body is not {coding} that can be decompressed"));
         let mut unread = &compressed[..];
         let mut decoder: Box<dyn Read + Send> = if coding == "zstd" {
-            let decoder = StreamingDecoder::new_with_max_window_size(&mut unread, MAX_ZSTD_WINDOW_BYTES as u64);
+            let decoder =
+                StreamingDecoder::new_with_max_window_size(&mut unread, MAX_ZSTD_WINDOW_BYTES as u64);
             Box::new(decoder.map_err(|_| damaged())?)
         } else {
             Box::new(flate2::bufread::MultiGzDecoder::new(&mut unread))

@@ -5,7 +5,9 @@
 
 use std::sync::LazyLock;
 
-use aee_lang::{Glob, Host, METHODS, MODEL_API_VERSIONS, ModelEndpoint, Name, NameFolding, Segment, Service, Url};
+use aee_lang::{
+    Glob, Host, METHODS, MODEL_API_VERSIONS, ModelEndpoint, Name, NameFolding, Segment, Service, Url,
+};
 
 use crate::logic::{
     Atom, Formula, HostRole, Normalization, Pattern, RequestPart, all, any, atom, flag, text,
@@ -159,7 +161,8 @@ impl HttpStep {
 impl VersionSpelling {
     pub fn url(self, url: &Url, surely: bool) -> Formula {
         let ends_in = |end: &str| matches_exactly(&RequestPart::Path, &format!("/**/{end}"));
-        let at = |path: Vec<Segment>| HttpStep::BARE.url(&RequestPart::Path, &Url { path, ..url.clone() }, surely);
+        let at =
+            |path: Vec<Segment>| HttpStep::BARE.url(&RequestPart::Path, &Url { path, ..url.clone() }, surely);
         let plus_version = |path: &[Segment]| {
             any(MODEL_API_VERSIONS.map(|version| {
                 all([at([path, &[Segment::Name(Glob(vec![version.to_owned()]))]].concat()), ends_in(version)])
@@ -172,9 +175,11 @@ impl VersionSpelling {
                 let twice = MODEL_API_VERSIONS.map(|first| ends_in(&format!("{first}/*")));
                 all([plus_version(&url.path), !any(twice)])
             }
-            Self::AtVersion(version) => any(paths_before(&url.path, version, surely).into_iter().map(|path| {
-                any([all([at(path.to_vec()), !any(MODEL_API_VERSIONS.map(ends_in))]), plus_version(path)])
-            })),
+            Self::AtVersion(version) => {
+                any(paths_before(&url.path, version, surely).into_iter().map(|path| {
+                    any([all([at(path.to_vec()), !any(MODEL_API_VERSIONS.map(ends_in))]), plus_version(path)])
+                }))
+            }
         }
     }
 }

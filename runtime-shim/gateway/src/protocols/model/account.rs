@@ -125,7 +125,9 @@ impl TokenBudget {
     /// Reports that the limit with the least left is reached, and words the refusal.
     fn refuse(&self, supervisor: &dyn Supervisor) -> Refusal {
         let tightest = self.0.borrow().tightest().cloned();
-        let Some(limit) = tightest else { return Refusal::forbidden("it could use more tokens than can be counted") };
+        let Some(limit) = tightest else {
+            return Refusal::forbidden("it could use more tokens than can be counted");
+        };
         let (quota, origin) = limit.parts();
         supervisor.record(&Event::OverLimit(quota, origin));
         let (spent, statement) = (self.spent(&limit), limit.statement());

@@ -73,19 +73,27 @@ fn choices(body: &Map<String, Value>) -> Result<u64, Malformed> {
 }
 
 /// Returns the model that is asked for, and then any others that the body names.
-fn models(target: &InferenceTarget, body: &Map<String, Value>, reach: &Reach) -> Result<Vec<String>, Malformed> {
+fn models(
+    target: &InferenceTarget,
+    body: &Map<String, Value>,
+    reach: &Reach,
+) -> Result<Vec<String>, Malformed> {
     let endpoint = target.endpoint;
     let api = apis::for_kind(endpoint.api);
     let own = json::member(body, "model")?;
     let asked = match &target.model {
-        Some(model) if model.trim() != model => return Err("its path has space around the model's name".into()),
+        Some(model) if model.trim() != model => {
+            return Err("its path has space around the model's name".into());
+        }
         Some(model) if endpoint.has_model_in_path() || own.is_none() => model,
         _ => api.bare_name(api.model_in_body(body)?),
     };
     let mut models = vec![asked.to_owned()];
     // Azure goes by the deployment alone, and its clients send any name beside that.
     let own = own.and_then(Value::as_str).filter(|_| endpoint.api != ModelApiKind::Azure);
-    for other in own.into_iter().chain(reach.models.iter().map(String::as_str)).map(|name| api.bare_name(name)) {
+    for other in
+        own.into_iter().chain(reach.models.iter().map(String::as_str)).map(|name| api.bare_name(name))
+    {
         if !models.iter().any(|known| known == other) {
             models.push(other.to_owned());
         }
@@ -126,7 +134,8 @@ impl InferenceCall {
     ) -> Result<Self, Malformed> {
         let endpoint = target.endpoint;
         let models = models(target, body, reach)?;
-        let streams = json::typed_member(body, "stream", Value::as_bool)? == Some(true) || endpoint.always_streams;
+        let streams =
+            json::typed_member(body, "stream", Value::as_bool)? == Some(true) || endpoint.always_streams;
         let options = json::typed_member(body, "stream_options", Value::as_object)?;
         let reports = options
             .map(|options| json::typed_member(options, "include_usage", Value::as_bool))

@@ -35,7 +35,11 @@ pub struct InferenceHandler {
 }
 
 impl InferenceHandler {
-    pub fn new(call: &Arc<InferenceCall>, budget: &Arc<TokenBudget>, usage_refusers: &Arc<UsageRefusers>) -> Self {
+    pub fn new(
+        call: &Arc<InferenceCall>,
+        budget: &Arc<TokenBudget>,
+        usage_refusers: &Arc<UsageRefusers>,
+    ) -> Self {
         Self {
             call: Arc::clone(call),
             budget: Arc::clone(budget),
@@ -49,7 +53,9 @@ impl InferenceHandler {
     /// since the client's own text can be in it.
     fn note_success(&self) {
         let has_stopped_asking = lock(&self.retry).is_some_and(|retry| !retry.asks_for_usage);
-        if let Some(destination) = self.destination.get().filter(|_| self.call.hides_usage && has_stopped_asking) {
+        if let Some(destination) =
+            self.destination.get().filter(|_| self.call.hides_usage && has_stopped_asking)
+        {
             self.usage_refusers.insert(destination.clone(), ());
         }
     }
@@ -72,8 +78,10 @@ impl Handler for InferenceHandler {
     ) -> Result<Rewrite<'a>, Denial<'a>> {
         let route = route::find(connection, head, &self.call, operation)?;
         let model = route.as_ref().and_then(|route| route.operation.name.as_deref());
-        let body = operation.body.as_ref().zip(model).and_then(|(body, model)| self.call.renamed(body, model));
-        self.destination.get_or_init(|| route.as_ref().map_or(operation, |route| &route.operation).to_string());
+        let body =
+            operation.body.as_ref().zip(model).and_then(|(body, model)| self.call.renamed(body, model));
+        self.destination
+            .get_or_init(|| route.as_ref().map_or(operation, |route| &route.operation).to_string());
         Ok(Rewrite { route, body })
     }
 
@@ -106,7 +114,9 @@ impl Handler for InferenceHandler {
             }
             let is_refusal = [StatusCode::BAD_REQUEST, StatusCode::UNPROCESSABLE_ENTITY].contains(&status);
             let tried = response.extensions().get::<Additions>().copied();
-            let Some(tried) = tried.filter(|tried| is_refusal && (tried.asks_for_usage || tried.maximum.is_some())) else {
+            let Some(tried) =
+                tried.filter(|tried| is_refusal && (tried.asks_for_usage || tried.maximum.is_some()))
+            else {
                 return (response, false);
             };
             let (mut parts, body) = response.into_parts();

@@ -93,7 +93,8 @@ fn read_amazon_events(pending: &mut Vec<u8>, usage: &mut Usage) -> Option<()> {
 
     let mut rest = pending.as_slice();
     while let Some(&[a, b, c, d, e, f, g, h]) = rest.first_chunk() {
-        let [length, header_bytes] = [[a, b, c, d], [e, f, g, h]].map(|bytes| u32::from_be_bytes(bytes) as usize);
+        let [length, header_bytes] =
+            [[a, b, c, d], [e, f, g, h]].map(|bytes| u32::from_be_bytes(bytes) as usize);
         let content_end = length.checked_sub(CHECKSUM_BYTES).filter(|_| length <= MAX_LARGE_BYTES)?;
         let Some((message, after)) = rest.split_at_checked(length) else { break };
         let (headers, payload) = message.get(PRELUDE_BYTES..content_end)?.split_at_checked(header_bytes)?;

@@ -176,23 +176,29 @@ async fn read(
     let bytes = request_body.json(head).await?;
     let parsed = match target.endpoint.work {
         ModelWork::Embedding => TokenLists::parse_apart(bytes),
-        ModelWork::Chat | ModelWork::Generation | ModelWork::Count => json::parse(bytes).map(|body| (body, None)),
+        ModelWork::Chat | ModelWork::Generation | ModelWork::Count => {
+            json::parse(bytes).map(|body| (body, None))
+        }
     };
     let (Value::Object(mut body), token_lists) = parsed.map_err(Refusal::malformed)? else {
         return Err(Refusal::malformed("its body is not one JSON object"));
     };
     apis::for_kind(target.endpoint.api).respell(&mut body).map_err(Refusal::malformed)?;
     let reach = reach::survey(&body);
-    let call = InferenceCall::new(target, &body, &reach, bytes.len(), token_lists).map_err(Refusal::malformed)?;
+    let call =
+        InferenceCall::new(target, &body, &reach, bytes.len(), token_lists).map_err(Refusal::malformed)?;
     Ok(Inference { call: Arc::new(call), body: Arc::new(body.into()), reach })
 }
 
 fn check_head(head: &RequestHead, target: &InferenceTarget) -> Result<(), Refusal> {
     let is_allowed = |key: &str, value: &str| {
-        ALLOWED_QUERY_KEYS.contains(&key) && !value.contains(';') && (key != "alt" || READABLE_FORMATS.contains(&value))
+        ALLOWED_QUERY_KEYS.contains(&key)
+            && !value.contains(';')
+            && (key != "alt" || READABLE_FORMATS.contains(&value))
     };
     if head.websocket {
-        let reason = "it is a WebSocket, whose messages are not inspected; have the client use HTTP".to_owned();
+        let reason =
+            "it is a WebSocket, whose messages are not inspected; have the client use HTTP".to_owned();
         // Codex retries for a while after any other status.
         Err(Refusal { status: StatusCode::UPGRADE_REQUIRED, reason })
     } else if !target.is_exact {

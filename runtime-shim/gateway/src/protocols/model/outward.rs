@@ -25,7 +25,9 @@ pub fn refusal(
     let rules = connection.inspector.authorizer.rules_naming(Service::Model, base);
     let allowing = Vec::from_iter(rules.into_iter().filter(|rule| rule.effect == Effect::Allow));
     let line = allowing_line(head, body, &allowing);
-    Some(Refusal::forbidden(format!("a model rule opens inference only, and {what}; to allow it, add: {line}")))
+    Some(Refusal::forbidden(format!(
+        "a model rule opens inference only, and {what}; to allow it, add: {line}"
+    )))
 }
 
 fn is_narrowed(rule: &WebRule) -> bool {
@@ -39,7 +41,10 @@ fn allows_every_model(connection: &Connection, base: &Location) -> bool {
     base_variants(base.clone()).iter().all(|(base, _)| {
         let authorizers = [&inspector.authorizer, &inspector.ask_authorizer];
         authorizers.iter().flat_map(|authorizer| authorizer.rules_naming(Service::Model, base)).all(|rule| {
-            rule.effect == Effect::Allow && rule.names.is_empty() && rule.except_names.is_empty() && !reads_model(rule)
+            rule.effect == Effect::Allow
+                && rule.names.is_empty()
+                && rule.except_names.is_empty()
+                && !reads_model(rule)
         })
     })
 }
@@ -49,7 +54,9 @@ fn allows_every_model(connection: &Connection, base: &Location) -> bool {
 fn allowing_line(head: &RequestHead, body: &Value, allowing: &[&WebRule]) -> String {
     let secret = allowing.iter().find_map(|rule| rule.with.as_ref());
     let binding = secret.map_or_else(|| "trusted".to_owned(), |name| format!("with {name}"));
-    let model = body.get("model").and_then(Value::as_str).filter(|_| allowing.iter().any(|rule| is_narrowed(rule)));
-    let condition = model.map(|model| format!(" when {{ body.model == {} }}", quote(model))).unwrap_or_default();
+    let model =
+        body.get("model").and_then(Value::as_str).filter(|_| allowing.iter().any(|rule| is_narrowed(rule)));
+    let condition =
+        model.map(|model| format!(" when {{ body.model == {} }}", quote(model))).unwrap_or_default();
     format!("allow http POST \"{}\" {binding}{condition}", head.location)
 }

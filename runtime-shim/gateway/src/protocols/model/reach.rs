@@ -65,7 +65,9 @@ impl Reach {
         // A stored prompt brings its own tools, and a named set of fallbacks its own models.
         let is_unseen = key == "prompt" && value.is_object() || key == "fallbacks" && !value.is_array();
         match value {
-            Value::String(name) if key == "fallbacks" && name == "default" => self.has_default_fallbacks = true,
+            Value::String(name) if key == "fallbacks" && name == "default" => {
+                self.has_default_fallbacks = true
+            }
             _ if !is_off && (is_in(OUTWARD_KEYS, &key) || is_unseen) => {
                 self.note(format!("{} has the provider do more", json::quote_excerpt(written)));
                 self.visit(&key, value, false);
@@ -149,7 +151,10 @@ fn is_history(key: &str, kind: &str, member: &str) -> bool {
     );
     let by_key = matches!(
         (key, member),
-        ("functioncall", "args") | ("functionresponse", "response") | ("tooluse", "input") | ("content", "json")
+        ("functioncall", "args")
+            | ("functionresponse", "response")
+            | ("tooluse", "input")
+            | ("content", "json")
     );
     by_type || by_key
 }
@@ -186,7 +191,9 @@ fn is_client_tool(kind: Option<&str>, tool: &Map<String, Value>) -> bool {
         Some("shell") => json::member(tool, "environment").is_ok_and(|place| {
             place.is_none_or(|place| place.get("type").is_some_and(|kind| kind == "local"))
         }),
-        Some("video_read") => json::member(tool, "execution").is_ok_and(|place| place.is_some_and(|place| place == "client")),
+        Some("video_read") => {
+            json::member(tool, "execution").is_ok_and(|place| place.is_some_and(|place| place == "client"))
+        }
         Some(kind) => is_in(CLIENT_TOOLS, dated(kind).and_then(|length| kind.get(..length)).unwrap_or(kind)),
     }
 }

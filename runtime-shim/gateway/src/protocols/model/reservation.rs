@@ -209,7 +209,8 @@ impl Drop for TokenReservation {
         }
         let counts = self.meter.usage.counts;
         let each = counts.output / self.call.answers;
-        let added = self.added.maximum.filter(|_| self.call.default_maximum.is_none()).map(|added| added.tokens);
+        let added =
+            self.added.maximum.filter(|_| self.call.default_maximum.is_none()).map(|added| added.tokens);
         if added.or(self.share.maximum).is_some_and(|maximum| each >= maximum) {
             let text = format!("the answer of {} was cut short, to stay within `limit tokens`", self.request);
             self.supervisor.record(&Event::Notice(text));

@@ -67,20 +67,22 @@ pub fn find<'a>(
     });
     let headers: HeaderMap = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
     let is_plain = |value: &str| value.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    let parameters = head.parameters().filter(|(key, value)| api.routed_parameters().contains(&&**key) && is_plain(value));
-    let query = parameters.map(|(key, value)| format!("{key}={value}")).reduce(|all, one| format!("{all}&{one}"));
+    let parameters =
+        head.parameters().filter(|(key, value)| api.routed_parameters().contains(&&**key) && is_plain(value));
+    let query =
+        parameters.map(|(key, value)| format!("{key}={value}")).reduce(|all, one| format!("{all}&{one}"));
     let has_key_in_query = head.parameters().any(|(key, _)| key.ends_with("key"));
     let is_used = |name: &HeaderName| head.headers.contains_key(name);
     let key_header = api.key_header().filter(|name| is_used(name) || has_key_in_query);
-    let key_header = key_header.or_else(|| apis::for_kind(ModelApiKind::Anthropic).key_header().filter(is_used));
+    let key_header =
+        key_header.or_else(|| apis::for_kind(ModelApiKind::Anthropic).key_header().filter(is_used));
     let mut location = base.clone();
     location.path.extend(call.endpoint.path_for(model.as_deref().unwrap_or_default()));
     let head = RequestHead { location, headers, query, ..head.clone() };
 
     let authorizer = &connection.inspector.authorizer;
     let caller = connection.target.caller.as_ref();
-    let operation =
-        Operation { name: model, target: base.clone(), ..asked.clone() };
+    let operation = Operation { name: model, target: base.clone(), ..asked.clone() };
     let mut secret = route.with.as_deref();
     for (target, may_allow) in base_variants(base) {
         let operation = &Operation { target, ..operation.clone() };

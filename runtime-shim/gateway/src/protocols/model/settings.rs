@@ -6,7 +6,9 @@ use crate::json;
 use crate::refusal::Malformed;
 
 fn number(body: &Map<String, Value>, key: &str) -> Result<Option<i64>, Malformed> {
-    let Some((outer, inner)) = key.split_once('.') else { return json::typed_member(body, key, Value::as_i64) };
+    let Some((outer, inner)) = key.split_once('.') else {
+        return json::typed_member(body, key, Value::as_i64);
+    };
     json::typed_member(body, outer, Value::as_object)?.map_or(Ok(None), |nested| number(nested, inner))
 }
 

@@ -37,8 +37,12 @@ impl SocketMessages {
 fn first_frame(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
     let (&[flags, second], rest) = bytes.split_first_chunk()?;
     let (length, rest) = match second & !MASK_BIT {
-        LENGTH_IN_2_BYTES => rest.split_first_chunk().map(|(length, rest)| (u16::from_be_bytes(*length).into(), rest))?,
-        LENGTH_IN_8_BYTES => rest.split_first_chunk().map(|(length, rest)| (u64::from_be_bytes(*length), rest))?,
+        LENGTH_IN_2_BYTES => {
+            rest.split_first_chunk().map(|(length, rest)| (u16::from_be_bytes(*length).into(), rest))?
+        }
+        LENGTH_IN_8_BYTES => {
+            rest.split_first_chunk().map(|(length, rest)| (u64::from_be_bytes(*length), rest))?
+        }
         length => (length.into(), rest),
     };
     let (payload, after) = rest.split_at_checked(usize::try_from(length).ok()?)?;

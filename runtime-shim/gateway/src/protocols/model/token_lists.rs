@@ -42,7 +42,8 @@ fn split(body: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
     let key = format!("\"{KEY}\"");
     let after_key = body.get(memmem::find(body, key.as_bytes())? + key.len()..)?;
     let value = after_key.trim_ascii_start().strip_prefix(b":")?;
-    let is_in_list = |byte: &&u8| byte.is_ascii_digit() || byte.is_ascii_whitespace() || b"[],".contains(byte);
+    let is_in_list =
+        |byte: &&u8| byte.is_ascii_digit() || byte.is_ascii_whitespace() || b"[],".contains(byte);
     let run = value.get(..value.iter().take_while(is_in_list).count())?;
     let (lists, after) = value.split_at(memchr::memrchr(b']', run)? + 1);
     let is_long_and_valid = lists.len() >= LEAST_BYTES && serde_json::from_slice::<IgnoredAny>(lists).is_ok();

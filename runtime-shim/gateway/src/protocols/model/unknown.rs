@@ -47,8 +47,10 @@ impl UnknownEndpoints {
         request_body: &mut RequestBody,
         budget: &Arc<TokenBudget>,
     ) -> ParsedRequest {
-        let operation =
-            Operation { verb: head.verb().to_owned(), ..Operation::new(Service::Http, head.location.clone()) };
+        let operation = Operation {
+            verb: head.verb().to_owned(),
+            ..Operation::new(Service::Http, head.location.clone())
+        };
         let (sending, may_use_a_model) = match may_use_a_model(head, request_body).await {
             Ok(may_use) => (Sending::Unchanged, may_use),
             Err(refusal) => (Sending::Barred(refusal), true),
@@ -68,7 +70,8 @@ impl UnknownEndpoints {
 fn kind_of(head: &RequestHead) -> String {
     let general = |name: &String| {
         let (resource, method) = name.rsplit_once(':').unwrap_or((name, ""));
-        let is_id = resource.contains(|c: char| c.is_ascii_digit()) && !MODEL_API_VERSIONS.contains(&resource);
+        let is_id =
+            resource.contains(|c: char| c.is_ascii_digit()) && !MODEL_API_VERSIONS.contains(&resource);
         format!("/{}:{method}", if is_id { "*" } else { resource })
     };
     let path: String = head.location.lenient_names().0.iter().map(general).collect();

@@ -74,7 +74,8 @@ struct Ending {
 
 impl Usage {
     pub fn read_headers(&mut self, headers: &HeaderMap) {
-        self.counts = apis::all().map(|api| api.header_counts(headers)).fold(self.counts, TokenCounts::highest);
+        self.counts =
+            apis::all().map(|api| api.header_counts(headers)).fold(self.counts, TokenCounts::highest);
     }
 
     pub fn read_whole(&mut self, body: &[u8]) {

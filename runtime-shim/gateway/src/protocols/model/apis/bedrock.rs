@@ -11,7 +11,8 @@ pub struct Bedrock;
 impl ModelApi for Bedrock {
     /// Reads the usage of a `converse`, or the metrics that end the stream of an `invoke`.
     fn token_counts(&self, usage: &Value) -> TokenCounts {
-        let either = |name: &str| count(usage, &format!("{name}s")).max(count(usage, &format!("{name}Count")));
+        let either =
+            |name: &str| count(usage, &format!("{name}s")).max(count(usage, &format!("{name}Count")));
         let cached = either("cacheReadInputToken");
         TokenCounts {
             input: either("inputToken") + either("cacheWriteInputToken") + cached,

@@ -30,8 +30,10 @@ impl ModelApi for OpenAi {
     }
 
     fn default_maximum(&self, endpoint: &ModelEndpoint, body: &Map<String, Value>) -> Option<u64> {
-        (endpoint.path.ends_with(&["completions"]) && !endpoint.path.contains(&"chat") && !body.contains_key("max_tokens"))
-            .then_some(DEFAULT_MAXIMUM_OF_A_COMPLETION)
+        (endpoint.path.ends_with(&["completions"])
+            && !endpoint.path.contains(&"chat")
+            && !body.contains_key("max_tokens"))
+        .then_some(DEFAULT_MAXIMUM_OF_A_COMPLETION)
     }
 
     fn missing_prefix(&self, _: &ModelEndpoint, base: &[String]) -> Option<&'static str> {

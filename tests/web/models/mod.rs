@@ -1,11 +1,14 @@
 //! Model APIs, routes and `limit tokens`, with both official SDKs. The mock model counts 60 tokens a request.
 
+mod counting;
+mod providers;
+
 use serde_json::Value;
 
 use super::{KEY, Web, web};
 use crate::support::{Live, Run, SDKS, needs};
 
-const CLIENT: &str = include_str!("../sdks/models.py");
+const CLIENT: &str = include_str!("../../sdks/models.py");
 const ALL: &str = "secret key = env \"TOKEN\"\nallow model \"https://chat.test/v1\" with key\n";
 const ANSWER: &str = "Hello there";
 
@@ -83,12 +86,18 @@ fn usage_that_is_missing_or_cut_off_is_not_free() {
 
 /// What `ps` says is used of `limit tokens`, once `script` has run.
 fn tokens_used(web: &Web, limit: u64, script: &str) -> (u64, Run) {
+    let (used, run) = used_of_each_limit(web, &format!("{ALL}limit tokens {limit}"), script);
+    (used[0], run)
+}
+
+/// What `ps` says is used of each limit in `rules`, once `script` has run.
+fn used_of_each_limit(web: &Web, rules: &str, script: &str) -> (Vec<u64>, Run) {
     let script = format!("{{ {script}\n}} >&2; echo done; read -r _; true");
-    let mut live =
-        Live::start(&mut web.shim(&format!("{ALL}limit tokens {limit}"), &["--name", "box"], &script));
+    let mut live = Live::start(&mut web.shim(rules, &["--name", "box"], &script));
     assert_eq!(live.line(), "done\n");
-    let used = web.json("ps")["sandboxes"][0]["limits"][0]["used"].as_f64().unwrap() as u64;
-    (used, live.finish())
+    let limits = web.json("ps")["sandboxes"][0]["limits"].take();
+    let used = limits.as_array().unwrap().iter().map(|limit| limit["used"].as_f64().unwrap() as u64);
+    (used.collect(), live.finish())
 }
 
 #[test]
