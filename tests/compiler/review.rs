@@ -97,6 +97,21 @@ fn the_same_meaning_in_other_words_is_no_difference() {
 }
 
 #[test]
+fn an_http_rule_on_a_models_own_path_is_compared() {
+    let lab = Lab::new();
+    for (path, request) in
+        [("/v1beta/models/MODEL:*", "/v1beta/models/large:"), ("/model/MODEL/**", "/model/large/invoke")]
+    {
+        let deny = |model| format!("deny http POST \"https://a.example{}\"", path.replace("MODEL", model));
+        let [old, other, wider] = ["large", "small", "l*"]
+            .map(|model| format!("allow model \"https://a.example\"\n{}", deny(model)));
+        let (status, report) = diff(&lab, &old, &other);
+        assert!(status != 0 && report["more"].to_string().contains(request), "{report}");
+        assert_eq!(diff(&lab, &old, &wider).0, 0, "{path}");
+    }
+}
+
+#[test]
 fn limits_secrets_and_modifiers_are_compared_too() {
     let lab = Lab::new();
     let (post, model) = ("allow http POST \"https://a.example/x\"", "allow model \"https://a.example\"\n");

@@ -39,25 +39,25 @@ impl<'a> Evaluator<'a> {
             return Decision::from_rules([]);
         }
         let target = if request.service.is_git() { request.url.repository() } else { request.url.clone() };
+        // A `deny model` on another version of the API applies too.
+        let near =
+            if request.service == Service::Model { without_version(&target) } else { request.url.clone() };
         let decide_step = |(method, url): (&str, Url)| {
-            let service_rules =
-                self.rules_near(service_index, &request.url).filter_map(|rule| match &rule.kind {
-                    Kind::Web(web) if web.service != request.service => None,
-                    // A push opens with a handshake that names no ref, so a rule's `refs` and `when` do not
-                    // count there.
-                    Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
-                        let counts =
-                            rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
-                        let whole = Web { names: None, when: None, ..*web.clone() };
-                        counts.then(|| {
-                            (rule, self.rule_applies(rule, &whole, request, request.verb, &target, by))
-                        })
-                    }
-                    Kind::Web(web) => {
-                        Some((rule, self.rule_applies(rule, web, request, request.verb, &target, by)))
-                    }
-                    _ => None,
-                });
+            let service_rules = self.rules_near(service_index, &near).filter_map(|rule| match &rule.kind {
+                Kind::Web(web) if web.service != request.service => None,
+                // A push opens with a handshake that names no ref, so a rule's `refs` and `when` do not
+                // count there.
+                Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
+                    let counts = rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
+                    let whole = Web { names: None, when: None, ..*web.clone() };
+                    counts
+                        .then(|| (rule, self.rule_applies(rule, &whole, request, request.verb, &target, by)))
+                }
+                Kind::Web(web) => {
+                    Some((rule, self.rule_applies(rule, web, request, request.verb, &target, by)))
+                }
+                _ => None,
+            });
             let http = self.rules_near(http_index, &url).filter_map(|rule| match &rule.kind {
                 Kind::Web(web) => Some((rule, self.rule_applies(rule, web, request, method, &url, by))),
                 _ => None,
@@ -292,20 +292,19 @@ pub(crate) fn http_requests(request: &WebRequest) -> Vec<(&'static str, Url)> {
 /// Returns the other URLs by which a rule may name the model API at `url`. An `allow` may leave out the
 /// version. Servers serve one model under several versions and under none, so a `deny` covers them all.
 fn other_versions(url: &Url, effect: Effect) -> Vec<Url> {
-    let is_versioned = |url: &Url| {
-        url.path
-            .last()
-            .and_then(path::Segment::literal)
-            .is_some_and(|last| MODEL_API_VERSIONS.contains(&last))
-    };
-    let mut bare = url.clone();
-    bare.path.pop_if(|_| is_versioned(url));
+    let bare = without_version(url);
     if effect == Effect::Allow {
-        return if is_versioned(&bare) { Vec::new() } else { vec![bare] };
+        return if without_version(&bare) == bare { vec![bare] } else { Vec::new() };
     }
     let mut others = Vec::from(MODEL_API_VERSIONS.map(|version| bare.join(version)));
     others.push(bare);
     others
+}
+
+fn without_version(url: &Url) -> Url {
+    let mut bare = url.clone();
+    bare.path.pop_if(|last| last.literal().is_some_and(|last| MODEL_API_VERSIONS.contains(&last)));
+    bare
 }
 
 fn asks_for_ambiguous_resource(verb: &str, name: Option<&Name>) -> bool {

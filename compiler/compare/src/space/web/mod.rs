@@ -102,7 +102,8 @@ fn spell(
     clause: &Clause<'_>,
     places: &Places,
 ) -> Vec<String> {
-    let suffix = if step.is_beside { step.tail } else { step.suffix };
+    let suffix =
+        if step.is_beside { &step.tail_for(assignment.text(&RequestPart::Name)) } else { step.suffix };
     let path = names_in(&format!("{}{suffix}", assignment.text(&RequestPart::Path)));
     let url = Url {
         secure: assignment.number(&RequestPart::Secure) == 1,

@@ -14,10 +14,13 @@ use crate::logic::{
 };
 use crate::space::network;
 
+/// In a step's tail, this stands for the name of the request's model.
+const MODEL_MARK: &str = "*";
+
 /// This lists each model endpoint, with its path as the tail of an [`HttpStep`], and the same after `/v1`.
 static MODEL_TAILS: LazyLock<Vec<(&ModelEndpoint, String, String)>> = LazyLock::new(|| {
     let with_tails = |endpoint: &'static ModelEndpoint| {
-        let tail = format!("\0{}", endpoint.path_for("example").join("\0"));
+        let tail = format!("\0{}", endpoint.path_for(MODEL_MARK).join("\0"));
         let versioned = format!("\0v1{tail}");
         (endpoint, tail, versioned)
     };
@@ -95,6 +98,37 @@ fn matches_exactly(part: &RequestPart, pattern: &str) -> Formula {
     matches_normalized(part, pattern, Normalization::default())
 }
 
+/// Returns the formula that `part` and then `tail` match `pattern`: in every reading if `surely`, and
+/// otherwise in some.
+fn path_matches(part: &RequestPart, pattern: &[Segment], tail: &'static str, surely: bool) -> Formula {
+    // A tail that names the model is matched from its end, one name at a time.
+    if let Some((before, last)) = tail.rsplit_once('\0').filter(|_| tail.contains(MODEL_MARK)) {
+        let Some(method) = last.strip_prefix(MODEL_MARK) else {
+            return any(paths_before(pattern, last, surely)
+                .into_iter()
+                .map(|start| path_matches(part, start, before, surely)));
+        };
+        return match pattern.split_last() {
+            Some((Segment::AnyDepth, start)) => {
+                any([path_matches(part, pattern, before, surely), path_matches(part, start, tail, surely)])
+            }
+            Some((name, start)) => all([
+                path_matches(&RequestPart::Name, std::slice::from_ref(name), method, surely),
+                path_matches(part, start, before, surely),
+            ]),
+            None => any([]),
+        };
+    }
+    let read = |splits, trims| {
+        let normalization = Normalization { ignores_case: !surely, splits, trims, tail, covers_from: None };
+        text(part.clone(), Pattern::new(pattern, normalization))
+    };
+    match surely {
+        true => all([false, true].map(|splits| read(splits, false))),
+        false => any([(false, false), (true, false), (false, true), (true, true)].map(|(a, b)| read(a, b))),
+    }
+}
+
 fn verb_among(verbs: &[&str], accepts: impl Fn(&str) -> bool) -> Formula {
     let bits = verbs.iter().enumerate().filter(|(_, verb)| accepts(verb)).map(|(bit, _)| 1 << bit);
     atom(RequestPart::Verb, Atom::Among(bits.sum()))
@@ -121,23 +155,18 @@ impl HttpStep {
     /// Returns the formula that this step's URL matches `url`: in every reading if `surely`, and otherwise in
     /// some.
     pub fn url(self, part: &RequestPart, url: &Url, surely: bool) -> Formula {
-        let read = |tail, splits, trims| {
-            let normalization =
-                Normalization { ignores_case: !surely, splits, trims, tail, covers_from: None };
-            text(part.clone(), Pattern::new(&url.path, normalization))
-        };
-        let path =
-            self.with_tail(part, |tail| match surely {
-                true => all([false, true].map(|splits| read(tail, splits, false))),
-                false => any([(false, false), (true, false), (false, true), (true, true)]
-                    .map(|(a, b)| read(tail, a, b))),
-            });
+        let path = self.with_tail(part, |tail| path_matches(part, &url.path, tail, surely));
         let role = if !surely && url.endpoint.host == Host::Any { HostRole::Mention } else { HostRole::Url };
         all([
             network::endpoint_matches(&url.endpoint, role),
             all(surely.then(|| flag(RequestPart::Secure, url.secure))),
             path,
         ])
+    }
+
+    /// Returns what follows the service's URL in a request to `model`, for a step that is beside the others.
+    pub fn tail_for(self, model: &str) -> String {
+        self.tail.replace(MODEL_MARK, model.trim_start_matches('\0'))
     }
 
     pub fn method(self, accepts: &dyn Fn(&str) -> bool) -> Formula {
