@@ -4,7 +4,7 @@
 //! decides those at each access. Patterns are not matched against the host here.
 
 use aee_lang::{FileAction, Kind, PathPattern, Policy, Rule, Targets};
-use aee_plan::{Access, Directory, Effect, FileRule, Files, Glob, Origin, Pattern, Segment, StandIn};
+use aee_plan::{Access, Effect, FileRule, Files, Glob, Origin, Pattern, Segment, StandIn};
 use serde_json::{Value, json};
 
 /// Lowers one file rule. Allowing `write` or `exec` also allows reading, and denying `read` also denies both.
@@ -37,12 +37,11 @@ pub fn rule(
         unless: written.unless.clone(),
         if_harmful: matches!(written.kind, Kind::HarmfulWrites(_)),
         presentation: written.presentation.as_ref().map(|presentation| Box::new(presentation.map(pattern))),
-instead: written.instead.as_ref().map(stand_in),
+        instead: written.instead.as_ref().map(stand_in),
         module: (effect == Effect::Deny).then(|| policy.module(&written.origin)).flatten().map(str::to_owned),
         ..FileRule::new(origin, effect, access, lower(&paths.list))
     }
 }
-
 
 pub fn pattern(path: &PathPattern) -> Pattern {
     Pattern { anchor: path.anchor.clone(), segments: path.segments.iter().map(segment).collect() }

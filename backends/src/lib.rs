@@ -10,8 +10,8 @@ mod quotas;
 pub mod seccomp;
 mod web;
 
-use aee_plan::Directory;
 use aee_lang::{FileAction, Kind, Policy, Rule};
+use aee_plan::Directory;
 use aee_plan::{Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret};
 
 /// The reason why a policy cannot be lowered, or two plans cannot be joined.
@@ -43,7 +43,8 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
         rule: policy.location(&rule.origin),
         because: rule.because.clone(),
         optional: rule.optional,
-        trusted: rule.trusted, quiet: rule.quiet,
+        trusted: rule.trusted,
+        quiet: rule.quiet,
     };
     let effect = rule.effect;
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
@@ -67,8 +68,13 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
             plan.files.rules.push(files::rule((policy, rule), origin, effect, &[FileAction::Write], paths));
         }
         Kind::Directories { kept, paths, variable } => {
- let directory = |path| Directory { origin: origin.clone(), kept: *kept, path: files::pattern(path), variable: variable.clone() };
- plan.files.directories.extend(paths.iter().map(directory));
+            let directory = |path| Directory {
+                origin: origin.clone(),
+                kept: *kept,
+                path: files::pattern(path),
+                variable: variable.clone(),
+            };
+            plan.files.directories.extend(paths.iter().map(directory));
         }
         Kind::Env(names) => plan.env.rules.push(EnvRule {
             origin,

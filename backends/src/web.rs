@@ -52,7 +52,7 @@ pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Option<Secret> {
         SecretSource::Env(name) => Source::Env(name.clone()),
         SecretSource::File(path) => Source::File(files::pattern(path)),
         SecretSource::Field { file, field, login } => {
- let login = login.as_ref().map(|login| Box::new(login.map(files::pattern)));
+            let login = login.as_ref().map(|login| Box::new(login.map(files::pattern)));
             Source::Field { file: files::pattern(file), field: field.clone(), login }
         }
         SecretSource::Command(words) => Source::Command(words.clone()),
@@ -63,6 +63,7 @@ pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Option<Secret> {
         name: secret.name.clone(),
         source,
         or: sources.collect(),
-        variable: secret.variable.clone(), unless: secret.unless.clone(),
+        variable: secret.variable.clone(),
+        unless: secret.unless.clone(),
     })
 }

@@ -122,7 +122,17 @@ impl<'a> StatementBuilder<'a> {
                 if MODIFIERS.contains(&word)
                     || matches!(
                         word,
-                        "as" | "or" | "field" | "refresh" | "expires" | "identity" | "renewed" | "lock" | "to" | "tool" | "resource" | "prompt"
+                        "as" | "or"
+                            | "field"
+                            | "refresh"
+                            | "expires"
+                            | "identity"
+                            | "renewed"
+                            | "lock"
+                            | "to"
+                            | "tool"
+                            | "resource"
+                            | "prompt"
                     ) =>
             {
                 true

@@ -111,10 +111,10 @@ pub struct Rule {
     pub unless: Vec<Unless>,
     /// What a `deny read` gives a reader in place of an error.
     pub instead: Option<StandIn>,
- /// The denials of this rule are recorded, and not shown.
- pub quiet: bool,
- /// How the files that an `allow` grants appear inside, if not as they are.
- pub presentation: Option<Box<Presentation<PathPattern>>>,
+    /// The denials of this rule are recorded, and not shown.
+    pub quiet: bool,
+    /// How the files that an `allow` grants appear inside, if not as they are.
+    pub presentation: Option<Box<Presentation<PathPattern>>>,
 }
 
 /// The content that `instead` shows in place of a denied file.
@@ -137,8 +137,8 @@ pub enum Kind {
     Directories {
         kept: bool,
         paths: Vec<PathPattern>,
- /// This variable holds the path of the one directory.
- variable: Option<String>,
+        /// This variable holds the path of the one directory.
+        variable: Option<String>,
     },
     Env(Targets<Glob>),
     SetEnv {

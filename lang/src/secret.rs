@@ -25,7 +25,7 @@ pub enum SecretSource {
     Field {
         file: PathPattern,
         field: String,
- login: Option<Box<Login<PathPattern>>>,
+        login: Option<Box<Login<PathPattern>>>,
     },
     Command(Vec<String>),
 }
@@ -40,7 +40,9 @@ impl Secret {
     }
 
     pub(crate) fn logins(&self) -> impl Iterator<Item = &Login<PathPattern>> {
-        self.sources.iter().filter_map(|source| if let SecretSource::Field { login, .. } = source { login.as_deref() } else { None })
+        self.sources.iter().filter_map(|source| {
+            if let SecretSource::Field { login, .. } = source { login.as_deref() } else { None }
+        })
     }
 
     /// Returns the variables that its sources name. The sandbox gets the value of none of them.

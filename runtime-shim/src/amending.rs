@@ -31,7 +31,8 @@ fn module_name(path: &Path) -> Option<&str> {
 
 impl RunningPolicy {
     pub fn new(loader: Loader) -> Self {
-        let policies = if loader.policies.is_empty() { vec!["std.agent".into()] } else { loader.policies.clone() };
+        let policies =
+            if loader.policies.is_empty() { vec!["std.agent".into()] } else { loader.policies.clone() };
         Self { loader, policies: Mutex::new(policies) }
     }
 
@@ -41,20 +42,30 @@ impl RunningPolicy {
 
     fn load(&self, added: &[String]) -> Result<Launch, Box<dyn std::error::Error + Send + Sync>> {
         let mut policies = self.policies();
-        if let Some(pipe) = policies.iter().chain(&self.loader.within).find(|path| path.exists() && !path.is_file() && !path.is_dir()) {
+        if let Some(pipe) = policies
+            .iter()
+            .chain(&self.loader.within)
+            .find(|path| path.exists() && !path.is_file() && !path.is_dir())
+        {
             return Err(format!("{} is not a file that can be read again", pipe.display()).into());
         }
         let (uses, rules) = merge_uses(&policies, added)?;
         policies.retain(|path| !uses.iter().any(|(module, _)| module_name(path) == Some(module)));
         let text = source_text(&uses, &rules);
-        let added = (!added.is_empty()).then(|| aee_lang::File { id: ADDED.to_owned(), name: ADDED.to_owned(), bytes: text.into_bytes() });
+        let added = (!added.is_empty()).then(|| aee_lang::File {
+            id: ADDED.to_owned(),
+            name: ADDED.to_owned(),
+            bytes: text.into_bytes(),
+        });
         let direct = aee_lang::File::built_in("std.direct").filter(|_| self.loader.direct);
         Ok(self.loader.hold_within_ceiling(load_with(&policies, direct.into_iter().chain(added))?)?)
     }
 
     /// Returns the policy's own file, which is the last source that `-p` named.
     fn own_file(&self) -> Option<PathBuf> {
-        let is_source = |path: &PathBuf| module_name(path).is_none() && path.is_file() && path.extension().is_none_or(|end| end != "json");
+        let is_source = |path: &PathBuf| {
+            module_name(path).is_none() && path.is_file() && path.extension().is_none_or(|end| end != "json")
+        };
         self.policies().into_iter().rfind(is_source)
     }
 }
@@ -74,11 +85,17 @@ impl PolicySource for RunningPolicy {
         if let Some(file) = self.own_file() {
             return std::path::absolute(file);
         } else if self.policies().iter().any(|path| module_name(path).is_none()) {
-            return Err(io::Error::other("the policy is a built plan; add the rule to its source, and build it again"));
+            return Err(io::Error::other(
+                "the policy is a built plan; add the rule to its source, and build it again",
+            ));
         }
-        let file = aee_supervisor::workspace(self.loader.workspace.as_deref()).map_err(io::Error::other)?.join(NEW_FILE);
+        let file = aee_supervisor::workspace(self.loader.workspace.as_deref())
+            .map_err(io::Error::other)?
+            .join(NEW_FILE);
         match file.symlink_metadata() {
-            Ok(_) => Err(io::Error::other(format!("this run does not use the {NEW_FILE} in its workspace; start it with -p {NEW_FILE}"))),
+            Ok(_) => Err(io::Error::other(format!(
+                "this run does not use the {NEW_FILE} in its workspace; start it with -p {NEW_FILE}"
+            ))),
             Err(_) => Ok(file),
         }
     }
@@ -88,7 +105,10 @@ impl PolicySource for RunningPolicy {
         let (mut uses, rules) = merge_uses(&policies, statements)?;
         if let Some(own) = self.own_file() {
             if let Some((module, _)) = uses.first() {
-                return Err(io::Error::other(format!("write its `use` in {}, and leave out -p {module}", own.display())));
+                return Err(io::Error::other(format!(
+                    "write its `use` in {}, and leave out -p {module}",
+                    own.display()
+                )));
             }
             return append(&file, &rules).map(|()| own.display().to_string());
         }
@@ -115,8 +135,11 @@ fn merge_uses<'a>(policies: &[PathBuf], statements: &'a [String]) -> io::Result<
             rules.push(statement.as_str());
             continue;
         }
-        let module = words.next().filter(|module| policies.iter().any(|path| module_name(path) == Some(module)));
-        let amended = module.filter(|_| words.next() == Some("except")).and_then(|module| Some((module, statement.split_once(module)?.1)));
+        let module =
+            words.next().filter(|module| policies.iter().any(|path| module_name(path) == Some(module)));
+        let amended = module
+            .filter(|_| words.next() == Some("except"))
+            .and_then(|module| Some((module, statement.split_once(module)?.1)));
         let (module, exceptions) = amended.ok_or_else(|| {
             io::Error::other("`use` adds only an `except` to a module that -p named; change the policy's file, and then `reload`")
         })?;

@@ -33,7 +33,11 @@ pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
         let mut client = Client::connect(&Directory::open(&home())?, name)?;
         let reply = client.ask(
             &request,
-            if matches!(request, Request::Reload { .. } | Request::Allow { .. } | Request::Approve { .. }) { RELOAD_TIMEOUT } else { ORDER_TIMEOUT },
+            if matches!(request, Request::Reload { .. } | Request::Allow { .. } | Request::Approve { .. }) {
+                RELOAD_TIMEOUT
+            } else {
+                ORDER_TIMEOUT
+            },
         )?;
         if request == Request::Kill && !client.has_ended(ORDER_TIMEOUT) {
             say(format!("the processes of {name} were killed, and its shim is still clearing up"));

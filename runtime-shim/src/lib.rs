@@ -50,10 +50,19 @@ pub fn main() -> ExitCode {
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),
         Ok(Command::Reload { sandbox, hash }) => control::order(&sandbox, Request::Reload { hash }),
-        Ok(Command::Allow { sandbox, rules, save }) => control::order(&sandbox, Request::Allow { rule: rules.join("\n"), save }),
- Ok(Command::Approve { request: AnswerArgs { sandbox, id }, run, save }) => {
- let scope = if save { ApprovalScope::Saved } else if run { ApprovalScope::Run } else { ApprovalScope::Once };
- control::order(&sandbox, Request::Approve { id, scope }) }
+        Ok(Command::Allow { sandbox, rules, save }) => {
+            control::order(&sandbox, Request::Allow { rule: rules.join("\n"), save })
+        }
+        Ok(Command::Approve { request: AnswerArgs { sandbox, id }, run, save }) => {
+            let scope = if save {
+                ApprovalScope::Saved
+            } else if run {
+                ApprovalScope::Run
+            } else {
+                ApprovalScope::Once
+            };
+            control::order(&sandbox, Request::Approve { id, scope })
+        }
         Ok(Command::Reject(AnswerArgs { sandbox, id })) => control::order(&sandbox, Request::Reject { id }),
         Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),
         Ok(Command::Rollback(labelled)) => layers::rollback(&labelled),
@@ -85,7 +94,18 @@ pub fn main() -> ExitCode {
 
 /// Implements `run`, and `mcp` if `server` is given.
 fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
-    let LaunchArgs { sandbox, within, name, copy_on_write, trace, audit, best_effort, ask, ask_timeout, command } = launch;
+    let LaunchArgs {
+        sandbox,
+        within,
+        name,
+        copy_on_write,
+        trace,
+        audit,
+        best_effort,
+        ask,
+        ask_timeout,
+        command,
+    } = launch;
     let loader = sandbox.loader(within);
     if loader.policies.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
@@ -100,8 +120,10 @@ fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
         best_effort,
         command,
         server,
-        source, ask, approval_timeout: ask_timeout.map_or(options.approval_timeout, Duration::from_secs),
- ..options
+        source,
+        ask,
+        approval_timeout: ask_timeout.map_or(options.approval_timeout, Duration::from_secs),
+        ..options
     })
 }
 

@@ -19,10 +19,10 @@ pub struct Loader {
 impl Loader {
     /// Compiles the policies and, under `--within`, checks them against that ceiling.
     pub fn load(&self) -> Result<Launch, LoadError> {
- self.hold_within_ceiling(load_for_launch(&self.policies, self.direct)?)
-}
+        self.hold_within_ceiling(load_for_launch(&self.policies, self.direct)?)
+    }
 
- pub fn hold_within_ceiling(&self, launch: Launch) -> Result<Launch, LoadError> {
+    pub fn hold_within_ceiling(&self, launch: Launch) -> Result<Launch, LoadError> {
         let Some(ceiling) = &self.within else { return Ok(launch) };
         let unknown =
             |reason: String| LoadError::Ceiling { path: ceiling.clone(), reason, rendered: String::new() };
@@ -52,5 +52,4 @@ impl Loader {
         // A link that could not be read may lead outside the ceiling.
         fault.get().map_or(Ok(held), |fault| Err(unknown(fault.to_string())))
     }
-
 }

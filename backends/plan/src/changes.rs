@@ -46,7 +46,7 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
         PlanRule::Syscall(_) => Some("a rule on system calls"),
         PlanRule::Gpu(_) => Some("a rule on GPUs"),
         PlanRule::Secret(_) => Some("a secret"),
- PlanRule::File(rule) if rule.presentation.is_some() => Some("a rule with `redacted` or `into`"),
+        PlanRule::File(rule) if rule.presentation.is_some() => Some("a rule with `redacted` or `into`"),
         PlanRule::Limit(limit) if matches!(limit.parts().0.resource, Resource::Upload | Resource::Tokens) => {
             None
         }
@@ -84,7 +84,8 @@ impl FileRule {
             unless,
             if_harmful,
             instead,
-            module, presentation,
+            module,
+            presentation,
         } = self;
         (effect, access, names_write, paths)
             == (&other.effect, &other.access, &other.names_write, &other.paths)

@@ -53,10 +53,10 @@ impl Env {
     }
 
     pub fn denies(&self, name: &str) -> bool {
- self.has_matching_rule(Effect::Deny, &name.into())
-}
+        self.has_matching_rule(Effect::Deny, &name.into())
+    }
 
-fn has_matching_rule(&self, effect: Effect, name: &OsString) -> bool {
+    fn has_matching_rule(&self, effect: Effect, name: &OsString) -> bool {
         let matches = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(name.as_encoded_bytes()));
         self.rules.iter().any(|rule| rule.effect == effect && matches(&rule.names) && !matches(&rule.except))
     }

@@ -44,9 +44,9 @@ pub struct FileRule {
     /// For a deny in a built-in module, this names the module on whose `use` an `except` lifts the deny.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub module: Option<String>,
- /// How the files that an `allow` grants appear inside, if not as they are.
- #[serde(default, skip_serializing_if = "Option::is_none")]
- pub presentation: Option<Box<Presentation<Pattern>>>,
+    /// How the files that an `allow` grants appear inside, if not as they are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub presentation: Option<Box<Presentation<Pattern>>>,
 }
 
 impl FileRule {
@@ -62,7 +62,8 @@ impl FileRule {
             unless: Vec::new(),
             if_harmful: false,
             instead: None,
-            module: None, presentation: None,
+            module: None,
+            presentation: None,
         }
     }
 }
@@ -83,9 +84,9 @@ pub struct Directory {
     pub origin: Origin,
     pub kept: bool,
     pub path: Pattern,
- /// This variable holds the directory's path.
- #[serde(default, skip_serializing_if = "Option::is_none")]
- pub variable: Option<String>,
+    /// This variable holds the directory's path.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub variable: Option<String>,
 }
 
 /// A path that may have wildcards, relative to its anchor.

@@ -21,9 +21,10 @@ mod text;
 mod web;
 
 pub use aee_bpf::{Architecture, Instruction, verdict};
-pub use aee_vocabulary::{LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD, 
-    Anchor, Effect, Gpu, Host, MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork, NameFolding, Protocol, RegistryKind,
-    Service, Unless,
+pub use aee_vocabulary::{
+    Anchor, Effect, Gpu, Host, LockKind, Login, MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork,
+    NameFolding, Presentation, Protocol, Refresh, RegistryKind, Service, SettingValue, Unless,
+    WORKSPACE_FIELD,
 };
 pub use cedar::{CONNECT_COVERS, CedarPolicy, MatchKey};
 pub use changes::{NeedsRestart, check_reloadable, stricter_on_writes};

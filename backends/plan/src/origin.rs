@@ -14,9 +14,9 @@ pub struct Origin {
     pub optional: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub trusted: bool,
- /// The denials of this rule are recorded, and not shown.
- #[serde(default, skip_serializing_if = "std::ops::Not::not")]
- pub quiet: bool,
+    /// The denials of this rule are recorded, and not shown.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub quiet: bool,
 }
 
 impl std::fmt::Display for Origin {

@@ -16,9 +16,9 @@ pub struct Secret {
     pub or: Vec<Source>,
     /// This variable holds the secret's placeholder inside the sandbox.
     pub variable: Option<String>,
- /// The launch goes on without this secret if one of these is there.
- #[serde(default, skip_serializing_if = "Vec::is_empty")]
- pub unless: Vec<String>,
+    /// The launch goes on without this secret if one of these is there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unless: Vec<String>,
 }
 
 impl Secret {
@@ -37,8 +37,8 @@ pub enum Source {
     Field {
         file: Pattern,
         field: String,
- #[serde(default, skip_serializing_if = "Option::is_none")]
- login: Option<Box<Login<Pattern>>>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        login: Option<Box<Login<Pattern>>>,
     },
     Command(Vec<String>),
 }

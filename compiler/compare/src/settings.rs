@@ -28,7 +28,7 @@ pub fn widenings<'a>(
     }));
     widenings.extend(exposed(narrow, wide, after));
     widenings.extend(less_redacted(narrow, wide, after));
- widenings.extend(stand_ins([narrow, wide], evaluators));
+    widenings.extend(stand_ins([narrow, wide], evaluators));
     widenings.extend(executable(narrow, wide, evaluators));
     widenings.extend(kept(narrow, wide, before, places));
     widenings
@@ -173,7 +173,9 @@ fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) 
 fn less_redacted<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
     let redactions = |policy: &'a Policy| {
         let each = policy.rules.iter().filter_map(|rule| match (&rule.kind, &rule.presentation) {
-            (Kind::Files { paths, .. }, Some(shown)) if shown.redacted => Some(paths.list.iter().map(move |path| (rule, path, &shown.keep))),
+            (Kind::Files { paths, .. }, Some(shown)) if shown.redacted => {
+                Some(paths.list.iter().map(move |path| (rule, path, &shown.keep)))
+            }
             _ => None,
         });
         Vec::from_iter(each.flatten())
@@ -183,10 +185,17 @@ fn less_redacted<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator
         let request = Request::File(FileAction::Read, path.clone());
         let decision = evaluator.decide(&request);
         let mut copies = after.iter().filter(|(_, other, _)| *other == path).peekable();
-        let keeps_no_more = |keep: &Vec<String>| kept.is_empty() || (!keep.is_empty() && keep.iter().all(|field| kept.contains(field)));
+        let keeps_no_more = |keep: &Vec<String>| {
+            kept.is_empty() || (!keep.is_empty() && keep.iter().all(|field| kept.contains(field)))
+        };
         let is_as_redacted = copies.peek().is_some() && copies.all(|(_, _, keep)| keeps_no_more(keep));
         (decision.effect == Effect::Allow && !is_as_redacted).then(|| {
-            Widening::setting(WideningKind::Exposed, request.to_string(), decision.rules.first().copied(), Some(rule))
+            Widening::setting(
+                WideningKind::Exposed,
+                request.to_string(),
+                decision.rules.first().copied(),
+                Some(rule),
+            )
         })
     };
     before.iter().filter_map(shows_more).collect()

@@ -13,7 +13,11 @@ use crate::web::Service;
 pub const PRESENTATION_MODIFIERS: [&str; 4] = ["redacted", "keep", "setting", "into"];
 
 /// Reads what follows one of [`PRESENTATION_MODIFIERS`].
-pub fn presentation_modifier(c: &mut Cursor<'_>, word: &str, presentation: &mut Presentation<PathPattern>) -> Result<()> {
+pub fn presentation_modifier(
+    c: &mut Cursor<'_>,
+    word: &str,
+    presentation: &mut Presentation<PathPattern>,
+) -> Result<()> {
     match word {
         "keep" => presentation.keep = c.list(field),
         "setting" => presentation.settings = c.list(setting),
@@ -24,12 +28,20 @@ pub fn presentation_modifier(c: &mut Cursor<'_>, word: &str, presentation: &mut 
 }
 
 /// Checks the modifiers against each other, and against the paths of their rule.
-pub fn check_presentation(c: &Cursor<'_>, presentation: &Presentation<PathPattern>, paths: &[PathPattern]) -> Result<()> {
+pub fn check_presentation(
+    c: &Cursor<'_>,
+    presentation: &Presentation<PathPattern>,
+    paths: &[PathPattern],
+) -> Result<()> {
     let is_one_place = |path: &PathPattern| {
         path.is_literal() && !path.segments.is_empty() && matches!(path.anchor, Anchor::Home | Anchor::Root)
     };
     if !(presentation.redacted || presentation.keep.is_empty() && presentation.settings.is_empty()) {
-        Err(c.error(Code::BadModifier, "`keep` and `setting` change a redacted copy", "add `redacted` before them"))
+        Err(c.error(
+            Code::BadModifier,
+            "`keep` and `setting` change a redacted copy",
+            "add `redacted` before them",
+        ))
     } else if !paths.iter().all(is_one_place) {
         let message = "`redacted` and `into` take paths that start with `~` or `/`, and have no `*`";
         Err(c.error(Code::BadPath, message, "write each whole path"))
@@ -81,9 +93,14 @@ fn refresh(c: &mut Cursor<'_>) -> Result<Refresh<PathPattern>> {
     c.keyword("the refresh token's field", &["field"])?;
     let token = field(c)?;
     let mut field_after = |word| c.eat_word(word).then(|| field(c)).transpose();
-    let (expires, identity, renewed) = (field_after("expires")?, field_after("identity")?, field_after("renewed")?);
+    let (expires, identity, renewed) =
+        (field_after("expires")?, field_after("identity")?, field_after("renewed")?);
     let lock = |c: &mut Cursor<'_>| {
-        let kind = if c.keyword("a kind of lock", &["file", "directory"])? == "file" { LockKind::File } else { LockKind::Directory };
+        let kind = if c.keyword("a kind of lock", &["file", "directory"])? == "file" {
+            LockKind::File
+        } else {
+            LockKind::Directory
+        };
         Ok((kind, target::file(c, "\"~/.agent/login.lock\"")?))
     };
     let locks = if c.eat_word("lock") { c.list(lock) } else { Vec::new() };

@@ -189,7 +189,9 @@ impl CheckedFile {
                 optional: modifiers.optional,
                 trusted: modifiers.trusted,
                 unless: modifiers.unless.clone(),
-                instead: modifiers.instead.clone(), quiet: modifiers.quiet, presentation: modifiers.presentation.clone(),
+                instead: modifiers.instead.clone(),
+                quiet: modifiers.quiet,
+                presentation: modifiers.presentation.clone(),
             };
             beneath::extend(&mut rule);
             self.rules.push(rule);

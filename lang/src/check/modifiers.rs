@@ -8,10 +8,10 @@ use aee_vocabulary::Presentation;
 
 use super::cursor::{Cursor, Result};
 use super::{host_files, secret, target};
-use crate::path::PathPattern;
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::diagnostic::{Code, Span};
 use crate::lexer::MODIFIERS;
+use crate::path::PathPattern;
 use crate::policy::{StandIn, Unless};
 use crate::text::unescape;
 
@@ -28,8 +28,8 @@ pub struct Modifiers<'a> {
     pub unless: Vec<Unless>,
     pub if_harmful: bool,
     pub instead: Option<StandIn>,
- pub quiet: bool,
- pub presentation: Option<Box<Presentation<PathPattern>>>,
+    pub quiet: bool,
+    pub presentation: Option<Box<Presentation<PathPattern>>>,
 }
 
 /// Reads to the end of the statement, and returns the modifiers and the exceptions. `except` reads one entry
@@ -79,8 +79,10 @@ pub fn read_with<'a, T>(
                 modifiers.because = Some(unescape(c.free_text("the reason", "because \"it holds keys\"")?))
             }
             "quiet" => modifiers.quiet = true,
- _ if host_files::PRESENTATION_MODIFIERS.contains(&word) => host_files::presentation_modifier(c, word, modifiers.presentation.get_or_insert_default())?,
-"optional" => modifiers.optional = true,
+            _ if host_files::PRESENTATION_MODIFIERS.contains(&word) => {
+                host_files::presentation_modifier(c, word, modifiers.presentation.get_or_insert_default())?
+            }
+            "optional" => modifiers.optional = true,
             "trusted" => modifiers.trusted = true,
             "with" => modifiers.with = Some((secret::name(c)?, c.last_span.clone())),
             "by" => modifiers.by = c.list(target::program),

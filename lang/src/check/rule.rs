@@ -105,7 +105,9 @@ pub fn allow_or_deny<'a>(
             match (effect, actions.as_slice()) {
                 (Effect::Deny, [FileAction::Write]) => accepted.extend(["unless", "if"]),
                 (Effect::Deny, actions) if actions.contains(&FileAction::Read) => accepted.push("instead"),
-(Effect::Allow, actions) if !actions.contains(&FileAction::Write) => accepted.extend(host_files::PRESENTATION_MODIFIERS),
+                (Effect::Allow, actions) if !actions.contains(&FileAction::Write) => {
+                    accepted.extend(host_files::PRESENTATION_MODIFIERS)
+                }
                 _ => {}
             }
             let list = c.list(entry);
@@ -119,8 +121,10 @@ pub fn allow_or_deny<'a>(
                     "give it an `allow exec` of its own",
                 ));
             }
-            if let Some(presentation) = &modifiers.presentation { host_files::check_presentation(c, presentation, &list)?; }
-let paths = Targets { list, except };
+            if let Some(presentation) = &modifiers.presentation {
+                host_files::check_presentation(c, presentation, &list)?;
+            }
+            let paths = Targets { list, except };
             Ok((
                 if modifiers.if_harmful {
                     Kind::HarmfulWrites(paths)
@@ -198,7 +202,11 @@ pub fn directories(c: &mut Cursor<'_>, kept: bool) -> Result<Kind> {
     let paths = c.list(target::directory);
     let variable = c.eat_word("as").then(|| target::variable(c)).transpose()?;
     if variable.is_some() && paths.len() > 1 {
-        return Err(c.error(Code::BadModifier, "a variable can name only one directory", "give that one a statement of its own"));
+        return Err(c.error(
+            Code::BadModifier,
+            "a variable can name only one directory",
+            "give that one a statement of its own",
+        ));
     }
     Ok(Kind::Directories { kept, paths, variable })
 }

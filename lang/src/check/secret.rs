@@ -35,7 +35,14 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Kind>, Modifiers<'a>)> {
         _ => vec![None],
     };
     let unless = if c.eat_word("unless") { c.list(self::name) } else { Vec::new() };
- let secret = |variable| Kind::Secret(Secret { name: name.clone(), sources: sources.clone(), variable, unless: unless.clone() });
+    let secret = |variable| {
+        Kind::Secret(Secret {
+            name: name.clone(),
+            sources: sources.clone(),
+            variable,
+            unless: unless.clone(),
+        })
+    };
     Ok((
         variables.into_iter().map(secret).collect(),
         modifiers::read_without_except(c, &["because", "optional"])?,
@@ -62,7 +69,6 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
         ),
     })
 }
-
 
 pub fn name(c: &mut Cursor<'_>) -> Result<String> {
     let name = c.word("a secret's name", "forge")?;

@@ -65,7 +65,7 @@ pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
         route_errors(policy),
         statements_without_a_model(policy),
         unknown_servers(policy),
- destinations_outside_caches(policy),
+        destinations_outside_caches(policy),
     ]
     .concat()
 }
@@ -73,13 +73,21 @@ pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
 /// Checks that each `into` names a `cache` or a directory in one. The shim writes nowhere else.
 fn destinations_outside_caches(policy: &Policy) -> Vec<Diagnostic> {
     let is_in_a_cache = |into: &PathPattern| {
-        let holds_it = |cache: &PathPattern| cache.anchor == into.anchor && into.segments.starts_with(&cache.segments);
+        let holds_it =
+            |cache: &PathPattern| cache.anchor == into.anchor && into.segments.starts_with(&cache.segments);
         policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::Directories { kept: true, paths, .. } if paths.iter().any(holds_it)))
     };
-    let of_files = policy.rules.iter().filter_map(|rule| Some((rule, rule.presentation.as_ref()?.into.as_ref()?)));
-    let of_logins = policy.secrets().flat_map(|(rule, secret)| secret.logins().map(move |login| (rule, &login.into)));
+    let of_files =
+        policy.rules.iter().filter_map(|rule| Some((rule, rule.presentation.as_ref()?.into.as_ref()?)));
+    let of_logins =
+        policy.secrets().flat_map(|(rule, secret)| secret.logins().map(move |login| (rule, &login.into)));
     let report = |(rule, into): (&Rule, &PathPattern)| {
-        diagnostic_at(rule, Code::BadPath, format!("`into` names {into}, which is in no `cache`"), &format!("add: cache {into}"))
+        diagnostic_at(
+            rule,
+            Code::BadPath,
+            format!("`into` names {into}, which is in no `cache`"),
+            &format!("add: cache {into}"),
+        )
     };
     of_files.chain(of_logins).filter(|(_, into)| !is_in_a_cache(into)).map(report).collect()
 }
@@ -98,7 +106,13 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
     let mut neighbours = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
     let mut diagnostics = Vec::new();
     for (rule, secret) in policy.secrets() {
-        diagnostics.extend(secret.unless.iter().filter(|name| !declared.contains(name)).map(|name| unknown_secret(rule, name)));
+        diagnostics.extend(
+            secret
+                .unless
+                .iter()
+                .filter(|name| !declared.contains(name))
+                .map(|name| unknown_secret(rule, name)),
+        );
     }
     for (rule, web) in policy.rules.iter().filter_map(allowed_web_rule) {
         let Some(name) = &web.with else { continue };

@@ -70,7 +70,12 @@ pub enum LockKind {
 impl<Path> Presentation<Path> {
     pub fn map<Other>(&self, convert: impl Fn(&Path) -> Other) -> Presentation<Other> {
         let Self { redacted, keep, settings, into } = self;
-        Presentation { redacted: *redacted, keep: keep.clone(), settings: settings.clone(), into: into.as_ref().map(convert) }
+        Presentation {
+            redacted: *redacted,
+            keep: keep.clone(),
+            settings: settings.clone(),
+            into: into.as_ref().map(convert),
+        }
     }
 }
 

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use crate::decision::Decision;
 use crate::log::{ExtraFields, Log};
-use crate::recent_denials::RecentDenials;
 use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
+use crate::recent_denials::RecentDenials;
 
 /// An HTTP request that the gateway has decided.
 pub struct InspectedRequest<'a> {
@@ -29,7 +29,7 @@ pub struct InspectedRequest<'a> {
 /// Records the events of one run. Without a log, every method succeeds and writes nothing.
 pub struct Audit {
     pub log: Option<Log>,
- pub denials: RecentDenials,
+    pub denials: RecentDenials,
     command: Vec<String>,
     /// The process ID of the sandbox's init, once it has been launched.
     init: OnceLock<i32>,

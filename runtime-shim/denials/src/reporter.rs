@@ -179,8 +179,10 @@ impl DenialReporter {
         {
             return;
         }
-let is_shown = is_shown && (self.is_traced || !rule.as_ref().is_some_and(|rule| rule.quiet));
- if is_shown { self.audit.denials.note(&request, &message, would_allow.as_deref()); }
+        let is_shown = is_shown && (self.is_traced || !rule.as_ref().is_some_and(|rule| rule.quiet));
+        if is_shown {
+            self.audit.denials.note(&request, &message, would_allow.as_deref());
+        }
         log(&Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message });
         let most = if self.is_traced { MAX_TRACED } else { MAX_SHOWN };
         if !is_shown {

@@ -12,8 +12,8 @@ pub struct Denial {
     pub request: String,
     pub rule: Option<Origin>,
     pub message: String,
- /// The statements that `aee-shim allow` could add to lift it, one on each line.
- pub would_allow: Option<String>,
+    /// The statements that `aee-shim allow` could add to lift it, one on each line.
+    pub would_allow: Option<String>,
 }
 
 /// Describes a denied file access. `why` adds what the path alone does not make plain, and `grant` is the
@@ -33,7 +33,8 @@ pub fn file_denial(
         return Denial {
             message: format!("denied {request}: no rule allows it; to allow it, add: {line}"),
             request,
-            rule: None, would_allow: None,
+            rule: None,
+            would_allow: None,
         };
     };
     let other_name = if name == path { String::new() } else { format!(", which is {},", spell(name)) };
@@ -50,7 +51,7 @@ pub fn file_denial(
         message: format!("denied {request}{other_name} by {origin}{why}; {exception}{also}"),
         request,
         rule: Some(origin.clone()),
- would_allow: view.lifting_statements(rule, name).map(|statements| statements.join("\n")),
+        would_allow: view.lifting_statements(rule, name).map(|statements| statements.join("\n")),
     }
 }
 
@@ -79,7 +80,10 @@ pub fn syscall_denial(rules: &[SyscallRule], name: &str, arguments: [u64; 6]) ->
         _ => format!(": no rule allows it; to allow it, add: allow {request}"),
     };
     let message = format!("denied {request}{why}");
-    (Denial { request, rule: deny.map(|rule| rule.origin.clone()), message, would_allow: None }, deny.is_some())
+    (
+        Denial { request, rule: deny.map(|rule| rule.origin.clone()), message, would_allow: None },
+        deny.is_some(),
+    )
 }
 
 /// Drops the upper half of a negative `int`, which a condition does not compare.

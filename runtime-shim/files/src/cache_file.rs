@@ -29,14 +29,22 @@ impl CacheFile {
         let (parent, name) = inside.parent().zip(inside.file_name()).ok_or(Errno::INVAL)?;
         let parent = crate::try_resolve(parent)?.path;
         let cache = steps.iter().rev().find_map(|step| match &step.what {
-            MountKind::Private { kept_at: Some(cache), .. } => Some((cache, parent.strip_prefix(&step.path).ok()?)),
+            MountKind::Private { kept_at: Some(cache), .. } => {
+                Some((cache, parent.strip_prefix(&step.path).ok()?))
+            }
             _ => None,
         });
         let (cache, within) = cache.ok_or_else(|| io::Error::other("a grant or a deny covers the cache"))?;
         let mut directory = open_directory(cache)?;
         for name in within {
-            fs::mkdirat(&directory, name, Mode::RWXU).or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
-            directory = fs::openat(&directory, name, OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+            fs::mkdirat(&directory, name, Mode::RWXU)
+                .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
+            directory = fs::openat(
+                &directory,
+                name,
+                OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
         }
         let base = cache.with_added_extension(label(inside, within.join(name).as_os_str().as_bytes()));
         Ok(Self { directory, name: name.to_owned(), base })
@@ -54,13 +62,16 @@ impl CacheFile {
     pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
         self.replace(|temporary| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            File::from(fs::openat(&self.directory, temporary, flags, Mode::RUSR | Mode::WUSR)?).write_all(bytes)
+            File::from(fs::openat(&self.directory, temporary, flags, Mode::RUSR | Mode::WUSR)?)
+                .write_all(bytes)
         })
     }
 
     /// Makes the entry a link to `target`. A directory that the sandbox has made and filled there stays.
     pub fn link(&self, target: &Path) -> io::Result<()> {
-        if self.links_to(target) || fs::unlinkat(&self.directory, &self.name, AtFlags::REMOVEDIR) == Err(Errno::NOTEMPTY) {
+        if self.links_to(target)
+            || fs::unlinkat(&self.directory, &self.name, AtFlags::REMOVEDIR) == Err(Errno::NOTEMPTY)
+        {
             return Ok(());
         }
         self.replace(|temporary| Ok(fs::symlinkat(target, &self.directory, temporary)?))
@@ -87,14 +98,16 @@ impl CacheFile {
     }
 
     fn links_to(&self, target: &Path) -> bool {
-        fs::readlinkat(&self.directory, &self.name, []).is_ok_and(|found| found.as_bytes() == target.as_os_str().as_bytes())
+        fs::readlinkat(&self.directory, &self.name, [])
+            .is_ok_and(|found| found.as_bytes() == target.as_os_str().as_bytes())
     }
 
     fn replace(&self, make: impl FnOnce(&str) -> io::Result<()>) -> io::Result<()> {
         let temporary = format!(".aee-{}", std::process::id());
         let remove_temporary = || fs::unlinkat(&self.directory, &temporary, AtFlags::empty());
         let _ = remove_temporary();
-        let made = make(&temporary).and_then(|()| Ok(fs::renameat(&self.directory, &temporary, &self.directory, &self.name)?));
+        let made = make(&temporary)
+            .and_then(|()| Ok(fs::renameat(&self.directory, &temporary, &self.directory, &self.name)?));
         made.inspect_err(|_| _ = remove_temporary())
     }
 }

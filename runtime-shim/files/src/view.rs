@@ -160,9 +160,7 @@ impl View {
         let path = self.places.spell(path);
         match rule.author {
             Author::Controls => "keep it outside the workspace instead".to_owned(),
-            Author::Lockfile => {
-                "change it outside the sandbox, or take `locked` off that rule".to_owned()
-            }
+            Author::Lockfile => "change it outside the sandbox, or take `locked` off that rule".to_owned(),
             _ if rule.text.effect == Effect::Allow => {
                 format!("an `except` leaves it out; to allow it, add: allow {action} {path}")
             }
@@ -172,7 +170,11 @@ impl View {
 
     /// Returns the statements that lift a built-in module's deny from `path`. The first replaces its `use`.
     pub fn lifting_statements(&self, rule: &Rule, path: &Path) -> Option<Vec<String>> {
-        let module = rule.text.module.as_deref().filter(|_| rule.author == Author::Policy && rule.text.effect == Effect::Deny)?;
+        let module = rule
+            .text
+            .module
+            .as_deref()
+            .filter(|_| rule.author == Author::Policy && rule.text.effect == Effect::Deny)?;
         let spelt = self.places.spell(path);
         let mut statements = vec![format!("use {module} except {spelt}")];
         // On a module that grants the workspace, the exception takes the path out of that grant as well.

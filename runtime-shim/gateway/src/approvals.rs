@@ -83,7 +83,8 @@ impl<Record: Fn(&Event<'_>) -> bool> Asked<'_, Record> {
     /// Waits for any answer but a rejection. It can be cancelled and called again, but not after it has returned.
     pub async fn approval(&mut self) -> Result<Answer, NotApproved> {
         let timeout = self.approvals.timeout;
-        let answer = tokio::time::timeout(timeout.saturating_sub(self.since.elapsed()), &mut self.answered).await;
+        let answer =
+            tokio::time::timeout(timeout.saturating_sub(self.since.elapsed()), &mut self.answered).await;
         self.remove();
         match answer {
             Ok(Ok(Answer::Rejected)) => Err(NotApproved::Rejected),
@@ -126,8 +127,10 @@ impl Approvals {
     pub fn waiting(&self) -> Vec<(u64, Question, Duration)> {
         let queue = lock(&self.queue);
         let each = queue.waiting.iter();
-        each.map(|(id, (question, since, _))| (*id, question.clone(), self.timeout.saturating_sub(since.elapsed())))
-            .collect()
+        each.map(|(id, (question, since, _))| {
+            (*id, question.clone(), self.timeout.saturating_sub(since.elapsed()))
+        })
+        .collect()
     }
 
     pub fn question(&self, id: u64) -> Option<Question> {
@@ -167,7 +170,8 @@ impl Approvals {
         let (answer, answered) = oneshot::channel();
         let since = Instant::now();
         let mut queue = lock(&self.queue);
-        let download = queue.downloads.get(&key(&question)).filter(|(_, since)| since.elapsed() < DOWNLOAD_TIME);
+        let download =
+            queue.downloads.get(&key(&question)).filter(|(_, since)| since.elapsed() < DOWNLOAD_TIME);
         let for_the_run = queue.approved_for_the_run.contains(&key(&question)).then_some(Answer::Once);
         if let Some(earlier) = download.map(|(earlier, _)| earlier.clone()).or(for_the_run) {
             let _ = answer.send(earlier);
@@ -186,7 +190,11 @@ impl Approvals {
     }
 
     /// Waits until a request that an `ask` rule holds is approved. The error says why it is denied.
-    pub(crate) async fn wait(&self, question: Question, record: impl Fn(&Event<'_>) -> bool) -> Result<(), NotApproved> {
+    pub(crate) async fn wait(
+        &self,
+        question: Question,
+        record: impl Fn(&Event<'_>) -> bool,
+    ) -> Result<(), NotApproved> {
         self.ask(question, record)?.approval().await.map(drop)
     }
 }

@@ -62,7 +62,15 @@ impl DialTarget {
     pub fn new(protocol: Protocol, dialled: SocketAddr, rules: &NetworkRules) -> Self {
         let dialled = SocketAddr::new(dialled.ip().to_canonical(), dialled.port());
         let name = rules.names.lock().ok().and_then(|names| names.name(dialled.ip()));
-        Self { protocol, name, dialled, caller: None, inspected: false, standing: Standing::Named, history: Mutex::default() }
+        Self {
+            protocol,
+            name,
+            dialled,
+            caller: None,
+            inspected: false,
+            standing: Standing::Named,
+            history: Mutex::default(),
+        }
     }
 
     /// Returns the target of the gateway's own connections to `site`.
@@ -73,7 +81,8 @@ impl DialTarget {
             name: site.dial().name.map(str::to_owned),
             dialled,
             caller: None,
-            inspected: true, standing: Standing::Named,
+            inspected: true,
+            standing: Standing::Named,
             history: Mutex::default(),
         }
     }

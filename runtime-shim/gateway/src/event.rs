@@ -24,7 +24,13 @@ pub enum Event<'a> {
     /// A connection was refused, for a reason that no rule could lift.
     Refused(Dial<'a>, &'a str),
     /// A request to a host that no rule names was denied, with this message and this statement to allow it.
-    UnnamedHost { dial: Dial<'a>, rule: Option<&'a Origin>, message: &'a str, would_allow: Option<&'a str>, quiet: bool },
+    UnnamedHost {
+        dial: Dial<'a>,
+        rule: Option<&'a Origin>,
+        message: &'a str,
+        would_allow: Option<&'a str>,
+        quiet: bool,
+    },
     /// An operation of an inspected request was allowed or denied.
     Request(RequestDecision<'a>),
     /// An operation of a message to or from a server that `aee-shim mcp` runs was decided. It is allowed if

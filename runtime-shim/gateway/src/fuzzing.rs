@@ -36,7 +36,13 @@ impl Rig {
         let busy = mpsc::channel(1).0;
         Ok(Self {
             runtime: Builder::new_current_thread().enable_time().build()?,
-            context: TaskContext { policy: in_force.current(), in_force, closing, _busy: busy },
+            context: TaskContext {
+                refreshes: Arc::default(),
+                policy: in_force.current(),
+                in_force,
+                closing,
+                _busy: busy,
+            },
         })
     }
 

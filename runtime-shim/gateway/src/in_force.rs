@@ -61,14 +61,18 @@ impl PolicyInForce {
     }
 
     /// `before` holds the state of the run that is to be carried on.
-    fn after(before: Option<&NetworkRules>, plan: &Plan, inspector: Option<Inspector>, supervisor: Arc<dyn Supervisor>) -> Arc<Self> {
+    fn after(
+        before: Option<&NetworkRules>,
+        plan: &Plan,
+        inspector: Option<Inspector>,
+        supervisor: Arc<dyn Supervisor>,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|own: &Weak<Self>| {
             let rules = NetworkRules::new(plan, inspector.is_some(), supervisor, own.clone(), before);
             let first = LoadedPolicy { rules: Arc::new(rules), inspector: inspector.map(Arc::new) };
             Self { current: Mutex::new(first), leases: Mutex::default(), replaced: Notify::new() }
         })
     }
-
 
     pub fn current(&self) -> LoadedPolicy {
         lock(&self.current).clone()

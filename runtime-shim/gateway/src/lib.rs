@@ -49,14 +49,17 @@ use aee_plan::{Caller, Plan, Resource};
 use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 
 pub use crate::approvals::{Answer, Approvals, USUAL_APPROVAL_TIMEOUT};
-pub use crate::remedy::connect_remedy;
 pub use crate::authority::Authority;
 pub use crate::event::{Event, RequestDecision, Seen};
 use crate::in_force::{LoadedPolicy, PolicyInForce};
 pub use crate::protocols::{Inspection, Lockfile, McpRelay, McpServer};
 pub use crate::proxy::proxy_variables;
 pub use crate::question::Question;
-pub use crate::secret::{LoginFile, MAX_SECRET_BYTES, Secret, SecretCommand, Secrets, Supply, placeholder, read_document, read_secret};
+pub use crate::remedy::connect_remedy;
+pub use crate::secret::{
+    LoginFile, MAX_SECRET_BYTES, Secret, SecretCommand, Secrets, Supply, placeholder, read_document,
+    read_secret,
+};
 
 /// The most TCP connections that one listener serves at once, and the most UDP flows of one socket.
 const MAX_CONNECTIONS: usize = 4096;
@@ -127,8 +130,8 @@ struct TaskContext {
     in_force: Arc<PolicyInForce>,
     closing: watch::Receiver<bool>,
     /// Each refresh of a login holds this for reading, and the gateway finishes only after them.
- refreshes: Arc<RwLock<()>>,
-_busy: mpsc::Sender<()>,
+    refreshes: Arc<RwLock<()>>,
+    _busy: mpsc::Sender<()>,
 }
 
 impl TaskContext {
@@ -158,7 +161,13 @@ impl Gateway {
         let inspector = inspection.map(|inspection| inspection.into_inspector(plan));
         let in_force = PolicyInForce::new(plan, inspector, supervisor);
         let refreshes = Arc::<RwLock<()>>::default();
-let context = TaskContext { refreshes: Arc::clone(&refreshes), policy: in_force.current(), in_force, closing: closed.clone(), _busy: busy };
+        let context = TaskContext {
+            refreshes: Arc::clone(&refreshes),
+            policy: in_force.current(),
+            in_force,
+            closing: closed.clone(),
+            _busy: busy,
+        };
         let limit = || Arc::new(Semaphore::new(MAX_CONNECTIONS));
         let inbound_limit = limit();
         let handle = runtime.handle().clone();
@@ -180,7 +189,7 @@ let context = TaskContext { refreshes: Arc::clone(&refreshes), policy: in_force.
                 runtime.block_on(async {
                     let _ = closed.clone().wait_for(|closing| *closing).await;
                     let _ = tokio::time::timeout(DRAIN_TIME, idle.recv()).await;
- drop(refreshes.write().await);
+                    drop(refreshes.write().await);
                 });
                 // A lookup that hangs must not hold up the exit.
                 runtime.shutdown_background();

@@ -27,7 +27,10 @@ impl Remedy {
         };
         let with = secret.map(|name| format!(" with {name}")).unwrap_or_default();
         let trusted = if is_open { " trusted" } else { "" };
-        Self { statement: format!("allow {operation}{with}{trusted}"), is_download: operation.service.row().is_download }
+        Self {
+            statement: format!("allow {operation}{with}{trusted}"),
+            is_download: operation.service.row().is_download,
+        }
     }
 }
 

@@ -30,13 +30,17 @@ pub async fn sniff(inside: &TcpStream, port: u16) -> Speech {
     let is_for_http = port == HTTP_PORT || port == HTTPS_PORT;
     let timeout = if is_for_http { FIRST_BYTES_TIMEOUT_FOR_HTTP } else { FIRST_BYTES_TIMEOUT };
     let mut bytes = [0; PEEKED_BYTES];
-    let Ok(Ok(length)) = tokio::time::timeout(timeout, inside.peek(&mut bytes)).await else { return Speech::Other };
+    let Ok(Ok(length)) = tokio::time::timeout(timeout, inside.peek(&mut bytes)).await else {
+        return Speech::Other;
+    };
     let bytes = bytes.get(..length).unwrap_or_default();
     let contains = |text: &str| memchr::memmem::find(bytes, text.as_bytes()).is_some();
     match hello::opens_tls(bytes) {
         true if port == HTTPS_PORT || contains(ALPN_HTTP1) || contains(ALPN_ONLY_H2) => Speech::Http,
         true => Speech::Tls,
-        false if contains(" HTTP/1.1\r\n") || contains(" HTTP/1.0\r\n") || contains("PRI * HTTP/2.0\r\n") => Speech::Http,
+        false if contains(" HTTP/1.1\r\n") || contains(" HTTP/1.0\r\n") || contains("PRI * HTTP/2.0\r\n") => {
+            Speech::Http
+        }
         false => Speech::Other,
     }
 }

@@ -7,17 +7,16 @@ use std::sync::Arc;
 
 use aee_plan::{Dial, Effect, Protocol, Verdict};
 use tokio::net::TcpStream;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::net::tcp::ReadHalf;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::dial::{DialTarget, Standing, dial, is_denial, report_unreachable};
 use crate::hello::{self, Hello};
 use crate::in_force::{LoadedPolicy, PolicyInForce};
-use crate::sniff::{Speech, sniff};
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, NetworkRules};
+use crate::sniff::{Speech, sniff};
 use crate::{Event, TaskContext, inspect, lock, unnamed};
-
 
 pub async fn serve(acceptor: Acceptor, context: TaskContext) {
     while let Some((inside, peer, permit)) = acceptor.next(&context).await {
@@ -31,7 +30,12 @@ pub async fn serve(acceptor: Acceptor, context: TaskContext) {
     }
 }
 
-async fn serve_connection(inside: TcpStream, target: DialTarget, context: TaskContext, permit: OwnedSemaphorePermit) {
+async fn serve_connection(
+    inside: TcpStream,
+    target: DialTarget,
+    context: TaskContext,
+    permit: OwnedSemaphorePermit,
+) {
     let rules = Arc::clone(&context.policy.rules);
     let inspects = context.policy.inspects(target.dial())
         || (rules.supervisor.is_learning() && sniff(&inside, target.dialled.port()).await == Speech::Http);
@@ -40,15 +44,28 @@ async fn serve_connection(inside: TcpStream, target: DialTarget, context: TaskCo
             if let Some(name) = &target.name {
                 lock(&rules.names).pin(name);
             }
-            inspect::server::serve(inside, Arc::new(DialTarget { inspected: true, ..target }), context, permit).await;
+            inspect::server::serve(
+                inside,
+                Arc::new(DialTarget { inspected: true, ..target }),
+                context,
+                permit,
+            )
+            .await;
         }
-        Verdict::Default if !rules.supervisor.is_rehearsal() => serve_unnamed(inside, target, context, permit).await,
+        Verdict::Default if !rules.supervisor.is_rehearsal() => {
+            serve_unnamed(inside, target, context, permit).await
+        }
         _ => relay_connection(inside, Arc::new(target), context, permit).await,
     }
 }
 
 /// Serves a connection to a host and port that no rule names.
-async fn serve_unnamed(inside: TcpStream, target: DialTarget, context: TaskContext, permit: OwnedSemaphorePermit) {
+async fn serve_unnamed(
+    inside: TcpStream,
+    target: DialTarget,
+    context: TaskContext,
+    permit: OwnedSemaphorePermit,
+) {
     let supervisor = Arc::clone(&context.policy.rules.supervisor);
     let asks = supervisor.asks_when_undecided();
     match sniff(&inside, target.dialled.port()).await {
@@ -57,8 +74,12 @@ async fn serve_unnamed(inside: TcpStream, target: DialTarget, context: TaskConte
                 // An approval for this one connection lasts until a reload denies it outright.
                 let target = Arc::new(target);
                 let leased = Arc::clone(&target);
-                let is_renewed = move |new: &LoadedPolicy| !matches!(new.rules.connect_table.decide(leased.dial()), Verdict::Denied(_));
-                let Some(lease) = context.lease(&CloseSignal::default(), is_renewed) else { return reset(&inside) };
+                let is_renewed = move |new: &LoadedPolicy| {
+                    !matches!(new.rules.connect_table.decide(leased.dial()), Verdict::Denied(_))
+                };
+                let Some(lease) = context.lease(&CloseSignal::default(), is_renewed) else {
+                    return reset(&inside);
+                };
                 tokio::select! {
                     () = relay_connection(inside, target, decided, permit) => {}
                     () = lease.ended() => {}
@@ -83,7 +104,13 @@ async fn serve_unnamed(inside: TcpStream, target: DialTarget, context: TaskConte
 }
 
 /// Tells a client that speaks HTTP why its connection was denied, and resets any other. That denial has been recorded.
-async fn explain_denial(inside: TcpStream, target: &DialTarget, why: &io::Error, context: TaskContext, permit: OwnedSemaphorePermit) {
+async fn explain_denial(
+    inside: TcpStream,
+    target: &DialTarget,
+    why: &io::Error,
+    context: TaskContext,
+    permit: OwnedSemaphorePermit,
+) {
     let rules = &context.policy.rules;
     if rules.supervisor.is_rehearsal() || sniff(&inside, target.dialled.port()).await == Speech::Other {
         return reset(&inside);
@@ -93,12 +120,19 @@ async fn explain_denial(inside: TcpStream, target: &DialTarget, why: &io::Error,
         Verdict::Denied(origin) => format!("denied {dial} by {origin}"),
         Verdict::Allowed(_) | Verdict::Default => format!("denied {dial}: {why}"),
     };
-    let denied = DialTarget { standing: Standing::Denied(message), ..DialTarget::new(Protocol::Tcp, target.dialled, rules) };
+    let denied = DialTarget {
+        standing: Standing::Denied(message),
+        ..DialTarget::new(Protocol::Tcp, target.dialled, rules)
+    };
     unnamed::answer_requests(inside, Arc::new(denied), context, permit).await;
 }
 
-
-async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext, permit: OwnedSemaphorePermit) {
+async fn relay_connection(
+    inside: TcpStream,
+    target: Arc<DialTarget>,
+    context: TaskContext,
+    permit: OwnedSemaphorePermit,
+) {
     let rules = Arc::clone(&context.policy.rules);
     let in_force = Arc::clone(&context.in_force);
     let leased = Arc::clone(&target);
@@ -109,7 +143,9 @@ async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: T
             && asked.is_none_or(|asked| server_name_refusal(leased.dial(), &asked, new).is_none())
     };
     let outside = dial(&target, &rules).await.inspect_err(|error| report_unreachable(error, &target, &rules));
-    if let Err(error) = &outside && is_denial(error) {
+    if let Err(error) = &outside
+        && is_denial(error)
+    {
         return explain_denial(inside, &target, error, context, permit).await;
     }
     let Some((outside, lease)) = outside.ok().zip(context.lease(&CloseSignal::default(), is_renewed)) else {
@@ -126,7 +162,6 @@ async fn relay_connection(inside: TcpStream, target: Arc<DialTarget>, context: T
     )
     .await;
 }
-
 
 fn find_target(inside: &TcpStream, peer: SocketAddr, rules: &NetworkRules) -> Option<DialTarget> {
     let gateway = inside.local_addr().ok()?;

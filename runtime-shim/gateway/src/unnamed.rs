@@ -20,7 +20,12 @@ use crate::{TaskContext, inspect, lock};
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Answers the requests on the connection, and returns whether there was any.
-pub async fn answer_requests(inside: TcpStream, target: Arc<DialTarget>, context: TaskContext, permit: OwnedSemaphorePermit) -> bool {
+pub async fn answer_requests(
+    inside: TcpStream,
+    target: Arc<DialTarget>,
+    context: TaskContext,
+    permit: OwnedSemaphorePermit,
+) -> bool {
     let has_request = || lock(&target.history).has_request;
     let mut served = std::pin::pin!(inspect::server::serve(inside, Arc::clone(&target), context, permit));
     if tokio::time::timeout(FIRST_REQUEST_TIMEOUT, &mut served).await.is_err() && has_request() {

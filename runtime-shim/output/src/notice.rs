@@ -36,7 +36,9 @@ static DELIVERY: Mutex<Delivery> = Mutex::new(Delivery::Direct);
 
 /// Prints one line. Control characters are escaped, so a name from inside the sandbox cannot break out of it.
 pub fn say(text: impl AsRef<str>) {
- if !hold(text.as_ref()) { send(line(text.as_ref())); }
+    if !hold(text.as_ref()) {
+        send(line(text.as_ref()));
+    }
 }
 
 pub(crate) fn send(bytes: Vec<u8>) {
@@ -57,7 +59,9 @@ pub(crate) fn send(bytes: Vec<u8>) {
 
 /// Like `say`, but for a thread that may wait for the reader for ever.
 pub fn say_and_wait(text: impl AsRef<str>) {
-    if !hold(text.as_ref()) { let _ = write_all(stderr().as_fd(), &line(text.as_ref())); }
+    if !hold(text.as_ref()) {
+        let _ = write_all(stderr().as_fd(), &line(text.as_ref()));
+    }
 }
 
 /// Says whether standard error is a terminal in raw mode, where a line must end in a carriage return too.

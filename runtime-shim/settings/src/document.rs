@@ -124,7 +124,9 @@ impl Document {
             Format::Json => serde_json::to_string_pretty(&self.root).ok().map(|text| text + "\n"),
             Format::Toml => toml::to_string(&self.root).ok(),
             Format::Dotenv => {
-                let line = |(name, value): (&String, &Value)| Some(format!("{name}={}\n", serde_json::to_string(value).ok()?));
+                let line = |(name, value): (&String, &Value)| {
+                    Some(format!("{name}={}\n", serde_json::to_string(value).ok()?))
+                };
                 self.root.iter().map(line).collect()
             }
         };
@@ -136,7 +138,9 @@ fn apply_changes(own: &mut Map<String, Value>, older: &Map<String, Value>, newer
     let none = Map::new();
     for name in older.keys().filter(|name| !newer.contains_key(*name)) {
         match (own.get_mut(name), older.get(name)) {
-            (Some(Value::Object(own)), Some(Value::Object(older))) if own != older => apply_changes(own, older, &none),
+            (Some(Value::Object(own)), Some(Value::Object(older))) if own != older => {
+                apply_changes(own, older, &none)
+            }
             _ => drop(own.remove(name)),
         }
     }
@@ -156,7 +160,8 @@ pub fn text(bytes: &[u8]) -> Result<&str, DocumentError> {
     if bytes.len() > MAX_DOCUMENT_BYTES {
         return Err(DocumentError::TooLarge);
     }
-    let text = std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(DocumentError::NotText)?;
+    let text =
+        std::str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')).ok_or(DocumentError::NotText)?;
     Ok(text.trim_start_matches('\u{feff}'))
 }
 
@@ -194,8 +199,16 @@ mod tests {
     fn changes_on_both_sides_are_kept() {
         let older = parse("a.json", r#"{"theme": "dark", "model": "a", "servers": {"gone": {"x": 1}}}"#);
         let newer = parse("a.json", r#"{"theme": "dark", "model": "b", "servers": {}}"#);
-        let mut own = parse("a.json", r#"{"theme": "light", "model": "c", "servers": {"gone": {"x": 1}, "mine": 2}, "seen": true}"#);
+        let mut own = parse(
+            "a.json",
+            r#"{"theme": "light", "model": "c", "servers": {"gone": {"x": 1}, "mine": 2}, "seen": true}"#,
+        );
         own.apply_changes(&older, &newer);
-        assert!(own == parse("a.json", r#"{"theme": "light", "model": "b", "servers": {"mine": 2}, "seen": true}"#));
+        assert!(
+            own == parse(
+                "a.json",
+                r#"{"theme": "light", "model": "b", "servers": {"mine": 2}, "seen": true}"#
+            )
+        );
     }
 }

@@ -65,4 +65,3 @@ pub fn names_credential(name: &str) -> bool {
             || (ends(&CREDENTIAL_ENDINGS) && !has(&UNRELATED_WORDS))
     })
 }
-

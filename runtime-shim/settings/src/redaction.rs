@@ -50,7 +50,10 @@ pub fn redact(bytes: &[u8]) -> Result<String, DocumentError> {
 fn credential(found: &Captures<'_>) -> Option<std::ops::Range<usize>> {
     let value = found.name("value").or(found.name("token"))?;
     let text = value.as_str().trim_end();
-    let is_reference = text.contains("${") || text.starts_with(['$', '~', '/']) || text.starts_with("{env:") || text.starts_with("{file:");
+    let is_reference = text.contains("${")
+        || text.starts_with(['$', '~', '/'])
+        || text.starts_with("{env:")
+        || text.starts_with("{file:");
     let is_switch = ["", "true", "false", "null"].contains(&text);
     let is_named = found.name("name").is_none_or(|name| match name.as_str().to_ascii_lowercase().as_str() {
         "key" => text.len() >= MIN_BARE_KEY_BYTES && !text.contains([' ', '+']),

@@ -39,9 +39,9 @@ pub struct Options {
     pub name: Option<String>,
     /// This reads the policy again. Without it there is no control socket.
     pub source: Option<Box<dyn PolicySource>>,
- /// A request that no rule decides waits for an answer.
- pub ask: bool,
- pub approval_timeout: Duration,
+    /// A request that no rule decides waits for an answer.
+    pub ask: bool,
+    pub approval_timeout: Duration,
     pub copy_on_write: bool,
     /// The shim also names the files that are missing inside because no rule grants them.
     pub trace: bool,
@@ -63,7 +63,9 @@ impl Options {
             server: None,
             probe: None,
             name: None,
-            source: None, ask: false, approval_timeout: aee_gateway::USUAL_APPROVAL_TIMEOUT,
+            source: None,
+            ask: false,
+            approval_timeout: aee_gateway::USUAL_APPROVAL_TIMEOUT,
             copy_on_write: false,
             trace: false,
             learner: None,

@@ -19,13 +19,16 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, write};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{
-    LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr,
-    tcsetwinsize,
+    LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcgetwinsize,
+    tcsetattr, tcsetwinsize,
 };
 
 use self::clipboard::{ReplyFilter, RequestFilter};
 use self::modes::ScreenModes;
-use aee_output::{hold_notices_while, say, set_raw_terminal, show_held_notices, stop_holding_notices, wait_for_writer, write_all};
+use aee_output::{
+    hold_notices_while, say, set_raw_terminal, show_held_notices, stop_holding_notices, wait_for_writer,
+    write_all,
+};
 
 /// The relay checks this often whether it should take the keyboard.
 const TICK: Duration = Duration::from_millis(50);
@@ -87,10 +90,14 @@ impl Relay {
         ioctl_fionbio(&master, true)?;
         let reader = master.try_clone()?;
         let is_on_alternate_screen = Arc::<AtomicBool>::default();
- if stderr().is_terminal() {
-   hold_notices_while(owns_screen(master.try_clone()?, terminal, Arc::clone(&is_on_alternate_screen)));
- }
- let (output_running, output_done) = mpsc::channel();
+        if stderr().is_terminal() {
+            hold_notices_while(owns_screen(
+                master.try_clone()?,
+                terminal,
+                Arc::clone(&is_on_alternate_screen),
+            ));
+        }
+        let (output_running, output_done) = mpsc::channel();
         std::thread::Builder::new().name("terminal".into()).spawn(move || {
             copy_output(&reader, &is_on_alternate_screen);
             drop(output_running);
@@ -241,8 +248,9 @@ impl Relay {
 }
 
 impl Drop for Relay {
-    fn drop(&mut self) { self.release();
- stop_holding_notices();
+    fn drop(&mut self) {
+        self.release();
+        stop_holding_notices();
     }
 }
 
@@ -261,10 +269,17 @@ fn in_foreground(keyboard: BorrowedFd<'_>) -> bool {
 
 /// Returns a test of whether a program draws the screen itself: it is on the alternate screen, or it has turned
 /// off line editing and takes single keys.
-fn owns_screen(master: OwnedFd, terminal: &aee_confine::Terminal, is_on_alternate_screen: Arc<AtomicBool>) -> impl Fn() -> bool + use<> {
+fn owns_screen(
+    master: OwnedFd,
+    terminal: &aee_confine::Terminal,
+    is_on_alternate_screen: Arc<AtomicBool>,
+) -> impl Fn() -> bool + use<> {
     let edits_lines = |modes: &Termios| modes.local_modes.contains(LocalModes::ICANON);
     let edited_lines = edits_lines(&terminal.modes);
-    move || is_on_alternate_screen.load(Ordering::Relaxed) || (edited_lines && tcgetattr(&master).is_ok_and(|modes| !edits_lines(&modes)))
+    move || {
+        is_on_alternate_screen.load(Ordering::Relaxed)
+            || (edited_lines && tcgetattr(&master).is_ok_and(|modes| !edits_lines(&modes)))
+    }
 }
 
 /// Copies the command's output to the caller's terminal, and at its end undoes the modes that it left set.
@@ -285,9 +300,9 @@ fn copy_output(master: &OwnedFd, is_on_alternate_screen: &AtomicBool) {
         modes.follow(&output);
         // With the caller's terminal gone, output is dropped so that the command is not held up.
         is_on_alternate_screen.fetch_or(modes.is_on_alternate_screen(), Ordering::Relaxed);
- let _ = write_all(screen, &output);
- is_on_alternate_screen.store(modes.is_on_alternate_screen(), Ordering::Relaxed);
- show_held_notices();
+        let _ = write_all(screen, &output);
+        is_on_alternate_screen.store(modes.is_on_alternate_screen(), Ordering::Relaxed);
+        show_held_notices();
         if requests.has_dropped && !std::mem::replace(&mut has_complained, true) {
             say("the command asked the terminal for the clipboard's contents, and that request was dropped");
         }

@@ -57,10 +57,10 @@ impl ScreenModes {
     }
 
     pub fn is_on_alternate_screen(&self) -> bool {
- self.changes.alternate_screen.is_some()
-}
+        self.changes.alternate_screen.is_some()
+    }
 
-/// Returns the sequences to write when the output has ended.
+    /// Returns the sequences to write when the output has ended.
     pub fn reset(mut self) -> String {
         // If a space would not be printed, the output stopped in the middle of a sequence.
         self.changes.has_printed = false;

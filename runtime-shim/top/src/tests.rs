@@ -89,7 +89,13 @@ fn once(id: u64) -> Option<Request> {
 
 #[test]
 fn one_screen_has_the_limits_the_denials_and_the_whole_of_a_request() {
-    let memory = Usage { resource: "memory".into(), limit: 4096.0, used: Some(512.0), rule: String::new() };
+    let memory = Usage {
+        cached_percent: None,
+        resource: "memory".into(),
+        limit: 4096.0,
+        used: Some(512.0),
+        rule: String::new(),
+    };
     let mut top =
         Top::showing(Status { limits: vec![memory], denials: vec![denial(None)], ..agent([waiting(1)]) });
     top.shows("memory: 512B of 4KiB");

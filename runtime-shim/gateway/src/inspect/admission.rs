@@ -166,7 +166,8 @@ impl<'a, 'request> Admission<'a, 'request> {
             (None, Err(ruling)) => Err(self.first_denial.take().unwrap_or_else(|| {
                 let dialect =
                     self.connection.protocols.iter().find_map(|protocol| protocol.dialect_of_host());
-                let protocols = self.connection.inspector.protocols.iter().filter(|_| self.connection.is_unnamed);
+                let protocols =
+                    self.connection.inspector.protocols.iter().filter(|_| self.connection.is_unnamed);
                 let guess = protocols.filter_map(|protocol| protocol.guess(self.head)).next();
                 self.deny(guess.as_ref().unwrap_or(&self.http), ruling, &dialect.unwrap_or(Dialect::TEXT))
             })),

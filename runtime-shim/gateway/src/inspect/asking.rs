@@ -30,7 +30,7 @@ pub fn question_about(
         return Err(TooManyOperations);
     }
     let operations = || held.iter().map(|(operation, _)| operation);
-    
+
     let is_download = operations().all(|operation| operation.service.row().is_download);
     let request = operations().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
     Ok(Some(Question { detail: detail(operations(), head), is_download, ..Question::new(request, rule) }))
@@ -69,5 +69,9 @@ pub async fn body_excerpt(head: &RequestHead, request_body: &mut RequestBody) ->
         _ => return "(the body is compressed)".to_owned(),
     }
     let text = String::from_utf8_lossy(bytes.get(..MAX_EXCERPT_BYTES).unwrap_or(bytes));
-    if has_more || bytes.len() > MAX_EXCERPT_BYTES { format!("{text}\n(more follows, and is not shown)") } else { text.into_owned() }
+    if has_more || bytes.len() > MAX_EXCERPT_BYTES {
+        format!("{text}\n(more follows, and is not shown)")
+    } else {
+        text.into_owned()
+    }
 }

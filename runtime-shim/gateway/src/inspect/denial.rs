@@ -33,7 +33,8 @@ impl<'a> Denial<'a> {
             rule: None,
             status,
             why: format!(": {reason}"),
-            dialect: dialect.clone(), remedy: None,
+            dialect: dialect.clone(),
+            remedy: None,
         }
     }
 
@@ -44,7 +45,7 @@ impl<'a> Denial<'a> {
         dialect: &Dialect,
     ) -> Denial<'a> {
         let mut remedy = None;
- let (rule, why) = match ruling {
+        let (rule, why) = match ruling {
             Ruling::Denied(rule) => {
                 (Some(&rule.origin), format!(" by {}{}", rule.origin, describe_caller(caller, rule)))
             }
@@ -65,7 +66,10 @@ impl<'a> Denial<'a> {
             request: operation.to_string(),
             rule,
             status: StatusCode::FORBIDDEN,
-            why, dialect: dialect.clone(), remedy }
+            why,
+            dialect: dialect.clone(),
+            remedy,
+        }
     }
 }
 
@@ -82,7 +86,6 @@ impl std::fmt::Display for Denial<'_> {
         write!(f, "denied {}", self.particulars())
     }
 }
-
 
 /// Says why a rule on the same URL does not apply, where the request's own phrase does not show that.
 fn near_miss(caller: Option<&Caller>, operation: &Operation, rule: &WebRule) -> Option<String> {

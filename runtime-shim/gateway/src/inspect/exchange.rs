@@ -10,7 +10,6 @@ use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 
 use super::admission::Approval;
-use super::reading::admit;
 use super::asking::body_excerpt;
 use super::body::{self, Body, RequestBody};
 use super::denial::Denial;
@@ -18,11 +17,12 @@ use super::dialect::Dialect;
 use super::forwarding::Forwarding;
 use super::head::RequestHead;
 use super::memory_budget::MAX_REQUESTS;
+use super::reading::admit;
 use super::{Connection, renewal, undecided};
 use crate::dial::Standing;
+use crate::event::{Event, RequestDecision};
 use crate::lock;
 use crate::question::Question;
-use crate::event::{Event, RequestDecision};
 use crate::refusal::Refusal;
 use crate::rules::DENIED_BY_RELOAD;
 
@@ -51,13 +51,16 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
     let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| head.websocket);
     let mut with_answer = None;
     let denial = match admit_or_ask(connection, &head, &mut request_body, &mut with_answer).await {
-        Ok((connection, approval)) => match forward(connection, &head, approval, &mut request_body, upgrade).await {
-            Ok(response) => return response,
-            Err(denial) => denial,
-        },
+        Ok((connection, approval)) => {
+            match forward(connection, &head, approval, &mut request_body, upgrade).await {
+                Ok(response) => return response,
+                Err(denial) => denial,
+            }
+        }
         Err(denial) => denial,
     };
-    let response = deny(connection, &parts, &head.location.to_string(), &denial, is_chatter(connection, &head));
+    let response =
+        deny(connection, &parts, &head.location.to_string(), &denial, is_chatter(connection, &head));
     if denial.dialect.needs_body_drained() {
         request_body.discard().await;
     }
@@ -133,7 +136,6 @@ async fn forward<'a>(
     Ok(response.map(|body| body::keeping_alive(body, lease)))
 }
 
-
 fn refuse_head(connection: &Connection, parts: &Parts, refusal: Refusal) -> Response<Body> {
     let url = format!(
         "{}{}",
@@ -141,7 +143,8 @@ fn refuse_head(connection: &Connection, parts: &Parts, refusal: Refusal) -> Resp
         parts.uri.path().chars().take(SHOWN_PATH_CHARS).collect::<String>()
     );
     let request = format!("http {} {}", parts.method, aee_plan::quote(&url));
-    let response = deny(connection, parts, &url, &Denial::from_refusal(&request, refusal, &Dialect::TEXT), false);
+    let response =
+        deny(connection, parts, &url, &Denial::from_refusal(&request, refusal, &Dialect::TEXT), false);
     // What follows may be framed in a way that we did not expect.
     closing(parts, response)
 }
@@ -169,11 +172,16 @@ fn deny(
         false => denial.to_string(),
     };
     let event = if connection.is_unnamed {
-        
         Event::UnnamedHost { dial, rule: denial.rule, message: &message, would_allow, quiet }
     } else {
         let about = connection.decision(&parts.method, url, &denial.request);
-        Event::Request(RequestDecision { rule: denial.rule, refusal: Some(&message), would_allow, quiet, ..about })
+        Event::Request(RequestDecision {
+            rule: denial.rule,
+            refusal: Some(&message),
+            would_allow,
+            quiet,
+            ..about
+        })
     };
     connection.rules.supervisor.record(&event);
     denial.dialect.reply(denial.status, &message)

@@ -18,12 +18,12 @@ use super::head::RequestHead;
 use super::operation::Operation;
 use super::outgoing::{ask_for_searchable_reply, forward_original, rebuild};
 use super::protocol::{Attempt, Rebuilt, SecretUse, ServerReply};
+use super::refresh::RefreshRequest;
 use super::{Connection, reply, websocket};
 use crate::event::{Event, RequestDecision};
 use crate::in_force::Lease;
 use crate::refusal::{BadReply, Refusal};
 use crate::secret::{Credential, Needles, SecretCommand, Supply};
-use super::refresh::RefreshRequest;
 
 /// A body of up to this size is kept, so that its request can be sent again with a new secret.
 const MAX_KEPT_BYTES: u64 = 1 << 20;
@@ -38,7 +38,11 @@ pub struct Forwarding<'a> {
 
 impl Forwarding<'_> {
     /// Sends the request in the way that its secret calls for.
-    pub async fn send(&self, request_body: &mut RequestBody, upgrade: Option<OnUpgrade>) -> Result<Response<Body>, Refusal> {
+    pub async fn send(
+        &self,
+        request_body: &mut RequestBody,
+        upgrade: Option<OnUpgrade>,
+    ) -> Result<Response<Body>, Refusal> {
         let Self { connection, head, approval, .. } = *self;
         let name = approval.rewrite.route.as_ref().map_or(approval.secret, |route| route.secret);
         match name.and_then(|name| Some((name, connection.inspector.secrets.supply(name)?))) {
@@ -47,17 +51,39 @@ impl Forwarding<'_> {
                 self.record()?;
                 request.relay(connection, login).await
             }
-            Some((name, Supply::Command(command))) => self.send_renewing(name, command, request_body, upgrade).await,
+            Some((name, Supply::Command(command))) => {
+                self.send_renewing(name, command, request_body, upgrade).await
+            }
             _ => self.send_repeating(request_body, upgrade).await,
         }
     }
 
     /// Sends a request whose secret comes from a command, which is run again if the value has expired. After a
     /// 401, the request is sent a second time if its body has been kept.
-    async fn send_renewing(&self, name: &str, command: &SecretCommand, request_body: &mut RequestBody, upgrade: Option<OnUpgrade>) -> Result<Response<Body>, Refusal> {
-        let value = || Ok::<_, Refusal>(self.connection.inspector.secrets.current(Some(name))?.0.map(|credential| credential.value).unwrap_or_default());
+    async fn send_renewing(
+        &self,
+        name: &str,
+        command: &SecretCommand,
+        request_body: &mut RequestBody,
+        upgrade: Option<OnUpgrade>,
+    ) -> Result<Response<Body>, Refusal> {
+        let value = || {
+            Ok::<_, Refusal>(
+                self.connection
+                    .inspector
+                    .secrets
+                    .current(Some(name))?
+                    .0
+                    .map(|credential| credential.value)
+                    .unwrap_or_default(),
+            )
+        };
         let replace = async |expired: &str| {
-            let failed = |error: &io::Error| self.connection.notice(format!("the secret `{name}` has expired, and its command gives no other: {error}"));
+            let failed = |error: &io::Error| {
+                self.connection.notice(format!(
+                    "the secret `{name}` has expired, and its command gives no other: {error}"
+                ))
+            };
             command.replace(expired).await.inspect_err(failed).unwrap_or(false)
         };
         let mut sent = value()?;
@@ -70,7 +96,10 @@ impl Forwarding<'_> {
         }
         let kept = is_small.then(|| request_body.buffered.clone());
         let response = self.send_repeating(request_body, upgrade).await?;
-        if response.status() == StatusCode::UNAUTHORIZED && replace(&sent).await && let Some(kept) = kept {
+        if response.status() == StatusCode::UNAUTHORIZED
+            && replace(&sent).await
+            && let Some(kept) = kept
+        {
             drop(response);
             request_body.buffered = kept;
             return self.send_repeating(request_body, None).await;

@@ -29,8 +29,8 @@ pub mod reply;
 pub mod route;
 pub mod server;
 pub mod tickets;
-pub mod upstream;
 mod undecided;
+pub mod upstream;
 mod verify;
 pub mod websocket;
 
@@ -234,7 +234,6 @@ impl Connection {
         Self::new(context, Arc::clone(&self.target), self.secure, line)
     }
 
-
     /// Returns the site as it was dialled.
     fn site(&self) -> Site {
         let host = self.target.name.clone().unwrap_or_else(|| self.target.dialled.ip().to_string());
@@ -254,7 +253,8 @@ impl Connection {
             url,
             request,
             rule: None,
-            refusal: None, would_allow: None,
+            refusal: None,
+            would_allow: None,
             quiet: false,
             secret: None,
         }

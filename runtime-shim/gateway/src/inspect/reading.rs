@@ -34,4 +34,3 @@ pub async fn admit<'a>(
     }
     admission.finish()
 }
-

@@ -22,7 +22,8 @@ const MAX_BYTES: usize = 64 << 10;
 /// The server has this long to answer. It is less than the age at which others break the login's lock.
 const TIMEOUT: Duration = Duration::from_secs(25);
 /// Only these parameters are passed on, so that the token cannot be put to another use.
-const PARAMETERS: [&str; 6] = ["grant_type", "refresh_token", "client_id", "client_secret", "scope", "refresh_reason"];
+const PARAMETERS: [&str; 6] =
+    ["grant_type", "refresh_token", "client_id", "client_secret", "scope", "refresh_reason"];
 
 /// A refresh request of the sandbox's, which has the placeholder for its token.
 pub struct RefreshRequest {
@@ -33,21 +34,35 @@ pub struct RefreshRequest {
 }
 
 impl RefreshRequest {
-    pub async fn read(connection: &Connection, head: &RequestHead, body: &mut RequestBody, login: &LoginFile) -> Result<Self, Refusal> {
+    pub async fn read(
+        connection: &Connection,
+        head: &RequestHead,
+        body: &mut RequestBody,
+        login: &LoginFile,
+    ) -> Result<Self, Refusal> {
         body.max_bytes = MAX_BYTES;
         let bytes = body.unencoded(head).await?;
         let is_json = head.media_type() == "application/json";
         let mut parameters: BTreeMap<String, String> = match is_json {
             true => {
-                let object: Map<_, _> = serde_json::from_slice(bytes).map_err(|_| Refusal::malformed("its body is not a JSON object"))?;
-                object.into_iter().filter_map(|(name, value)| Some((name, value.as_str()?.to_owned()))).collect()
+                let object: Map<_, _> = serde_json::from_slice(bytes)
+                    .map_err(|_| Refusal::malformed("its body is not a JSON object"))?;
+                object
+                    .into_iter()
+                    .filter_map(|(name, value)| Some((name, value.as_str()?.to_owned())))
+                    .collect()
             }
             false => form_urlencoded::parse(bytes).into_owned().collect(),
         };
         parameters.retain(|name, _| PARAMETERS.contains(&name.as_str()));
         let has = |name: &str, value: &str| parameters.get(name).is_some_and(|given| given == value);
-        if head.method != Method::POST || !has("grant_type", "refresh_token") || !has("refresh_token", &login.refresh_placeholder()) {
-            return Err(Refusal::forbidden("only the refresh of your login is sent there; to log in, run the agent outside the sandbox"));
+        if head.method != Method::POST
+            || !has("grant_type", "refresh_token")
+            || !has("refresh_token", &login.refresh_placeholder())
+        {
+            return Err(Refusal::forbidden(
+                "only the refresh of your login is sent there; to log in, run the agent outside the sandbox",
+            ));
         }
         let mut headers = head.headers.clone();
         connection.rules.charge_upload(header_bytes(&headers) + bytes.len(), None)?;
@@ -58,7 +73,11 @@ impl RefreshRequest {
 
     /// Returns the reply for the sandbox. The work goes on if the client hangs up or the sandbox ends, since
     /// the server's reply may be the only copy of the user's login.
-    pub async fn relay(self, connection: &Arc<Connection>, login: &Arc<LoginFile>) -> Result<Response<Body>, Refusal> {
+    pub async fn relay(
+        self,
+        connection: &Arc<Connection>,
+        login: &Arc<LoginFile>,
+    ) -> Result<Response<Body>, Refusal> {
         let (connection, login) = (Arc::clone(connection), Arc::clone(login));
         let task = tokio::spawn(async move {
             let _unfinished = Arc::clone(&connection.context.refreshes).read_owned().await;
@@ -67,21 +86,33 @@ impl RefreshRequest {
         task.await.map_err(failure)?
     }
 
-    async fn exchange(mut self, connection: &Connection, login: &LoginFile) -> Result<Response<Body>, Refusal> {
-        let unusable = |error| Refusal::forbidden(format!("the login's file cannot be updated, so no refresh is sent: {error}"));
+    async fn exchange(
+        mut self,
+        connection: &Connection,
+        login: &LoginFile,
+    ) -> Result<Response<Body>, Refusal> {
+        let unusable = |error| {
+            Refusal::forbidden(format!("the login's file cannot be updated, so no refresh is sent: {error}"))
+        };
         let renewal = login.begin_renewal().await.map_err(unusable)?;
         if let Some(reply) = renewal.reply_if_already_renewed() {
             return respond(connection, StatusCode::OK, Value::Object(reply).to_string().into());
         }
-        self.parameters.insert("refresh_token".to_owned(), renewal.refresh_token().map_err(unusable)?.to_owned());
-        let (status, bytes) = tokio::time::timeout(TIMEOUT, self.send(connection)).await.map_err(failure)??;
+        self.parameters
+            .insert("refresh_token".to_owned(), renewal.refresh_token().map_err(unusable)?.to_owned());
+        let (status, bytes) =
+            tokio::time::timeout(TIMEOUT, self.send(connection)).await.map_err(failure)??;
         if !status.is_success() {
             return respond(connection, status, bytes);
         }
         let reply = serde_json::from_slice::<Map<String, Value>>(&bytes).ok();
-        let mut reply = reply.filter(|reply| reply.get("access_token").is_some_and(Value::is_string)).ok_or_else(|| failure("its reply has no access token"))?;
+        let mut reply = reply
+            .filter(|reply| reply.get("access_token").is_some_and(Value::is_string))
+            .ok_or_else(|| failure("its reply has no access token"))?;
         if let Err(error) = renewal.save(&mut reply) {
-            connection.notice(format!("your login was refreshed, and could not be saved: {error}; log in again after this run"));
+            connection.notice(format!(
+                "your login was refreshed, and could not be saved: {error}; log in again after this run"
+            ));
         }
         respond(connection, status, Value::Object(reply).to_string().into())
     }
@@ -103,13 +134,24 @@ impl RefreshRequest {
 }
 
 fn failure(why: impl std::fmt::Display) -> Refusal {
-    Refusal { status: StatusCode::BAD_GATEWAY, reason: format!("the refresh failed outside the sandbox: {why}") }
+    Refusal {
+        status: StatusCode::BAD_GATEWAY,
+        reason: format!("the refresh failed outside the sandbox: {why}"),
+    }
 }
 
 /// Makes the reply, with the old and the new tokens masked wherever else they stand in it.
-fn respond(connection: &Connection, status: StatusCode, mut body: Vec<u8>) -> Result<Response<Body>, Refusal> {
+fn respond(
+    connection: &Connection,
+    status: StatusCode,
+    mut body: Vec<u8>,
+) -> Result<Response<Body>, Refusal> {
     if let (_, Some(needles)) = connection.inspector.secrets.current(None)? {
         needles.mask(&mut body);
     }
-    Response::builder().status(status).header(header::CONTENT_TYPE, "application/json").body(full(body)).map_err(failure)
+    Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, "application/json")
+        .body(full(body))
+        .map_err(failure)
 }

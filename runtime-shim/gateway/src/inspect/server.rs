@@ -105,7 +105,8 @@ pub async fn serve_http(
         () = lease.ended() => return,
         served = builder.serve_connection_with_upgrades(TokioIo::new(RecordingStream { stream, recent_bytes }), service) => served,
     };
-    if let Err(error) = served && target.standing == Standing::Named
+    if let Err(error) = served
+        && target.standing == Standing::Named
         && let Some(error) = error.downcast_ref::<hyper::Error>().filter(|error| error.is_parse())
     {
         let why = format!(

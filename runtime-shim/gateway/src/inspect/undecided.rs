@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::reading::admit;
+use super::Connection;
 use super::asking::{MAX_OPERATIONS, body_excerpt, detail};
 use super::body::RequestBody;
-use super::Connection;
 use super::head::RequestHead;
+use super::reading::admit;
 use crate::approvals::{Answer, NotApproved};
 use crate::question::Question;
 use crate::remedy::Remedy;

@@ -11,7 +11,6 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use crate::inspect::head::RequestHead;
 use crate::refusal::Refusal;
 
-
 /// Of the client's own choices, a rebuilt request keeps only these schemes, user names and headers.
 const SCHEMES: [&str; 3] = ["", "Bearer ", "token "];
 const TOKEN_USER_NAMES: [&str; 8] = [
@@ -214,4 +213,3 @@ fn is_credential_key(key: &str) -> bool {
     names_credential(key)
         || ["session", "sessionid", "session_id", "sid"].contains(&key.to_ascii_lowercase().as_str())
 }
-

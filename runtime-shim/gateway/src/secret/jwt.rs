@@ -14,7 +14,9 @@ pub fn expiry(token: &str) -> Option<Timestamp> {
 /// Returns a token that has the same claims and no valid signature, so that no server accepts it.
 pub fn without_signature(token: &str) -> String {
     match token.split('.').collect::<Vec<_>>()[..] {
-        [header, claims, _] => format!("{header}.{claims}.{}", URL_SAFE_NO_PAD.encode(aee_settings::WITHHELD)),
+        [header, claims, _] => {
+            format!("{header}.{claims}.{}", URL_SAFE_NO_PAD.encode(aee_settings::WITHHELD))
+        }
         _ => aee_settings::WITHHELD.to_owned(),
     }
 }

@@ -45,7 +45,12 @@ pub struct Renewal<'a> {
 }
 
 impl LoginFile {
-    pub fn new(secret: &str, (file, field): (&Path, &str), refresh: Refresh<PathBuf>, document: &Document) -> Self {
+    pub fn new(
+        secret: &str,
+        (file, field): (&Path, &str),
+        refresh: Refresh<PathBuf>,
+        document: &Document,
+    ) -> Self {
         Self {
             secret: secret.to_owned(),
             file: file.to_owned(),
@@ -111,7 +116,8 @@ impl Renewal<'_> {
         let LoginFile { field, refresh, known, .. } = self.login;
         let token = self.before.text(field).filter(|token| *token != *lock(known))?;
         let saved = refresh.expires.as_ref().and_then(|field| self.before.get(field.split('.'))?.as_i64());
-        let expiry = saved.and_then(|time| Timestamp::from_millisecond(time).ok()).or_else(|| jwt::expiry(token));
+        let expiry =
+            saved.and_then(|time| Timestamp::from_millisecond(time).ok()).or_else(|| jwt::expiry(token));
         let time_left = expiry.map(|expiry| expiry.duration_since(Timestamp::now()));
         if time_left.is_some_and(|left| left < MIN_TIME_LEFT) {
             return None;
@@ -131,13 +137,18 @@ impl Renewal<'_> {
         // An agent that takes no lock may have changed other fields meanwhile.
         let mut document = self.login.read().unwrap_or_else(|_| self.before.clone());
         let now = Timestamp::now();
-        let token = |name: &str| reply.get(name).filter(|token| token.as_str().is_some_and(|text| !text.is_empty())).cloned();
+        let token = |name: &str| {
+            reply.get(name).filter(|token| token.as_str().is_some_and(|text| !text.is_empty())).cloned()
+        };
         let lifetime = reply.get("expires_in").and_then(Value::as_f64);
         for (field, value) in [
             (Some(field), token("access_token")),
             (Some(&refresh.token), token("refresh_token")),
             (refresh.identity.as_ref(), token("id_token")),
-            (refresh.expires.as_ref(), lifetime.map(|seconds| now.as_millisecond().saturating_add((seconds * 1000.0) as i64).into())),
+            (
+                refresh.expires.as_ref(),
+                lifetime.map(|seconds| now.as_millisecond().saturating_add((seconds * 1000.0) as i64).into()),
+            ),
             (refresh.renewed.as_ref(), Some(now.to_string().into())),
         ] {
             if let Some((field, value)) = field.zip(value) {

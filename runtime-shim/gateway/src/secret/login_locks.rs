@@ -30,13 +30,19 @@ impl LoginLocks {
             locks.lock_file(File::open(directory)?).await?;
             for (kind, path) in agents_locks {
                 match kind {
-                    LockKind::File => locks.lock_file(File::options().append(true).create(true).mode(0o600).open(path)?).await?,
+                    LockKind::File => {
+                        locks
+                            .lock_file(File::options().append(true).create(true).mode(0o600).open(path)?)
+                            .await?
+                    }
                     LockKind::Directory => locks.make_directory(path).await?,
                 }
             }
             Ok(locks)
         };
-        tokio::time::timeout(MAX_WAIT, all).await.map_err(|_| io::Error::other("another program holds its lock"))?
+        tokio::time::timeout(MAX_WAIT, all)
+            .await
+            .map_err(|_| io::Error::other("another program holds its lock"))?
     }
 
     async fn lock_file(&mut self, file: File) -> io::Result<()> {
@@ -56,7 +62,8 @@ impl LoginLocks {
             if error.kind() != ErrorKind::AlreadyExists {
                 return Err(error);
             }
-            let age = path.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+            let age =
+                path.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
             if age.is_none_or(|age| age < STALE_AGE) || std::fs::remove_dir(path).is_err() {
                 tokio::time::sleep(RETRY_EVERY).await;
             }

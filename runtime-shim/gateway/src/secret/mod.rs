@@ -17,8 +17,8 @@ use std::sync::{Arc, Mutex};
 use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
 pub use self::command::SecretCommand;
-pub use self::login::LoginFile;
 pub use self::credential::Credential;
+pub use self::login::LoginFile;
 pub use self::scrub::{Needles, Scrubber};
 use crate::lock;
 use crate::refusal::Refusal;
@@ -38,7 +38,10 @@ pub enum Supply {
     /// The file is read again for each request.
     File(PathBuf),
     /// So is this one, of which the secret is a field.
-    Field { file: PathBuf, field: String },
+    Field {
+        file: PathBuf,
+        field: String,
+    },
     Login(Arc<LoginFile>),
     Command(Arc<SecretCommand>),
 }
@@ -55,7 +58,12 @@ pub struct Secret {
 impl Secret {
     /// Makes a secret of `bytes`, as its source gave them. The error never quotes them.
     pub fn new(name: &str, bytes: &[u8], supply: Supply) -> io::Result<Self> {
-        Ok(Self { name: name.to_owned(), placeholder: placeholder(name), values: Mutex::new(vec![clean(bytes)?]), supply })
+        Ok(Self {
+            name: name.to_owned(),
+            placeholder: placeholder(name),
+            values: Mutex::new(vec![clean(bytes)?]),
+            supply,
+        })
     }
 
     pub fn value(&self) -> String {
@@ -69,7 +77,9 @@ impl Secret {
             Supply::Fixed => None,
             Supply::File(file) if file.is_file() => alone(read_secret(file)),
             Supply::File(_) => Some(Err(io::ErrorKind::NotFound.into())),
-            Supply::Field { file, field } => alone(read_document(file).and_then(|document| Ok(required(&document, field)?.into()))),
+            Supply::Field { file, field } => {
+                alone(read_document(file).and_then(|document| Ok(required(&document, field)?.into())))
+            }
             Supply::Login(login) => Some(login.tokens()),
             Supply::Command(command) => alone(Ok(command.output()?)),
         }
@@ -95,7 +105,9 @@ pub fn read_document(path: &Path) -> io::Result<Document> {
 }
 
 fn required<'a>(document: &'a Document, field: &str) -> io::Result<&'a str> {
-    document.text(field).ok_or_else(|| io::Error::other(format!("it has no field {}", aee_plan::quote(field))))
+    document
+        .text(field)
+        .ok_or_else(|| io::Error::other(format!("it has no field {}", aee_plan::quote(field))))
 }
 
 /// Reads a file that holds a secret and nothing else.
@@ -146,10 +158,10 @@ impl Secrets {
     }
 
     pub(crate) fn supply(&self, name: &str) -> Option<&Supply> {
- self.all.iter().find(|secret| secret.name == name).map(|secret| &secret.supply)
-}
+        self.all.iter().find(|secret| secret.name == name).map(|secret| &secret.supply)
+    }
 
-/// Reads the secrets' files again. Returns the secret of this name, and what to search replies for.
+    /// Reads the secrets' files again. Returns the secret of this name, and what to search replies for.
     pub(crate) fn current(
         &self,
         name: Option<&str>,
@@ -157,10 +169,12 @@ impl Secrets {
         let mut searched = lock(&self.searched);
         for secret in &self.all {
             let Some(now) = secret.read_again() else { continue };
- let mut values = lock(&secret.values);
- match now {
+            let mut values = lock(&secret.values);
+            match now {
                 Ok(now) if now != *values => {
- for old in std::mem::replace(&mut *values, now) { searched.retired.push_front(old); }
+                    for old in std::mem::replace(&mut *values, now) {
+                        searched.retired.push_front(old);
+                    }
                     searched.retired.truncate(MAX_RETIRED);
                     searched.needles = None;
                 }
@@ -174,15 +188,23 @@ impl Secrets {
             }
         }
         if searched.needles.is_none() && !self.all.is_empty() {
-            let needles =
-                Needles::new(self.all.iter().flat_map(|secret| lock(&secret.values).clone()).chain(searched.retired.iter().cloned()));
+            let needles = Needles::new(
+                self.all
+                    .iter()
+                    .flat_map(|secret| lock(&secret.values).clone())
+                    .chain(searched.retired.iter().cloned()),
+            );
             searched.needles = Some(Arc::new(
                 needles.map_err(|_| Refusal::forbidden("replies cannot be searched for so many secrets"))?,
             ));
         }
         let credential = name.map(|name| {
             let secret = self.all.iter().find(|secret| secret.name == name);
-            let secret = secret.ok_or_else(|| Refusal::forbidden(format!("none of the sources of its secret `{name}` was there at the launch")))?;
+            let secret = secret.ok_or_else(|| {
+                Refusal::forbidden(format!(
+                    "none of the sources of its secret `{name}` was there at the launch"
+                ))
+            })?;
             Ok(Credential { name: &secret.name, placeholder: &secret.placeholder, value: secret.value() })
         });
         Ok((credential.transpose()?, searched.needles.clone()))

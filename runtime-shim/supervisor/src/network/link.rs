@@ -60,10 +60,10 @@ impl aee_gateway::Supervisor for GatewayLink {
     }
 
     fn asks_when_undecided(&self) -> bool {
- self.recorder.asks_when_undecided
-}
+        self.recorder.asks_when_undecided
+    }
 
-fn approvals(&self) -> &Approvals {
+    fn approvals(&self) -> &Approvals {
         &self.recorder.approvals
     }
 

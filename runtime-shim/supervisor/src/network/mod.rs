@@ -105,7 +105,7 @@ impl GatewaySetup {
         let tcp = self.sockets.tcp.iter().map(|socket| Ok((Protocol::Tcp, socket.local_addr()?)));
         let udp = self.sockets.udp.iter().map(|socket| Ok((Protocol::Udp, socket.local_addr()?)));
         let addresses = tcp.chain(udp).collect::<io::Result<_>>()?;
-        
+
         let callers = Mutex::new(self.programs.into_finder(pid));
         let link = Arc::new(GatewayLink {
             redirection: self.redirection,
@@ -128,7 +128,7 @@ pub fn raise_descriptor_limit() {
 /// A gateway that has started, with what a reload needs to change it.
 pub struct RunningGateway {
     pub gateway: Gateway,
-    
+
     link: Arc<GatewayLink>,
     /// The addresses of the gateway's sockets, to which nftables redirects.
     addresses: Vec<(Protocol, std::net::SocketAddr)>,

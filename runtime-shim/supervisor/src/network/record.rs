@@ -31,7 +31,7 @@ pub struct Recorder {
     /// registry that name no download host.
     narrower_rules: Mutex<Vec<WebRule>>,
     pub approvals: Arc<Approvals>,
- pub asks_when_undecided: bool,
+    pub asks_when_undecided: bool,
     pub learner: Option<Arc<dyn Learner>>,
     history: Option<Arc<History>>,
     /// The sandbox's name.
@@ -49,7 +49,8 @@ impl Recorder {
             upload_limit_notice: Once::new(),
             token_limit_notice: Once::new(),
             narrower_rules: Mutex::default(),
-            approvals: Arc::new(Approvals::new(options.approval_timeout)), asks_when_undecided: options.ask,
+            approvals: Arc::new(Approvals::new(options.approval_timeout)),
+            asks_when_undecided: options.ask,
             learner: options.learner.clone(),
             history,
             name: name.to_owned(),
@@ -94,9 +95,12 @@ impl Recorder {
             Event::Held(id, question) => self.record_held(id, question),
             Event::Withdrawn(id, question) => self.record_withdrawn(id, question),
             Event::Decided(dial, verdict) => self.record_verdict(dial, verdict),
-            Event::Unapproved(dial, origin, why) => {
-                self.record_connection(dial, Some(origin), Some(format!("denied {dial} by {origin}: {why}")), None)
-            }
+            Event::Unapproved(dial, origin, why) => self.record_connection(
+                dial,
+                Some(origin),
+                Some(format!("denied {dial} by {origin}: {why}")),
+                None,
+            ),
             Event::WrongServerName(dial, asked) => {
                 self.record_connection(dial, None, Some(server_name_denial(dial, asked)), None)
             }
@@ -109,14 +113,26 @@ impl Recorder {
                 let decision = decision(format!("listen {port}"), Some(origin), None);
                 self.audit.inbound(&decision, peer, port)
             }
-            Event::UnnamedHost { dial, rule, message, would_allow, quiet } => {
- self.record_request(&dial.to_string(), rule, Some(message), (would_allow, quiet), |decision| self.audit.outbound(decision, dial))
-}
-Event::Request(RequestDecision { dial, method, url, request, rule, refusal, would_allow, quiet, secret }) => {
- self.record_request(request, rule, refusal, (would_allow, quiet), |decision| {
-                    self.audit.request(decision, InspectedRequest { dial, method, url, secret })
-                })
-            }
+            Event::UnnamedHost { dial, rule, message, would_allow, quiet } => self.record_request(
+                &dial.to_string(),
+                rule,
+                Some(message),
+                (would_allow, quiet),
+                |decision| self.audit.outbound(decision, dial),
+            ),
+            Event::Request(RequestDecision {
+                dial,
+                method,
+                url,
+                request,
+                rule,
+                refusal,
+                would_allow,
+                quiet,
+                secret,
+            }) => self.record_request(request, rule, refusal, (would_allow, quiet), |decision| {
+                self.audit.request(decision, InspectedRequest { dial, method, url, secret })
+            }),
             Event::Message { server, request, rule, refusal } => {
                 self.record_request(request, rule, refusal, (None, false), |decision| {
                     self.audit.message(decision, server)
@@ -141,10 +157,12 @@ Event::Request(RequestDecision { dial, method, url, request, rule, refusal, woul
     fn record_held(&self, id: u64, Question { request, rule, .. }: &Question) -> bool {
         let name = &self.name;
         let wait = match self.approvals.timeout() {
- USUAL_APPROVAL_TIMEOUT => "a minute".to_owned(),
- other => format!("{} seconds", other.as_secs_f64()),
-};
-let message = format!("{request} waits for approval, by {rule}; within {wait}, answer with `reject` or: aee-shim approve {name} {id}");
+            USUAL_APPROVAL_TIMEOUT => "a minute".to_owned(),
+            other => format!("{} seconds", other.as_secs_f64()),
+        };
+        let message = format!(
+            "{request} waits for approval, by {rule}; within {wait}, answer with `reject` or: aee-shim approve {name} {id}"
+        );
         let decision = Decision {
             action: Action::Observed,
             request: request.clone(),
@@ -152,7 +170,9 @@ let message = format!("{request} waits for approval, by {rule}; within {wait}, a
             message: &message,
         };
         let recorded = self.audit.control(ControlActivity::Ask, &decision, Some(id));
-        if recorded && !aee_output::ring_if_screen_is_taken() { self.notices.say(message); }
+        if recorded && !aee_output::ring_if_screen_is_taken() {
+            self.notices.say(message);
+        }
         recorded
     }
 
@@ -183,16 +203,25 @@ let message = format!("{request} waits for approval, by {rule}; within {wait}, a
                 (Some(origin), Some(format!("denied {dial}{} by {origin}", address_and_program(dial))))
             }
             Verdict::Default => {
- let (message, statement) = default_denial(dial, self.narrower_hint(dial));
- return self.record_connection(dial, None, Some(message), Some(&statement));
-} };
-self.record_connection(dial, rule, refusal, None)
+                let (message, statement) = default_denial(dial, self.narrower_hint(dial));
+                return self.record_connection(dial, None, Some(message), Some(&statement));
+            }
+        };
+        self.record_connection(dial, rule, refusal, None)
     }
 
     /// Records an outbound connection, which was allowed unless there is a `refusal` to show.
-    fn record_connection(&self, dial: Dial<'_>, rule: Option<&Origin>, refusal: Option<String>, would_allow: Option<&str>) -> bool {
- self.record_request(&dial.to_string(), rule, refusal.as_deref(), (would_allow, false), |decision| self.audit.outbound(decision, dial))
-}
+    fn record_connection(
+        &self,
+        dial: Dial<'_>,
+        rule: Option<&Origin>,
+        refusal: Option<String>,
+        would_allow: Option<&str>,
+    ) -> bool {
+        self.record_request(&dial.to_string(), rule, refusal.as_deref(), (would_allow, false), |decision| {
+            self.audit.outbound(decision, dial)
+        })
+    }
 
     /// Returns a hint about an inspected rule that may serve in place of opening the host.
     fn narrower_hint(&self, dial: Dial<'_>) -> Option<String> {
@@ -228,8 +257,11 @@ self.record_connection(dial, rule, refusal, None)
         log: impl FnOnce(&Decision<'_>) -> bool,
     ) -> bool {
         let recorded = log(&decision(request.to_owned(), rule, refusal));
-        if !quiet && !rule.is_some_and(|rule| rule.quiet) && let Some(refusal) = refusal {
- self.audit.denials.note(request, refusal, would_allow);
+        if !quiet
+            && !rule.is_some_and(|rule| rule.quiet)
+            && let Some(refusal) = refusal
+        {
+            self.audit.denials.note(request, refusal, would_allow);
             self.notices.say(refusal.to_owned());
         }
         recorded
@@ -243,7 +275,7 @@ self.record_connection(dial, rule, refusal, None)
         log: impl FnOnce(&Audit, &Decision<'_>) -> bool,
     ) -> bool {
         let message = format!("denied {request}{why}");
- self.audit.denials.note(&request, &message, None);
+        self.audit.denials.note(&request, &message, None);
         let recorded =
             log(&self.audit, &Decision { action: Action::Denied, request, rule: None, message: &message });
         self.notices.say(message);
@@ -293,8 +325,11 @@ fn default_denial(dial: Dial<'_>, narrower_hint: Option<String>) -> (String, Str
         Some(_) => (": a name does not reach that address without a rule on it", Dial { name: None, ..dial }),
     };
     let statement = connect_remedy(missing);
- let hint = narrower_hint.unwrap_or_default();
- (format!("denied {dial}{}{why}{hint}; to allow it, add: {statement}", address_and_program(dial)), statement)
+    let hint = narrower_hint.unwrap_or_default();
+    (
+        format!("denied {dial}{}{why}{hint}; to allow it, add: {statement}", address_and_program(dial)),
+        statement,
+    )
 }
 
 /// Returns the notice for a failure to save which commits are the sandbox's.

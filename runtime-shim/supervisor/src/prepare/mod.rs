@@ -83,12 +83,12 @@ impl Prepared {
         let mut environment = environment(plan, &places);
         let mut controls = controls(options, &quotas)?;
         let (inspection, logins) = inspection::prepare(options, &places, &mut environment, &mut controls)?;
- gateway_setup.inspection = Some(inspection);
- let presented = presentation::read(&plan.files, &places, &mut controls.supplied)?;
+        gateway_setup.inspection = Some(inspection);
+        let presented = presentation::read(&plan.files, &places, &mut controls.supplied)?;
         let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
         let ResolvedFiles { mut steps, regions, mut notices, unenforced, view } =
             aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
- presentation::fill_caches(&presented, &logins, &view, &steps)?;
+        presentation::fill_caches(&presented, &logins, &view, &steps)?;
 
         let devices = steps.iter().filter(|step| matches!(step.what, MountKind::Bind { devices: true, .. }));
         quotas.cap_gpus(&mut gpus, &devices.map(|step| step.path.as_path()).collect::<Vec<_>>());

@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use aee_files::{Author, CacheFile, Places, Supplied, View};
 use aee_confine::MountStep;
+use aee_files::{Author, CacheFile, Places, Supplied, View};
 use aee_plan::{Access, Files, Origin, Pattern, Presentation, SettingValue, WORKSPACE_FIELD};
 use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
@@ -25,17 +25,53 @@ pub struct Presented<'a> {
 }
 
 /// Makes the redacted copies, and adds to `supplied` those that stand in for the host's files.
-pub fn read<'a>(files: &'a Files, places: &Places, supplied: &mut Vec<Supplied>) -> Result<Vec<Presented<'a>>, Error> {
+pub fn read<'a>(
+    files: &'a Files,
+    places: &Places,
+    supplied: &mut Vec<Supplied>,
+) -> Result<Vec<Presented<'a>>, Error> {
     let mut all = Vec::new();
-    for (rule, presentation) in files.rules.iter().filter_map(|rule| Some((rule, rule.presentation.as_deref()?))) {
-        for path in rule.paths.iter().filter(|path| !rule.except.contains(path)).map(|path| literal_path(places, path)) {
-            let unusable = |error| Error::Refused(format!("{}: cannot make a redacted copy of {}: {error}", rule.origin.rule, places.spell(&path)));
-            let copy = presentation.redacted.then(|| redacted_copy(&path, presentation, places)).transpose().map_err(unusable)?;
-            if let Some(bytes) = &copy && is_file(&path)? {
-                supplied.push(Supplied { path: aee_files::try_resolve(&path)?.path, bytes: bytes.clone(), stand_in: true });
+    for (rule, presentation) in
+        files.rules.iter().filter_map(|rule| Some((rule, rule.presentation.as_deref()?)))
+    {
+        for path in rule
+            .paths
+            .iter()
+            .filter(|path| !rule.except.contains(path))
+            .map(|path| literal_path(places, path))
+        {
+            let unusable = |error| {
+                Error::Refused(format!(
+                    "{}: cannot make a redacted copy of {}: {error}",
+                    rule.origin.rule,
+                    places.spell(&path)
+                ))
+            };
+            let copy = presentation
+                .redacted
+                .then(|| redacted_copy(&path, presentation, places))
+                .transpose()
+                .map_err(unusable)?;
+            if let Some(bytes) = &copy
+                && is_file(&path)?
+            {
+                supplied.push(Supplied {
+                    path: aee_files::try_resolve(&path)?.path,
+                    bytes: bytes.clone(),
+                    stand_in: true,
+                });
             }
-            let inside = presentation.into.as_ref().map(|into| literal_path(places, into).join(path.file_name().unwrap_or_default()));
-            all.push(Presented { origin: &rule.origin, path, inside, copy, settings: &presentation.settings });
+            let inside = presentation
+                .into
+                .as_ref()
+                .map(|into| literal_path(places, into).join(path.file_name().unwrap_or_default()));
+            all.push(Presented {
+                origin: &rule.origin,
+                path,
+                inside,
+                copy,
+                settings: &presentation.settings,
+            });
         }
     }
     Ok(all)
@@ -44,9 +80,11 @@ pub fn read<'a>(files: &'a Files, places: &Places, supplied: &mut Vec<Supplied>)
 /// Returns no bytes for a file that is missing, unless the rule has settings to put in it.
 fn redacted_copy(path: &Path, presentation: &Presentation<Pattern>, places: &Places) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match aee_files::ok_unless_fault(path.metadata(), path)? {
+    match aee_files::ok_unless_fault(path.metadata(), path).map_err(io::Error::other)? {
         Some(found) if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
-        Some(found) if found.is_file() => _ = std::fs::File::open(path)?.take(MAX_DOCUMENT_BYTES as u64 + 1).read_to_end(&mut bytes)?,
+        Some(found) if found.is_file() => {
+            _ = std::fs::File::open(path)?.take(MAX_DOCUMENT_BYTES as u64 + 1).read_to_end(&mut bytes)?
+        }
         _ => {}
     }
     if !presentation.keep.is_empty() && !bytes.is_empty() {
@@ -61,7 +99,9 @@ fn redacted_copy(path: &Path, presentation: &Presentation<Pattern>, places: &Pla
         bytes = kept.to_bytes()?;
     }
     let mut text = if bytes.is_empty() { String::new() } else { aee_settings::redact(&bytes)? };
-    if (path.ends_with(".gitconfig") || path.ends_with("git/config")) && text.to_ascii_lowercase().contains("[include") {
+    if (path.ends_with(".gitconfig") || path.ends_with("git/config"))
+        && text.to_ascii_lowercase().contains("[include")
+    {
         text += &git_identity(path, &places.workspace);
     }
     with_settings(path, text.into_bytes(), &presentation.settings)
@@ -81,38 +121,57 @@ fn with_settings(path: &Path, bytes: Vec<u8>, settings: &[(String, SettingValue)
 /// Returns a section with the name and address that git's settings at `path` give in `workspace`. The files that
 /// they include are missing inside, and commits would otherwise go silently under another name.
 fn git_identity(path: &Path, workspace: &Path) -> String {
-    let git = search_outside(workspace).ok().and_then(|search| crate::programs::find("git".as_ref(), Some(&search)));
- let Some(git) = git else { return String::new() };
+    let git = search_outside(workspace)
+        .ok()
+        .and_then(|search| crate::programs::find("git".as_ref(), Some(&search)));
+    let Some(git) = git else { return String::new() };
     let line = |key: &str| {
         let mut command = Command::new(&git);
         command.args(["config", "--includes", "--null", "--file"]).arg(path).arg(format!("user.{key}"));
         let output = command.current_dir(workspace).stdin(Stdio::null()).output().ok()?;
         let value = String::from_utf8(output.stdout).ok()?;
-        let escaped = value.strip_suffix('\0')?.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let escaped =
+            value.strip_suffix('\0')?.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
         Some(format!("\t{key} = \"{escaped}\"\n"))
     };
     format!("\n[user]\n{}", String::from_iter(["name", "email"].into_iter().filter_map(line)))
 }
 
 /// Puts the copies, the links and the login files in their caches.
-pub fn fill_caches(presented: &[Presented<'_>], logins: &LoginCopies, view: &View, steps: &[MountStep]) -> Result<(), Error> {
+pub fn fill_caches(
+    presented: &[Presented<'_>],
+    logins: &LoginCopies,
+    view: &View,
+    steps: &[MountStep],
+) -> Result<(), Error> {
     let failed = |inside: &Path, error| {
-        Error::Refused(format!("cannot put {} in its cache: {error}; remove what is in the way there", view.places.spell(inside)))
+        Error::Refused(format!(
+            "cannot put {} in its cache: {error}; remove what is in the way there",
+            view.places.spell(inside)
+        ))
     };
     for one in presented {
         let Some(inside) = &one.inside else { continue };
         let names = [one.path.clone(), aee_files::try_resolve(&one.path)?.path];
-        let is_denied = names.iter().flat_map(|name| view.rules.denials(name, Access::READ)).any(|denial| denial.rule.author == Author::Policy);
+        let is_denied = names
+            .iter()
+            .flat_map(|name| view.rules.denials(name, Access::READ))
+            .any(|denial| denial.rule.author == Author::Policy);
         let put = |file: CacheFile| match &one.copy {
-            Some(_) if is_denied => update_copy(&file, inside, &with_settings(inside, Vec::new(), one.settings)?, one.settings),
+            Some(_) if is_denied => {
+                update_copy(&file, inside, &with_settings(inside, Vec::new(), one.settings)?, one.settings)
+            }
             Some(copy) => update_copy(&file, inside, copy, one.settings),
             None if one.path.exists() => file.link(&one.path),
             None => file.remove_link(&one.path),
         };
-        CacheFile::at(inside, steps).and_then(put).map_err(|error| failed(inside, format!("{}: {error}", one.origin.rule)))?;
+        CacheFile::at(inside, steps)
+            .and_then(put)
+            .map_err(|error| failed(inside, format!("{}: {error}", one.origin.rule)))?;
     }
     for (inside, login) in logins {
-        let put = |file: CacheFile| if login.is_empty() { file.remove() } else { file.write(&login.to_bytes()?) };
+        let put =
+            |file: CacheFile| if login.is_empty() { file.remove() } else { file.write(&login.to_bytes()?) };
         CacheFile::at(inside, steps).and_then(put).map_err(|error| failed(inside, error.to_string()))?;
     }
     Ok(())
@@ -120,11 +179,17 @@ pub fn fill_caches(presented: &[Presented<'_>], logins: &LoginCopies, view: &Vie
 
 /// Brings the sandbox's copy up to date with the user's file, whose redacted contents are `newer`. What the
 /// sandbox saved in a JSON or TOML file stays, unless the user has changed the same field since.
-fn update_copy(file: &CacheFile, name: &Path, newer: &[u8], settings: &[(String, SettingValue)]) -> io::Result<()> {
+fn update_copy(
+    file: &CacheFile,
+    name: &Path,
+    newer: &[u8],
+    settings: &[(String, SettingValue)],
+) -> io::Result<()> {
     let (older, own) = (file.read_base(), file.read(MAX_DOCUMENT_BYTES));
     let merged = |own: &[u8]| {
         let parse = |bytes| Document::parse(name, bytes).ok();
-        let mut merged = parse(own).filter(|_| name.extension().is_some_and(|end| end == "json" || end == "toml"))?;
+        let mut merged =
+            parse(own).filter(|_| name.extension().is_some_and(|end| end == "json" || end == "toml"))?;
         merged.apply_changes(&parse(&older)?, &parse(newer)?);
         with_settings(name, merged.to_bytes().ok()?, settings).ok()
     };

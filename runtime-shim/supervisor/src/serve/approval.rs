@@ -15,7 +15,9 @@ enum ApprovalError {
     NotRecorded,
     #[error("no request {0} is waiting: it was answered, or timed out; `aee-shim ps` lists those that are")]
     NotWaiting(u64),
-    #[error("{0} asks about this request, so no added rule would stop that; approve it for the run, or change `ask` to `allow` there")]
+    #[error(
+        "{0} asks about this request, so no added rule would stop that; approve it for the run, or change `ask` to `allow` there"
+    )]
     HeldByRule(String),
     #[error("the request still waits, since its rule cannot be added: {0}")]
     Addition(#[from] AdditionError),
@@ -32,16 +34,27 @@ impl Session<'_> {
         self.give_answer(id, Answer::Rejected).into()
     }
 
-    fn try_to_approve(&mut self, id: u64, scope: ApprovalScope, diagnostics: &mut String) -> Result<String, ApprovalError> {
+    fn try_to_approve(
+        &mut self,
+        id: u64,
+        scope: ApprovalScope,
+        diagnostics: &mut String,
+    ) -> Result<String, ApprovalError> {
         let question = self.network.recorder.approvals.question(id).ok_or(ApprovalError::NotWaiting(id))?;
         let answer = match (question.would_allow.split_last(), scope) {
             (None, ApprovalScope::Once) => Answer::Once,
             (None, ApprovalScope::Run) => Answer::ForTheRun,
             (None, ApprovalScope::Saved) => return Err(ApprovalError::HeldByRule(question.rule.rule)),
-            (Some(_), ApprovalScope::Once) => Answer::Under(Arc::new(self.extend(&question.would_allow, diagnostics)?.plan)),
+            (Some(_), ApprovalScope::Once) => {
+                Answer::Under(Arc::new(self.extend(&question.would_allow, diagnostics)?.plan))
+            }
             // Each request that waits is decided again under the new rules, this one among them.
             (Some((statement, _)), _) => {
-                return Ok(self.add(std::slice::from_ref(statement), scope == ApprovalScope::Saved, diagnostics)?);
+                return Ok(self.add(
+                    std::slice::from_ref(statement),
+                    scope == ApprovalScope::Saved,
+                    diagnostics,
+                )?);
             }
         };
         self.give_answer(id, answer)

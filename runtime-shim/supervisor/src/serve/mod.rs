@@ -88,8 +88,8 @@ pub struct Session<'a> {
 struct PolicyInForce<'a> {
     plan: Cow<'a, Plan>,
     sources: PolicyFiles,
- /// The statements that `allow` has added for this run.
- added: Vec<String>,
+    /// The statements that `allow` has added for this run.
+    added: Vec<String>,
 }
 
 impl<'a> Session<'a> {

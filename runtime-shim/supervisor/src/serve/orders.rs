@@ -9,7 +9,6 @@ use aee_output::{say, stop_waiting_for_readers};
 use super::Session;
 use super::limits::PauseError;
 
-
 impl Session<'_> {
     pub(super) fn answer(&mut self, call: &ControlCall) {
         call.reply(&match &call.request {
@@ -22,8 +21,8 @@ impl Session<'_> {
             Ok(Request::Kill) => Reply::done(self.kill()),
             Ok(Request::Reload { hash }) => self.reload(hash.as_deref()),
             Ok(Request::Allow { rule, save }) => self.allow(rule, *save),
- Ok(Request::Approve { id, scope }) => self.approve(*id, *scope),
- Ok(Request::Reject { id }) => self.reject(*id),
+            Ok(Request::Approve { id, scope }) => self.approve(*id, *scope),
+            Ok(Request::Reject { id }) => self.reject(*id),
             Err(error) => Reply::failed(error),
         });
     }
@@ -63,5 +62,4 @@ impl Session<'_> {
         stop_waiting_for_readers();
         self.announce(ControlActivity::Kill, "killed")
     }
-
 }

@@ -40,7 +40,7 @@ pub(super) enum ReloadError {
     GatewayStart(#[from] Failure),
     #[error("the gateway is not running")]
     NoGateway,
-    
+
     #[error("the lockfile {0} was not read at the launch, and the sandbox may have changed it since")]
     NewLockfile(Pattern),
     #[error("{}", .0.join("; "))]
@@ -66,34 +66,48 @@ impl Session<'_> {
     /// with.
     pub(super) fn reload(&mut self, hash: Option<&str>) -> Reply {
         let mut diagnostics = String::new();
- let read = self.read_policy(&self.policy.added, hash, &mut diagnostics);
- let reloaded = read.and_then(|(plan, files)| self.replace_plan(plan, &files, &mut diagnostics));
- let reply = reloaded.inspect(|_| say("the policy was reloaded")).map(Reply::done).unwrap_or_else(|why| {
-            let message = format!("not reloaded, so the old policy stays: {why}");
-            self.run.audit.control(ControlActivity::Reload, &decision(Action::Denied, &message), None);
-            Reply::failed(message)
-        });
+        let read = self.read_policy(&self.policy.added, hash, &mut diagnostics);
+        let reloaded = read.and_then(|(plan, files)| self.replace_plan(plan, &files, &mut diagnostics));
+        let reply =
+            reloaded.inspect(|_| say("the policy was reloaded")).map(Reply::done).unwrap_or_else(|why| {
+                let message = format!("not reloaded, so the old policy stays: {why}");
+                self.run.audit.control(ControlActivity::Reload, &decision(Action::Denied, &message), None);
+                Reply::failed(message)
+            });
         Reply { diagnostics, ..reply }
     }
 
     /// Runs `work` on the policy's source, with the host's files in view even under `--copy-on-write`.
- pub(super) fn with_source<T: Send>(&self, work: impl Fn(&dyn PolicySource) -> T + Send + Sync) -> io::Result<T> {
-   let source = self.run.options.source.as_deref().ok_or(io::ErrorKind::Unsupported)?;
-   self.run.layered.map_or_else(|| Ok(work(source)), |layered| layered.on_the_host(&|| work(source)).map_err(io::Error::other))
- }
+    pub(super) fn with_source<T: Send>(
+        &self,
+        work: impl Fn(&dyn PolicySource) -> T + Send + Sync,
+    ) -> io::Result<T> {
+        let source = self.run.options.source.as_deref().ok_or(io::ErrorKind::Unsupported)?;
+        self.run.layered.map_or_else(
+            || Ok(work(source)),
+            |layered| layered.on_the_host(&|| work(source)).map_err(io::Error::other),
+        )
+    }
 
- /// Compiles the policy with the `added` statements, and checks that it may replace the one in force. Returns
- /// the plan with the files that it came from.
- pub(super) fn read_policy(&self, added: &[String], hash: Option<&str>, diagnostics: &mut String) -> Result<(Plan, Vec<PathBuf>), ReloadError> {
-   let read = self.with_source(|source| source.read(added)).map_err(|error| ReloadError::Unreadable(error.into()))?;
-   *diagnostics = read.diagnostics;
-   let (plan, files) = read.plan.map_err(ReloadError::Unreadable)?;
-   aee_plan::check_reloadable(&self.policy.plan, &plan)?;
-   self.check_authorship(&plan, &files, hash, diagnostics)?;
-   Ok((plan, files))
- }
+    /// Compiles the policy with the `added` statements, and checks that it may replace the one in force. Returns
+    /// the plan with the files that it came from.
+    pub(super) fn read_policy(
+        &self,
+        added: &[String],
+        hash: Option<&str>,
+        diagnostics: &mut String,
+    ) -> Result<(Plan, Vec<PathBuf>), ReloadError> {
+        let read = self
+            .with_source(|source| source.read(added))
+            .map_err(|error| ReloadError::Unreadable(error.into()))?;
+        *diagnostics = read.diagnostics;
+        let (plan, files) = read.plan.map_err(ReloadError::Unreadable)?;
+        aee_plan::check_reloadable(&self.policy.plan, &plan)?;
+        self.check_authorship(&plan, &files, hash, diagnostics)?;
+        Ok((plan, files))
+    }
 
-/// Refuses a policy that the sandbox could have written, unless the caller gives its hash. The refusal
+    /// Refuses a policy that the sandbox could have written, unless the caller gives its hash. The refusal
     /// shows its changes, and that hash.
     fn check_authorship(
         &self,
@@ -184,8 +198,8 @@ impl Session<'_> {
     }
 
     /// Lockfiles are read at the launch, so a rule can name only those that it had.
- fn check_lockfiles(&self, plan: &Plan) -> Result<(), ReloadError> {
- let lockfiles = |plan: &Plan| {
+    fn check_lockfiles(&self, plan: &Plan) -> Result<(), ReloadError> {
+        let lockfiles = |plan: &Plan| {
             let rules = plan.network.inspect.iter();
             Vec::from_iter(rules.flat_map(|rule| rule.locked.iter().map(|file| (file.clone(), rule.service))))
         };

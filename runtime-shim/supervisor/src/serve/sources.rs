@@ -21,14 +21,14 @@ pub struct PolicyFiles {
 impl PolicyFiles {
     pub fn open(files: &[PathBuf], is_layered: bool) -> Self {
         let mut opened = Self { launched: Vec::new(), is_layered };
- files.iter().for_each(|file| opened.adopt(file));
- opened
-}
+        files.iter().for_each(|file| opened.adopt(file));
+        opened
+    }
 
-/// Counts `file`, as it is now, among those that the user wrote.
-pub fn adopt(&mut self, file: &Path) {
- self.launched.extend(rustix::fs::open(file, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()));
-}
+    /// Counts `file`, as it is now, among those that the user wrote.
+    pub fn adopt(&mut self, file: &Path) {
+        self.launched.extend(rustix::fs::open(file, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()));
+    }
 
     /// Returns whether `file` is not one of the launch's, and the sandbox can write it, a link on the way to
     /// it, or the directory of either.

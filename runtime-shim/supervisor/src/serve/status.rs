@@ -28,7 +28,13 @@ impl Session<'_> {
             policy_hash: policy_hash(&self.policy.plan),
             socket: text(&listener.directory.socket(&listener.name)),
             log: self.run.audit.log.as_ref().map(|log| text(&log.path)),
-            limits: self.policy.plan.lowest_limits().into_iter().map(|limit| self.usage(limit, cpus_used)).collect(),
+            limits: self
+                .policy
+                .plan
+                .lowest_limits()
+                .into_iter()
+                .map(|limit| self.usage(limit, cpus_used))
+                .collect(),
             denials: self.run.audit.denials.all().into_iter().map(recent_denial).collect(),
             waiting: self.waiting_requests(),
         })
@@ -63,13 +69,16 @@ impl Session<'_> {
                 detail,
                 rule: rule.rule,
                 because: rule.because,
-                body, would_allow: would_allow.pop(),
+                body,
+                would_allow: would_allow.pop(),
                 seconds_left: time_left.as_secs_f64(),
             })
             .collect()
     }
 }
 
-fn recent_denial(RememberedDenial { request, message, would_allow, count, last }: RememberedDenial) -> RecentDenial {
+fn recent_denial(
+    RememberedDenial { request, message, would_allow, count, last }: RememberedDenial,
+) -> RecentDenial {
     RecentDenial { request, message, would_allow, count, seconds_ago: last.elapsed().as_secs_f64() }
 }

@@ -98,6 +98,7 @@ fn connection(lines: &[&str], supervisor: Arc<TestSupervisor>) -> Connection {
     let inspector = Inspector::new(&plan.network, settings, Vec::new());
     let in_force = PolicyInForce::new(&plan, Some(inspector), supervisor);
     let context = TaskContext {
+        refreshes: Arc::default(),
         policy: in_force.current(),
         in_force,
         closing: watch::channel(false).1,
@@ -164,8 +165,8 @@ impl TestRequest {
                 question: approval.question.map(|question| question.request),
             }),
             Err(denial) => {
- let why = denial.particulars().split_off(denial.request.len());
- let Denial { request, rule, .. } = denial;
+                let why = denial.particulars().split_off(denial.request.len());
+                let Denial { request, rule, .. } = denial;
                 Err(Denied { request, rule: rule.map(|origin| rule_text(lines, origin)), why })
             }
         }

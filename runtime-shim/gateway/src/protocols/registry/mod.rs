@@ -83,14 +83,20 @@ impl Protocol for Registries {
     }
 
     fn guess(&self, head: &RequestHead) -> Option<Operation> {
-        let client = head.header("user-agent").split(['/', ' ']).next().unwrap_or_default().to_ascii_lowercase();
+        let client =
+            head.header("user-agent").split(['/', ' ']).next().unwrap_or_default().to_ascii_lowercase();
         let location = head.location.trimmed();
         let path: Vec<_> = location.path.iter().map(String::as_str).collect();
         let is_read = matches!(head.verb(), "GET" | "HEAD");
-        let request = ObservedRequest { client: &client, is_read, path: &path, accept: head.header("accept") };
-        let (kind, observed) = aee_registries::all().find_map(|(kind, registry)| Some((kind, registry.observe(&request)?)))?;
+        let request =
+            ObservedRequest { client: &client, is_read, path: &path, accept: head.header("accept") };
+        let (kind, observed) =
+            aee_registries::all().find_map(|(kind, registry)| Some((kind, registry.observe(&request)?)))?;
         let Observed::Package { base_length, name } = observed else { return None };
-        Some(Operation { name, ..Operation::new(Service::Registry(kind), location.at(path.get(..base_length)?)) })
+        Some(Operation {
+            name,
+            ..Operation::new(Service::Registry(kind), location.at(path.get(..base_length)?))
+        })
     }
 }
 

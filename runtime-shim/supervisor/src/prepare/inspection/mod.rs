@@ -38,7 +38,7 @@ pub fn prepare(
 ) -> Result<(Inspection, LoginCopies), Error> {
     let (secrets, logins) = secrets::load(options, places, environment, controls)?;
     let rules = &options.plan.network.inspect;
-    
+
     let lockfiles = read_lockfiles(rules, places, controls)?;
     let authority = Authority::new().step("create the certificate authority")?;
     let is_all_inspected =
@@ -46,12 +46,16 @@ pub fn prepare(
     trust::supply(authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
     remotes::supply(rules, environment, &mut controls.supplied);
     let text = |path: &Path| path.to_string_lossy().into_owned();
-    Ok((Inspection {
-        authority,
-        secrets: Secrets::new(secrets),
-        lockfiles,
-        workspace: text(&places.workspace),
-        home: text(&places.home), }, logins))
+    Ok((
+        Inspection {
+            authority,
+            secrets: Secrets::new(secrets),
+            lockfiles,
+            workspace: text(&places.workspace),
+            home: text(&places.home),
+        },
+        logins,
+    ))
 }
 
 /// Reads the lockfiles that `locked` names, each once for a kind of registry, and adds them to `controls`.

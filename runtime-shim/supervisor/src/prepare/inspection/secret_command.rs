@@ -39,7 +39,8 @@ impl FoundCommand {
 
     /// Runs the command at the launch, and adds its files to `controls`. `messages` takes its standard error.
     pub fn run_first(&self, messages: Stdio, controls: &mut Controls) -> io::Result<Vec<u8>> {
-        let paths = Vec::from_iter(self.arguments.iter().chain([&self.program]).filter(|word| word.is_absolute()));
+        let paths =
+            Vec::from_iter(self.arguments.iter().chain([&self.program]).filter(|word| word.is_absolute()));
         for &path in &paths {
             if is_file(path).map_err(io::Error::other)? {
                 controls.read_only.push(path.clone());
@@ -76,10 +77,16 @@ impl FoundCommand {
         } else {
             let (sender, receiver) = mpsc::channel();
             std::thread::Builder::new().name("secret".into()).spawn(move || sender.send(read()))?;
-            receiver.recv_timeout(timeout).unwrap_or_else(|_| child.kill().and(Err(io::ErrorKind::TimedOut.into())))
+            receiver
+                .recv_timeout(timeout)
+                .unwrap_or_else(|_| child.kill().and(Err(io::ErrorKind::TimedOut.into())))
         };
         let (status, output) = (child.wait()?, output?);
-        if status.success() || output.len() > MAX_SECRET_BYTES { Ok(output) } else { Err(io::Error::other(format!("it ended with {status}"))) }
+        if status.success() || output.len() > MAX_SECRET_BYTES {
+            Ok(output)
+        } else {
+            Err(io::Error::other(format!("it ended with {status}")))
+        }
     }
 }
 
@@ -101,4 +108,3 @@ fn file_contains_secret(path: &Path, value: &str) -> Result<bool, aee_files::Err
         && !value.is_empty()
         && ok_unless_fault(std::fs::read(path), path)?.is_some_and(|bytes| contains_secret(&bytes, value)))
 }
-

@@ -39,7 +39,12 @@ struct Loader<'a> {
 
 /// Fetches the plan's secrets. Wherever `environment` holds a secret's value, that is replaced by its
 /// placeholder.
-pub fn load(options: &Options, places: &Places, environment: &mut Environment, controls: &mut Controls) -> Result<(Vec<Secret>, LoginCopies), Error> {
+pub fn load(
+    options: &Options,
+    places: &Places,
+    environment: &mut Environment,
+    controls: &mut Controls,
+) -> Result<(Vec<Secret>, LoginCopies), Error> {
     let mut loader = Loader { places, controls, copies: LoginCopies::new() };
     let mut outcomes = BTreeMap::new();
     let mut variables = Vec::new();
@@ -53,14 +58,22 @@ pub fn load(options: &Options, places: &Places, environment: &mut Environment, c
             outcomes.insert(name, outcome);
         }
         if let Some(Ok((_, source))) = outcomes.get(name) {
-            variables.extend(variable_for(declared, source).map(|variable| (variable.into(), placeholder(name).into())));
+            variables.extend(
+                variable_for(declared, source).map(|variable| (variable.into(), placeholder(name).into())),
+            );
         }
     }
     for declared in &options.plan.secrets {
         let is_there = |name: &String| outcomes.get(name).is_some_and(Result::is_ok);
-        if let Some(Err(why)) = outcomes.get(&declared.name) && !declared.origin.optional && !declared.unless.iter().any(is_there) {
+        if let Some(Err(why)) = outcomes.get(&declared.name)
+            && !declared.origin.optional
+            && !declared.unless.iter().any(is_there)
+        {
             return Err(match declared.origin.because.as_ref().filter(|_| !declared.or.is_empty()) {
-                Some(advice) => Error::Refused(format!("{}: found no credential for `{}`; {advice}", declared.origin.rule, declared.name)),
+                Some(advice) => Error::Refused(format!(
+                    "{}: found no credential for `{}`; {advice}",
+                    declared.origin.rule, declared.name
+                )),
                 None => refused(declared, why),
             });
         }
@@ -79,10 +92,18 @@ fn refused(declared: &aee_plan::Secret, why: &str) -> Error {
     Error::Refused(format!("{}: the secret `{}` {why}", declared.origin.rule, declared.name))
 }
 
-fn keep_out_of_launch(declared: &aee_plan::Secret, value: &str, options: &Options, environment: &mut Environment) -> Result<(), Error> {
+fn keep_out_of_launch(
+    declared: &aee_plan::Secret,
+    value: &str,
+    options: &Options,
+    environment: &mut Environment,
+) -> Result<(), Error> {
     // Init's command line can be read inside, and the audit log holds it too.
     if options.command.iter().any(|word| contains_secret(word.as_bytes(), value)) {
-        return Err(refused(declared, "is written in the command; put its variable in single quotes, for a shell inside to expand"));
+        return Err(refused(
+            declared,
+            "is written in the command; put its variable in single quotes, for a shell inside to expand",
+        ));
     }
     for other in environment.values_mut().filter(|other| contains_secret(other.as_bytes(), value)) {
         let replaced = String::from_utf8_lossy(other.as_bytes()).replace(value, &placeholder(&declared.name));
@@ -93,9 +114,11 @@ fn keep_out_of_launch(declared: &aee_plan::Secret, value: &str, options: &Option
 
 /// Returns the variable that holds the placeholder, given the source that gave the value.
 fn variable_for<'a>(declared: &'a aee_plan::Secret, source: &'a Source) -> Option<&'a String> {
-    let variable = |source: &'a Source| if let Source::Env(variable) = source { Some(variable) } else { None };
+    let variable =
+        |source: &'a Source| if let Source::Env(variable) = source { Some(variable) } else { None };
     // An agent would prefer a variable to its login, and send the token as if it were a key.
-    let first = declared.sources().find_map(variable).filter(|_| !declared.or.is_empty() && !is_refreshed(source));
+    let first =
+        declared.sources().find_map(variable).filter(|_| !declared.or.is_empty() && !is_refreshed(source));
     declared.variable.as_ref().or(variable(source).filter(|_| !declared.or.is_empty())).or(first)
 }
 
@@ -110,7 +133,6 @@ pub fn contains_secret(text: &[u8], value: &str) -> bool {
             && text.windows(value.len()).any(|part| part == value.as_bytes()))
 }
 
-
 fn describe(source: &Source) -> String {
     match source {
         Source::Env(variable) => format!("the variable {variable}"),
@@ -122,7 +144,10 @@ fn describe(source: &Source) -> String {
 impl Loader<'_> {
     /// Returns the secret with the source that gave it, or else why no source did. A source that is there and
     /// cannot be used is an error, since the next one may belong to another account.
-    fn first_present<'a>(&mut self, declared: &'a aee_plan::Secret) -> Result<Result<(Secret, &'a Source), String>, Error> {
+    fn first_present<'a>(
+        &mut self,
+        declared: &'a aee_plan::Secret,
+    ) -> Result<Result<(Secret, &'a Source), String>, Error> {
         for source in declared.sources() {
             if let Source::File(file) | Source::Field { file, .. } = source {
                 self.hide(file, source)?;
@@ -130,7 +155,8 @@ impl Loader<'_> {
         }
         let mut absences = Vec::new();
         for source in declared.sources() {
-            let unusable = |cause| refused(declared, &format!("cannot be taken from {}: {cause}", describe(source)));
+            let unusable =
+                |cause| refused(declared, &format!("cannot be taken from {}: {cause}", describe(source)));
             match self.fetch(declared, source).map_err(unusable)? {
                 Fetched::Absent(why) => absences.push(format!("{}: {why}", describe(source))),
                 Fetched::Value(secret) => {
@@ -163,10 +189,12 @@ impl Loader<'_> {
     /// Puts the placeholder in the login's copy. A key stands in each field that takes one, whichever source
     /// gave it, since some agents look nowhere else.
     fn put_placeholders(&mut self, declared: &aee_plan::Secret, supplier: &Source) {
-        let takes_it = |source: &&Source| *source == supplier || !(is_refreshed(supplier) || is_refreshed(source));
+        let takes_it =
+            |source: &&Source| *source == supplier || !(is_refreshed(supplier) || is_refreshed(source));
         for source in declared.sources().filter(takes_it) {
             if let Source::Field { file, field, login: Some(login) } = source {
-                self.copy_of(&literal_path(self.places, file), login).set(field.split('.'), placeholder(&declared.name).into());
+                self.copy_of(&literal_path(self.places, file), login)
+                    .set(field.split('.'), placeholder(&declared.name).into());
             }
         }
     }
@@ -186,26 +214,49 @@ impl Loader<'_> {
                 match read_secret(&path) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => return absent(&error),
                     // A pipe can be read only once.
-                    bytes => Secret::new(name, &bytes?, if path.is_file() { Supply::File(path) } else { Supply::Fixed }),
+                    bytes => Secret::new(
+                        name,
+                        &bytes?,
+                        if path.is_file() { Supply::File(path) } else { Supply::Fixed },
+                    ),
                 }
             }
-            Source::Field { file, field, login } => return self.fetch_field(name, &literal_path(self.places, file), field, login.as_deref()),
+            Source::Field { file, field, login } => {
+                return self.fetch_field(name, &literal_path(self.places, file), field, login.as_deref());
+            }
             Source::Command(words) => {
-                let Some(command) = FoundCommand::find(words, self.places)? else { return absent(&"it is not installed") };
-                let output = match command.run_first(if is_one_of_several { Stdio::null() } else { Stdio::inherit() }, self.controls) {
+                let Some(command) = FoundCommand::find(words, self.places)? else {
+                    return absent(&"it is not installed");
+                };
+                let output = match command.run_first(
+                    if is_one_of_several { Stdio::null() } else { Stdio::inherit() },
+                    self.controls,
+                ) {
                     Ok(output) if output.trim_ascii().is_empty() => return absent(&"it is empty"),
                     Ok(output) => output,
                     Err(error) => return absent(&error),
                 };
-                Secret::new(name, &output, Supply::Command(Arc::new(SecretCommand::new(move || command.run_again()))))
+                Secret::new(
+                    name,
+                    &output,
+                    Supply::Command(Arc::new(SecretCommand::new(move || command.run_again()))),
+                )
             }
         };
         secret.map(Fetched::Value)
     }
 
-    fn fetch_field(&mut self, name: &str, file: &Path, field: &str, login: Option<&Login<Pattern>>) -> io::Result<Fetched> {
+    fn fetch_field(
+        &mut self,
+        name: &str,
+        file: &Path,
+        field: &str,
+        login: Option<&Login<Pattern>>,
+    ) -> io::Result<Fetched> {
         let document = match read_document(file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Fetched::Absent(error.to_string())),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Ok(Fetched::Absent(error.to_string()));
+            }
             document => document?,
         };
         let Some(value) = document.text(field) else {
@@ -215,7 +266,9 @@ impl Loader<'_> {
         if let Some(login) = login {
             let refresh = login.map(|path| literal_path(self.places, path)).refresh;
             let copy = self.copy_of(file, login);
-            for (field, value) in login.keep.iter().filter_map(|field| Some((field, document.get(field.split('.'))?))) {
+            for (field, value) in
+                login.keep.iter().filter_map(|field| Some((field, document.get(field.split('.'))?)))
+            {
                 copy.set(field.split('.'), value.clone());
             }
             if let Some(refresh) = refresh {
