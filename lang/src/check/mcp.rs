@@ -41,9 +41,7 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
     if !kinds.is_empty() {
         accepted.push("when");
     }
-    if allows {
-        accepted.push("trusted");
-    }
+    accepted.push(if allows { "trusted" } else { "quiet" });
     if stdio_names.is_empty() {
         accepted.push("by");
     }

@@ -77,6 +77,8 @@ pub fn rules<'a>(
     accepted.extend(service.row().names);
     if allows {
         accepted.extend(["with", "trusted"]);
+    } else {
+        accepted.push("quiet");
     }
     if allows && (service.is_registry() || service.is_git()) {
         accepted.push("files");

@@ -37,7 +37,9 @@ impl Format {
     /// A name with no telling extension, such as `credentials`, leaves it to the text.
     fn of(path: &Path, text: &str) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        if name.ends_with(".json") || name.ends_with(".jsonc") || text.trim_start().starts_with('{') {
+        if name.starts_with(".env") || name.ends_with(".env") {
+            Self::Dotenv
+        } else if name.ends_with(".json") || name.ends_with(".jsonc") || text.trim_start().starts_with('{') {
             Self::Json
         } else if name.ends_with(".toml") || text.lines().any(|line| line.starts_with('[')) {
             Self::Toml
@@ -71,8 +73,9 @@ impl Document {
             Format::Json => jsonc_parser::parse_to_serde_value(text, &Default::default()).ok(),
             Format::Toml => toml::from_str(text).ok(),
             Format::Dotenv => {
-                let entries = dotenvy::from_read_iter(text.as_bytes());
-                entries.map(|entry| entry.ok().map(|(name, value)| (name, value.into()))).collect()
+                // Tools differ in what else such a file may hold, so a line that is no assignment is skipped.
+                let entries = dotenvy::from_read_iter(text.as_bytes()).flatten();
+                Some(entries.map(|(name, value)| (name, value.into())).collect())
             }
         };
         Ok(Self { format, root: root.ok_or(DocumentError::Invalid(format.name()))? })
@@ -179,7 +182,7 @@ mod tests {
             ("auth.json", "\u{feff}{\r\n // mine\r\n \"a\": {\"b\": \"value\",},\r\n}", "a.b"),
             ("credentials", "{\"a\": {\"b\": \"value\"}}", "a.b"),
             ("config.toml", "# mine\r\n[a]\r\nb = 'value'", "a.b"),
-            (".env", "# mine\r\nOTHER=1\r\nexport KEY=\"value\" # work\r\n", "KEY"),
+            (".env", "# mine\r\nOTHER=two words\r\nexport KEY=\"value\" # work\r\n", "KEY"),
             ("keys.env", "\u{feff}KEY=value\r\n", "KEY"),
         ] {
             assert_eq!(parse(name, text).text(field), Some("value"), "{name}");
@@ -189,7 +192,7 @@ mod tests {
 
     #[test]
     fn an_error_never_quotes_the_file() {
-        for name in ["auth.json", "auth.toml", ".env"] {
+        for name in ["auth.json", "auth.toml"] {
             let error = Document::parse(name.as_ref(), b"key 'canary").err().unwrap();
             assert!(!error.to_string().contains("canary"), "{error}");
         }

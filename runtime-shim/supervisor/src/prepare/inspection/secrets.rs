@@ -171,8 +171,16 @@ impl Loader<'_> {
     /// Keeps a source's file from the sandbox. A login's copy starts empty, in place of an earlier run's.
     fn hide(&mut self, file: &Pattern, source: &Source) -> Result<(), Error> {
         let path = literal_path(self.places, file);
-        // A file that is missing now is hidden too, since the user may log in during the run.
-        if is_file(&path)? || ok_unless_fault(path.metadata(), &path)?.is_none() {
+        let holds_a_secret = match source {
+            // Such a file has other uses, and one without the field is left to the rules on files.
+            Source::Field { field, login: None, .. } => {
+                is_file(&path)?
+                    && read_document(&path).ok().is_none_or(|document| document.text(field).is_some())
+            }
+            // A file that is missing now is hidden too, since the user may log in during the run.
+            _ => is_file(&path)? || ok_unless_fault(path.metadata(), &path)?.is_none(),
+        };
+        if holds_a_secret {
             self.controls.hidden.push(path.clone());
         }
         if let Source::Field { login: Some(login), .. } = source {
@@ -254,7 +262,7 @@ impl Loader<'_> {
         login: Option<&Login<Pattern>>,
     ) -> io::Result<Fetched> {
         let document = match read_document(file) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(error) if error.kind() == io::ErrorKind::NotFound || file.is_dir() => {
                 return Ok(Fetched::Absent(error.to_string()));
             }
             document => document?,
