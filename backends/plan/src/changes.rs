@@ -23,7 +23,16 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
             PlanRule::Limit(limit) => plan.limit(limit.parts().0.resource) == Some(limit.parts()),
             _ => true,
         };
-        Vec::from_iter(plan.rules().into_iter().filter(|rule| fixed_kind(rule).is_some() && has_effect(rule)))
+        let mut fixed = Vec::from_iter(
+            plan.rules().into_iter().filter(|rule| fixed_kind(rule).is_some() && has_effect(rule)),
+        );
+        // An `except` on a `use` lands on each rule of the module. The shim judges what it does to a grant.
+        for rule in &mut fixed {
+            if let PlanRule::File(rule) = rule {
+                rule.to_mut().except.clear();
+            }
+        }
+        fixed
     });
     let first_only_in = |rules, other| {
         let rule = missing_from(rules, other).next()?;

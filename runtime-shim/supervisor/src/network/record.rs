@@ -158,7 +158,7 @@ impl Recorder {
         let name = &self.name;
         let wait = match self.approvals.timeout() {
             USUAL_APPROVAL_TIMEOUT => "a minute".to_owned(),
-            other => format!("{} seconds", other.as_secs_f64()),
+            other => format!("{} s", other.as_secs_f64()),
         };
         let message = format!(
             "{request} waits for approval, by {rule}; within {wait}, answer with `reject` or: aee-shim approve {name} {id}"
