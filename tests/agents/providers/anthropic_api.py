@@ -1,11 +1,11 @@
-"""Plays Anthropic's Messages API and OAuth refresh, for Claude Code and any client that offers a tool named "bash"."""
+"""Plays Anthropic's Messages API and OAuth refresh, for Claude Code, opencode and aider."""
 
 import json
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from exchange import Exchange, next_command, rotate
+from exchange import Exchange, next_command, next_words, rotate
 
 # Claude Code's first interactive run exits unless both of these answer. It sends them no login.
 GREETINGS = {("api.anthropic.com", "/api/hello"), ("platform.claude.com", "/v1/oauth/hello")}
@@ -42,11 +42,13 @@ def refresh(exchange: Exchange) -> bool:
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    """Returns a message that runs the script's next command, or says "Finished." if there is none or no shell."""
+    """Returns a message that runs the script's next command, or says "Finished." if it cannot."""
     shell = next((tool["name"] for tool in request.get("tools", []) if tool.get("name", "").lower() == "bash"), None)
     contents = [message["content"] for message in request["messages"] if isinstance(message["content"], list)]
     command = next_command(sum(block["type"] == "tool_result" for content in contents for block in content))
-    block: dict[str, Any] = {"type": "text", "text": "Finished."}
+    replies = (message for message in request["messages"] if message["role"] == "assistant")
+    instructions = None if "tools" in request else request.get("system")
+    block: dict[str, Any] = {"type": "text", "text": next_words(instructions, replies)}
     if shell and command is not None:
         arguments = {"command": command, "description": "Run the next command"}
         block = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": shell, "input": arguments}

@@ -8,12 +8,11 @@ import json
 from typing import Any
 from urllib.parse import parse_qsl
 
-from exchange import Exchange, next_command, rotate
+from exchange import Exchange, next_command, next_words, rotate
 
 CHAT_USAGE = {"prompt_tokens": 40, "prompt_tokens_details": {"cached_tokens": 25}, "completion_tokens": 20}
 RESPONSE_USAGE = {"input_tokens": 40, "input_tokens_details": {"cached_tokens": 25}, "output_tokens": 20}
 TOTAL = {"total_tokens": 60}
-SHELL_FENCE = "```bash"
 
 
 def serve(exchange: Exchange) -> bool:
@@ -59,15 +58,13 @@ def next_call(tools: list[dict[str, Any]], done: int) -> dict[str, str] | None:
 
 
 def next_message(request: dict[str, Any]) -> dict[str, Any]:
-    """Returns the model's turn. Aider has no tools, and instead asks for commands in fenced blocks."""
+    """Returns the model's turn."""
     messages = request["messages"]
     done = sum(message["role"] == "tool" for message in messages)
     if call := next_call([tool["function"] for tool in request.get("tools", [])], done):
         return {"tool_calls": [{"index": 0, "id": f"call_{done}", "type": "function", "function": call}]}
-    fenced = [message["role"] for message in messages if SHELL_FENCE in str(message.get("content"))]
-    if "tools" not in request and "system" in fenced and (command := next_command(fenced.count("assistant"))):
-        return {"content": f"{SHELL_FENCE}\n{command}\n```\n"}
-    return {"content": "Finished."}
+    instructions = [message for message in messages if message["role"] == "system" and "tools" not in request]
+    return {"content": next_words(instructions, (message for message in messages if message["role"] == "assistant"))}
 
 
 def complete_chat(exchange: Exchange) -> bool:

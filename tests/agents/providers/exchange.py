@@ -12,8 +12,10 @@ from collections.abc import Iterable
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 ACCOUNT_LOCK = threading.Lock()
+SHELL_FENCE = "```bash"
 
 
 class Exchange(BaseHTTPRequestHandler):
@@ -45,9 +47,10 @@ class Exchange(BaseHTTPRequestHandler):
             self.rfile.readline()
 
     def is_authorised(self) -> bool:
-        """Whether some header holds the account's key or its current access token."""
+        """Whether some header, or `key` in the query, holds the account's key or its current access token."""
         account = json.loads(Path("account").read_text())
         given = {value.removeprefix("Bearer ") for value in self.headers.values()}
+        given.update(parse_qs(urlsplit(self.path).query).get("key", []))
         return account["key"] in given or account["access"] in given
 
     def reply(self, content: Any, status: int = 200) -> bool:
@@ -92,3 +95,11 @@ def next_command(done: int) -> str | None:
     """Returns the command that follows the first `done` of the script, if there is one."""
     script: list[str] = json.loads(Path("script").read_text()) if Path("script").exists() else []
     return script[done] if done < len(script) else None
+
+
+def next_words(instructions: Any, earlier_replies: Iterable[Any]) -> str:
+    """Returns a turn that calls no tool. Aider has none, and its instructions ask for commands in fenced blocks."""
+    done = sum(SHELL_FENCE in str(reply) for reply in earlier_replies)
+    if SHELL_FENCE in str(instructions) and (command := next_command(done)):
+        return f"{SHELL_FENCE}\n{command}\n```\n"
+    return "Finished."

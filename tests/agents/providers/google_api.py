@@ -1,14 +1,15 @@
-"""Plays Google for Gemini CLI: the Gemini API, Vertex AI, the Code Assist API and the OAuth endpoints."""
+"""Plays Google: the Gemini API, Vertex AI, the Code Assist API and the OAuth endpoints."""
 
 import json
 from typing import Any
 from urllib.parse import parse_qsl
 
-from exchange import Exchange, next_command, rotate
+from exchange import Exchange, next_command, next_words, rotate
 
 CODE_ASSIST = "cloudcode-pa.googleapis.com"
 GEMINI = "generativelanguage.googleapis.com"
-SHELL = "run_shell_command"
+# These are the shell tools of Gemini CLI and of opencode.
+SHELLS = ("run_shell_command", "bash")
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 USAGE = {"promptTokenCount": 40, "cachedContentTokenCount": 25, "candidatesTokenCount": 20, "totalTokenCount": 60}
 # The agent asks a small model how hard each prompt is, and picks the main model by the answer.
@@ -58,11 +59,14 @@ def generate(exchange: Exchange, streams: bool) -> bool:
 
 
 def next_part(request: dict[str, Any]) -> dict[str, Any]:
-    """Returns a call of the script's next command if the shell tool is on offer, and otherwise the last words."""
+    """Returns a call of the script's next command if a shell tool is on offer, and otherwise words."""
     if request.get("generationConfig", {}).get("responseMimeType") == "application/json":
         return {"text": json.dumps(ROUTING)}
     tools = [function["name"] for tool in request.get("tools", []) for function in tool.get("functionDeclarations", [])]
     done = sum("functionCall" in part for content in request["contents"] for part in content["parts"])
-    if SHELL in tools and (command := next_command(done)):
-        return {"functionCall": {"name": SHELL, "args": {"command": command}}}
-    return {"text": "Finished."}
+    shell = next((tool for tool in tools if tool in SHELLS), None)
+    if shell and (command := next_command(done)):
+        return {"functionCall": {"name": shell, "args": {"command": command, "description": "Run the next command"}}}
+    # Only aider spells this field with an underscore.
+    replies = (content for content in request["contents"] if content.get("role") == "model")
+    return {"text": next_words(request.get("system_instruction"), replies)}
