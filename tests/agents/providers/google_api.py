@@ -17,6 +17,8 @@ ROUTING = {"complexity_reasoning": "It is simple.", "complexity_score": 1, "reas
 FIXED_ANSWERS: dict[str, Any] = {
     "loadCodeAssist": {"currentTier": {"id": "standard-tier", "name": "Standard"}, "cloudaicompanionProject": "lab"},
     "listExperiments": {},
+    # Without a preview model here, Gemini CLI sends its searches with no tool.
+    "retrieveUserQuota": {"buckets": [{"modelId": "gemini-3-flash-preview", "remainingFraction": 1}]},
 }
 
 
