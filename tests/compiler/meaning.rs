@@ -31,7 +31,7 @@ fn a_placeholder_is_an_error_or_a_warning_wherever_it_stands() {
     ] {
         lab.try_host(&format!("aeepc check {}", lab.policy(rule).display()))
             .exits(1)
-            .says("nothing fills in");
+            .says("nothing fills it in");
     }
     for rule in [
         r#"deny read "./$STAGE/keys""#,

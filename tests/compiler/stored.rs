@@ -26,7 +26,7 @@ fn the_policy_and_its_plan_both_still_hold() {
         .file("../team/notes", "notes\n")
         .file("package-lock.json", r#"{"lockfileVersion": 3, "packages": {}}"#)
         .file(".env", "hidden\n");
-    let script = "echo $MODE $CI_JOB $CI_KEY ${CHAT_TOKEN%_*}; cat ~/team/notes .env; curl -s api.test/page api.test:8080/page
+    let script = "echo $MODE $CI_JOB $CI_KEY ${CHAT_TOKEN%_*}; cat ~/team/notes .env; curl -sf api.test/page api.test:8080/page
         curl -so /dev/null -w '%{http_code}\\n' https://echo.test/open/shut/a; curl -s https://echo.test/open/a";
     for stored in ["../everything.aee", "../built"] {
         let mut shim = lab.command("aee-shim");

@@ -364,7 +364,7 @@ pub fn allow(targets: &str) -> String {
 }
 
 pub fn get(host: &str) -> String {
-    format!("curl -gsS --max-time 20 http://{host}/page")
+    format!("curl -fgsS --max-time 20 http://{host}/page")
 }
 
 /// Starts a server of the workspace's `www` in the background, and waits until it is up.

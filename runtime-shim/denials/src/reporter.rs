@@ -79,7 +79,8 @@ impl DenialReporter {
         if !is_forbidden && learner.is_some_and(|learner| learner.call(name, &denial.request)) {
             return true;
         }
-        let is_shown = is_forbidden || self.is_traced || !PROBED_CALLS.contains(&name);
+        let is_quiet = denial.rule.as_ref().is_some_and(|rule| rule.quiet);
+        let is_shown = self.is_traced || (!is_quiet && (is_forbidden || !PROBED_CALLS.contains(&name)));
         // No reload changes the rules on system calls.
         self.report_once(denial, 0, is_shown, |decision| self.audit.restraint(decision));
         false
@@ -160,7 +161,12 @@ impl DenialReporter {
             Access::WRITE => FileActivity::Update,
             _ => FileActivity::Read,
         };
-        self.report_once(denial, view.rules.generation, true, |decision| {
+        // A quiet `deny read` is about reads, so a write that it also stops is still shown.
+        let quietens = |denial: &aee_files::Denial<'_>| {
+            denial.rule.text.origin.quiet && (access != Access::WRITE || denial.rule.text.names_write)
+        };
+        let is_shown = self.is_traced || !view.rules.denials(path, access).iter().any(quietens);
+        self.report_once(denial, view.rules.generation, is_shown, |decision| {
             self.audit.file(decision, activity, path)
         });
     }
@@ -179,7 +185,7 @@ impl DenialReporter {
         {
             return;
         }
-        let is_shown = is_shown && (self.is_traced || !rule.as_ref().is_some_and(|rule| rule.quiet));
+
         if is_shown {
             self.audit.denials.note(&request, &message, would_allow.as_deref());
         }

@@ -330,13 +330,14 @@ impl Request<'_> {
         else {
             return Ok(None);
         };
-        if is_control || !found.is(FileType::RegularFile) || decider.is_git() {
+        if !found.is(FileType::RegularFile) || decider.is_git() {
             return Ok(None);
         }
         let mut opened = None;
         let other = rule
             .stand_in
             .as_ref()
+            .filter(|_| !is_control)
             .and_then(|path| files.find(self.caller, AT_FDCWD, path, LastComponent::Follow).ok());
         if let Some(other) = other
             .filter(|other| other.is(FileType::RegularFile) && decider.is_granted(&other.path, Access::READ))
