@@ -74,6 +74,11 @@ pub fn view(files: &Files, format: u32) -> Value {
     for rule @ FileRule { origin, effect, access, paths, except, .. } in &files.rules {
         let (paths, except) = (texts(paths), texts(except));
         if *effect == Effect::Allow {
+            if rule.presentation.as_ref().is_some_and(|shown| shown.redacted) {
+                mounts.push(
+                    json!({ "rule": origin.rule, "mount": "redacted", "paths": paths, "except": except }),
+                );
+            }
             grants.push(json!({ "rule": origin.rule, "access": access, "paths": paths, "except": except }));
             continue;
         }

@@ -126,6 +126,18 @@ pub fn join(mut plan: Plan, other: Plan) -> Result<Plan, Error> {
             });
         }
     }
+    let named = |plan: &Plan| {
+        let each = plan.files.directories.iter();
+        Vec::from_iter(
+            each.filter_map(|one| Some((one.variable.clone()?, one.path.clone(), one.origin.rule.clone()))),
+        )
+    };
+    let ours = named(&plan);
+    for (name, path, second) in named(&other) {
+        if let Some((.., first)) = ours.iter().find(|(known, place, _)| *known == name && *place != path) {
+            return Err(Error::Conflict { name, first: first.clone(), second });
+        }
+    }
     for second in &other.secrets {
         let differs = |first: &&Secret| {
             let same_variable = first.variable.is_some() && first.variable == second.variable;

@@ -75,6 +75,24 @@ fn a_format_6_plan_opens_whole_and_joins_an_older_one() {
     );
 }
 
+#[test]
+fn a_format_7_plan_opens_whole_and_joins_an_older_one() {
+    let plan = opens_whole(include_str!("stored/format-7.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-6.json")), plan).unwrap();
+    let presented = joined.files.rules.iter().filter_map(|rule| rule.presentation.as_ref());
+    assert_eq!(joined.format, FORMAT);
+    assert_eq!(
+        Vec::from_iter(presented.map(|shown| (shown.redacted, shown.keep.len(), shown.settings.len()))),
+        [(true, 3, 2), (false, 0, 0)]
+    );
+    assert_eq!(
+        Vec::from_iter(joined.secrets.iter().map(|secret| (secret.sources().count(), secret.unless.len()))),
+        [(2, 0), (2, 1), (2, 1)]
+    );
+    assert_eq!(Vec::from_iter(joined.limits.iter().map(aee_plan::Limit::cached_percent)), [Some(10)]);
+    has_valid_cedar(&joined);
+}
+
 fn has_valid_cedar(joined: &Plan) {
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();

@@ -133,13 +133,25 @@ fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
         "wrote {file} (rules: {}, left as comments for you to decide: {undecided})",
         written.rules
     ));
+    if !written.offered_modules.is_empty() {
+        out.say(&format!(
+            "among them, to uncomment if you want them: {}",
+            written.offered_modules.join(", ")
+        ));
+    }
     for line in written.history.lines() {
         out.say(&format!("warning: {line}"));
     }
     out.say("read it, and then in that directory: aee-shim run -p policy.aee -- COMMAND");
     Ok(out.finish(
         EXIT_OK,
-        json!({ "file": file, "rules": written.rules, "undecided": undecided, "history": written.history }),
+        json!({
+            "file": file,
+            "rules": written.rules,
+            "undecided": undecided,
+            "offered_modules": written.offered_modules,
+            "history": written.history,
+        }),
     ))
 }
 

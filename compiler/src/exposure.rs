@@ -2,7 +2,8 @@
 //!
 //! The field names here are those of the JSON report. Each `rule` field holds a rule's `file:line`.
 
-use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule};
+use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule, Secret, SecretSource};
+use aee_plan::quote;
 use serde::Serialize;
 
 use aee_load::first_line;
@@ -33,6 +34,10 @@ struct ReadRow {
     kind: &'static str,
     targets: Vec<String>,
     except: Vec<String>,
+    /// The sandbox reads a copy in which credentials are withheld.
+    redacted: bool,
+    /// Unless this is empty, the copy holds only these fields.
+    keep: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -48,6 +53,10 @@ struct BroadGrantRow {
 struct SecretRow {
     rule: String,
     name: String,
+    /// The first of these that is there gives the value.
+    sources: Vec<String>,
+    /// A reply from one of these URLs replaces the tokens in the host's login file.
+    refreshed_at: Vec<String>,
     sent_to: Vec<String>,
 }
 
@@ -70,8 +79,10 @@ impl Exposure {
         let rows_with = |effect| {
             let own = policy.rules.iter().filter(move |rule| rule.effect == effect);
             let stand_ins = policy.rules.iter().filter(move |_| effect == Effect::Allow);
+            let logins = declarations(policy).filter(move |_| effect == Effect::Allow);
             own.filter_map(|rule| read_row(policy, rule))
                 .chain(stand_ins.filter_map(|rule| stand_in_row(policy, rule)))
+                .chain(logins.flat_map(|(rule, secret)| login_rows(policy, rule, secret)))
         };
         let mut sent = std::collections::HashMap::<_, Vec<_>>::new();
         for rule in &policy.rules {
@@ -87,9 +98,14 @@ impl Exposure {
                 sent.entry(name).or_default().push(format!("model {}", route.to));
             }
         }
-        let secrets = policy.secrets().map(|(rule, secret)| SecretRow {
+        let secrets = declarations(policy).map(|(rule, secret)| SecretRow {
             rule: policy.location(&rule.origin),
             name: secret.name.clone(),
+            sources: secret.sources.iter().map(spell_source).collect(),
+            refreshed_at: secret
+                .logins()
+                .filter_map(|login| Some(login.refresh.as_ref()?.url.clone()))
+                .collect(),
             sent_to: sent.remove(&secret.name).unwrap_or_default(),
         });
         let ways = channels(policy).map(|channel| ChannelRow {
@@ -155,12 +171,16 @@ impl Exposure {
         if !self.secrets.is_empty() {
             lines.push("\nSecrets, which stay outside".to_owned());
         }
-        for SecretRow { rule, name, sent_to } in &self.secrets {
+        for SecretRow { rule, name, sources, refreshed_at, sent_to } in &self.secrets {
             lines.push(format!(
                 "  {name} ({rule}), sent with{}",
                 if sent_to.is_empty() { " no rule" } else { ":" }
             ));
             lines.extend(sent_to.iter().map(|request| format!("    {request}")));
+            lines.push(format!("    taken from {}", sources.join(" or ")));
+            lines.extend(
+                refreshed_at.iter().map(|url| format!("    new tokens from {url} are saved to your login")),
+            );
         }
         lines.push("\nWays out".to_owned());
         for channel in &self.channels {
@@ -216,8 +236,52 @@ impl ReadRow {
         } else {
             format!(" except {}", self.except.join(", "))
         };
-        format!("  {lead}{kind}{}{except} ({})", self.targets.join(", "), self.rule)
+        let copy = match (self.redacted, self.keep.is_empty()) {
+            (false, _) => String::new(),
+            (true, true) => ", redacted".to_owned(),
+            (true, false) => {
+                format!(
+                    ", redacted, and only {}",
+                    Vec::from_iter(self.keep.iter().map(|field| quote(field))).join(", ")
+                )
+            }
+        };
+        format!("  {lead}{kind}{}{except}{copy} ({})", self.targets.join(", "), self.rule)
     }
+}
+
+/// Returns each secret once. A statement makes one rule for each variable after its `as`.
+fn declarations(policy: &Policy) -> impl Iterator<Item = (&Rule, &Secret)> {
+    let mut seen = std::collections::HashSet::new();
+    policy.secrets().filter(move |(_, secret)| seen.insert(&secret.name))
+}
+
+/// Spells a source as a policy would. A command's arguments are left out, since one may be a credential.
+fn spell_source(source: &SecretSource) -> String {
+    match source {
+        SecretSource::Env(name) => format!("env {}", quote(name)),
+        SecretSource::File(file) => format!("file {file}"),
+        SecretSource::Field { file, field, .. } => format!("file {file} field {}", quote(field)),
+        SecretSource::Command(words) => {
+            format!("command {}", quote(words.first().map_or("", String::as_str)))
+        }
+    }
+}
+
+/// Returns the fields of a secret's login files that the sandbox gets beside the placeholders.
+fn login_rows(policy: &Policy, rule: &Rule, secret: &Secret) -> Vec<ReadRow> {
+    let row = |source: &SecretSource| match source {
+        SecretSource::Field { file, login: Some(login), .. } if !login.keep.is_empty() => Some(ReadRow {
+            rule: policy.location(&rule.origin),
+            kind: "files",
+            targets: vec![file.to_string()],
+            except: Vec::new(),
+            redacted: true,
+            keep: login.keep.clone(),
+        }),
+        _ => None,
+    };
+    secret.sources.iter().filter_map(row).collect()
 }
 
 /// Returns the file that `rule` shows in place of a denied one. It is readable even if the same rule denies
@@ -229,6 +293,8 @@ fn stand_in_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
         kind: "files",
         targets: vec![path.to_string()],
         except: Vec::new(),
+        redacted: false,
+        keep: Vec::new(),
     })
 }
 
@@ -250,5 +316,7 @@ fn read_row(policy: &Policy, rule: &Rule) -> Option<ReadRow> {
         ),
         _ => return None,
     };
-    Some(ReadRow { rule: policy.location(&rule.origin), kind, targets, except })
+    let (redacted, keep) =
+        rule.presentation.as_ref().map(|shown| (shown.redacted, shown.keep.clone())).unwrap_or_default();
+    Some(ReadRow { rule: policy.location(&rule.origin), kind, targets, except, redacted, keep })
 }

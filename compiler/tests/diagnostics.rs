@@ -88,7 +88,8 @@ fn example(code: Code) -> Vec<u8> {
             r#"allow git fetch "git@forge.example:acme/app"
 allow http GET "https://a.example/b?c=d", "https://me:pw@a.example/", "https://a.example/b/%2e%2e/c", "https://a.example/b**"
 allow npm install "https://*.example"
-allow model "large", "https://models.example/v1/chat/completions""#
+allow model "large", "https://models.example/v1/chat/completions"
+secret a = file "~/a.json" field "a" into "~/.a" refresh "http://login.example/token" field "r""#
         }
         Code::BadName => {
             r#"deny git push "https://forge.example/acme/app" refs "main"
@@ -151,7 +152,7 @@ allow syscall ptrace when { arg0 == 1 && arg0 == 2 }"#
         Code::UnknownModule => "use std.protekt\nuse team.aee",
         Code::UnreadableModule => "use \"./absent.aee\"",
         Code::UseCycle => "use \"./team.aee\"",
-        Code::Conflict => "set env \"CI\" = \"1\"\nset env \"CI\" = \"0\"",
+        Code::Conflict => "set env \"CI\" = \"1\"\nset env \"CI\" = \"0\"\ncache \"~/.ci\" as \"CI\"",
         Code::FilterTooLarge => {
             &format!("allow syscall @files when {{ {} }}", ["arg0 == 1"; 40].join(" || "))
         }
@@ -183,6 +184,19 @@ fn each_code_has_a_snapshot_and_a_place_in_the_docs() {
             format!("{}\n\n{rendered}", source.join("\n"))
         );
     }
+}
+
+#[test]
+fn a_clash_of_two_modules_and_a_refresh_without_a_rule_say_what_to_write() {
+    let text = r#"aee 1
+use std.codex
+use std.opencode
+cache "~/.a"
+secret a = file "~/a.json" field "a" into "~/.a" refresh "https://login.example/token" field "r"
+"#;
+    let (codes, rendered) = check_and_render(text.as_bytes());
+    assert_eq!(codes, [Code::Conflict, Code::BadUrl], "{rendered}");
+    insta::assert_snapshot!("logins", format!("{text}\n{rendered}"));
 }
 
 #[test]

@@ -117,6 +117,18 @@ pub struct Rule {
     pub presentation: Option<Box<Presentation<PathPattern>>>,
 }
 
+impl Rule {
+    /// Returns the files of which this rule shows a redacted copy, whatever other rules grant them.
+    pub fn redacted_files(&self) -> Vec<&PathPattern> {
+        match (&self.kind, &self.presentation) {
+            (Kind::Files { paths, .. }, Some(presentation)) if presentation.redacted => {
+                paths.list.iter().filter(|path| !paths.except.contains(path)).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
 /// The content that `instead` shows in place of a denied file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StandIn {

@@ -39,7 +39,7 @@ impl Secret {
         })
     }
 
-    pub(crate) fn logins(&self) -> impl Iterator<Item = &Login<PathPattern>> {
+    pub fn logins(&self) -> impl Iterator<Item = &Login<PathPattern>> {
         self.sources.iter().filter_map(|source| {
             if let SecretSource::Field { login, .. } = source { login.as_deref() } else { None }
         })

@@ -5,6 +5,7 @@ mod cost;
 mod export;
 mod import;
 mod meaning;
+mod modules;
 mod private_files;
 mod review;
 mod stored;

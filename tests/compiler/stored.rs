@@ -54,3 +54,28 @@ fn an_older_plan_with_std_protect_keeps_its_meaning() {
     assert!(!lab.has(".envrc") && !lab.has(".git/rebase-merge/git-rebase-todo"));
     assert!(!lab.read("new/.git/config").contains("planted"));
 }
+
+/// It was built from `login.aee`, which uses every part that format 7 added.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_plan_with_a_login_and_redacted_settings_keeps_its_meaning() {
+    let lab = Lab::new()
+        .file("../login.aee", include_str!("../stored/login.aee"))
+        .file("../built/plan.json", include_str!("../stored/login.json"))
+        .file("../.agent/notes", "notes\n")
+        .file(
+            "../.agent/settings.json",
+            r#"{"theme": "dark", "other": "canary", "env": {"API_TOKEN": "canary0123456789"}}"#,
+        )
+        .file(
+            "../.agent/login.json",
+            r#"{"plan": "pro", "tokens": {"access": "canary-access", "refresh": "canary-refresh"}}"#,
+        );
+    let script = "cd $AGENT_HOME; cat notes settings.json login.json ~/.agent/settings.json; ! cat ~/.agent/login.json";
+    for stored in ["../login.aee", "../built"] {
+        let run = Run::of(lab.command("aee-shim").args(["run", "-p", stored, "--", "bash", "-c", script]));
+        let is_shown = |text| run.stdout.contains(text);
+        assert!(["notes", "dark", "plain", "pro", "aee_placeholder"].into_iter().all(is_shown), "{run:#?}");
+        assert!(run.status == 0 && !is_shown("canary"), "{run:#?}");
+    }
+}

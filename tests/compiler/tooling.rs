@@ -178,7 +178,7 @@ new tm.Registry({ onigLib, loadGrammar: async () => JSON.parse(fs.readFileSync("
     let lab = Lab::new()
         .file("grammar.json", include_str!("../../lang/editor/aee.tmLanguage.json"))
         .file("tokens.js", script);
-    lab.write("policy.aee", format!("{TIDY}limit memory 4GiB\nexpect deny read \"./*\\\"x\"")).unwrap();
+    lab.write("policy.aee", format!("{TIDY}limit memory 4GiB\nexpect deny read \"./*\\\"x\"\nparam a\nallow exec program \"${{a}}\" redacted")).unwrap();
     let tokens = lab.host(&format!("NODE_PATH={EDITOR} node tokens.js"));
     for token in [
         "# two comment",
@@ -192,6 +192,10 @@ new tm.Registry({ onigLib, loadGrammar: async () => JSON.parse(fs.readFileSync("
         "expect deny keyword.control",
         "read support.function",
         "* constant.other",
+        "param keyword.control",
+        "program support.function",
+        "${a} variable.parameter",
+        "redacted keyword.other",
         "\\\" constant.character",
     ] {
         assert!(tokens.lines().any(|line| line.starts_with(token)), "{token} in {tokens}");

@@ -196,7 +196,7 @@ impl Web {
 
 impl Run {
     #[track_caller]
-    fn shows(&self, text: &str) -> &Self {
+    pub fn shows(&self, text: &str) -> &Self {
         assert!(self.stdout.contains(text), "expected {text:?} in {self:#?}");
         self
     }

@@ -6,6 +6,7 @@
 
 mod dead;
 mod logic;
+mod redaction;
 mod requests;
 mod settings;
 mod space;

@@ -27,7 +27,7 @@ pub fn widenings<'a>(
         Widening::setting(WideningKind::SecretRead, statement(wide, rule), Some(rule), None)
     }));
     widenings.extend(exposed(narrow, wide, after));
-    widenings.extend(less_redacted(narrow, wide, after));
+    widenings.extend(crate::redaction::widenings([narrow, wide], after, places));
     widenings.extend(stand_ins([narrow, wide], evaluators));
     widenings.extend(executable(narrow, wide, evaluators));
     widenings.extend(kept(narrow, wide, before, places));
@@ -128,7 +128,9 @@ fn limits<'a>(narrow: &'a Policy, wide: &'a Policy) -> Vec<Widening<'a>> {
 /// Returns the variables and files whose contents a policy keeps from the sandbox, whatever it grants.
 fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
     let hidden_by = |rule: &Rule| match &rule.kind {
-        Kind::SetEnv { name, .. } => vec![Request::Env(name.clone())],
+        Kind::SetEnv { name, .. } | Kind::Directories { variable: Some(name), .. } => {
+            vec![Request::Env(name.clone())]
+        }
         Kind::Secret(secret) => {
             let of_source = |source: &SecretSource| match source {
                 SecretSource::Env(name) => vec![Request::Env(name.clone())],
@@ -167,38 +169,6 @@ fn exposed<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) 
         })
     };
     hidden(narrow).into_iter().filter_map(shows).collect()
-}
-
-/// Finds the files of which the narrower policy shows a redacted copy, and the wider one shows more.
-fn less_redacted<'a>(narrow: &'a Policy, wide: &'a Policy, evaluator: &Evaluator<'a>) -> Vec<Widening<'a>> {
-    let redactions = |policy: &'a Policy| {
-        let each = policy.rules.iter().filter_map(|rule| match (&rule.kind, &rule.presentation) {
-            (Kind::Files { paths, .. }, Some(shown)) if shown.redacted => {
-                Some(paths.list.iter().map(move |path| (rule, path, &shown.keep)))
-            }
-            _ => None,
-        });
-        Vec::from_iter(each.flatten())
-    };
-    let (before, after) = (redactions(narrow), redactions(wide));
-    let shows_more = |&(rule, path, kept): &(&'a Rule, &aee_lang::PathPattern, &Vec<String>)| {
-        let request = Request::File(FileAction::Read, path.clone());
-        let decision = evaluator.decide(&request);
-        let mut copies = after.iter().filter(|(_, other, _)| *other == path).peekable();
-        let keeps_no_more = |keep: &Vec<String>| {
-            kept.is_empty() || (!keep.is_empty() && keep.iter().all(|field| kept.contains(field)))
-        };
-        let is_as_redacted = copies.peek().is_some() && copies.all(|(_, _, keep)| keeps_no_more(keep));
-        (decision.effect == Effect::Allow && !is_as_redacted).then(|| {
-            Widening::setting(
-                WideningKind::Exposed,
-                request.to_string(),
-                decision.rules.first().copied(),
-                Some(rule),
-            )
-        })
-    };
-    before.iter().filter_map(shows_more).collect()
 }
 
 /// Finds the files that a new `instead` reveals. Such a file can be read through the denied ones, even where

@@ -6,7 +6,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 /// Where credentials are usually kept, relative to the home directory.
-pub const HOME_PATHS: [&str; 30] = [
+pub const HOME_PATHS: [&str; 39] = [
+    ".aider/oauth-keys.env",
     ".aws",
     ".azure",
     ".bash_history",
@@ -16,18 +17,26 @@ pub const HOME_PATHS: [&str; 30] = [
     ".claude.json",
     ".claude/.credentials.json",
     ".codex/auth.json",
+    ".codex/.credentials.json",
     ".config/gcloud",
     ".config/gh",
     ".config/git/credentials",
+    ".config/glab-cli",
     ".config/google-chrome",
     ".config/chromium",
     ".docker/config.json",
+    ".env",
     ".gem/credentials",
+    ".gemini/oauth_creds.json",
+    ".gemini/mcp-oauth-tokens.json",
+    ".gemini/.env",
     ".git-credentials",
     ".gnupg",
     ".gradle/gradle.properties",
     ".kube",
     ".local/share/keyrings",
+    ".local/share/opencode/auth.json",
+    ".local/share/opencode/mcp-auth.json",
     ".m2/settings.xml",
     ".mozilla",
     ".netrc",
@@ -90,6 +99,7 @@ pub fn is_secret_file(path: &Path) -> bool {
         .iter()
         .any(|key| name.starts_with(key) && !name.contains('.'))
         || [".env", "credentials", "credentials.json", "shadow", "token"].contains(&name)
+        || [".credentials.json", "oauth_creds.json", "oauth-keys.env"].contains(&name)
         || name.ends_with(".key");
     (is_named_so || TOOL_SETTINGS.contains(&name) && holds_token(path)) && path.is_file()
 }

@@ -72,6 +72,15 @@ pub fn hold_within(
         });
     }
     let mut added = outer.policy.unwrap_or_default();
+    // The shim hides the sources of the launch's own secrets. A `deny` on top would also take away such a
+    // file's redacted copy, or its stand-in.
+    for rule in &mut added.rules {
+        if let Kind::Secret(secret) = &mut rule.kind {
+            secret
+                .sources
+                .retain(|source| !inner_policy.secrets().any(|(_, own)| own.sources.contains(source)));
+        }
+    }
     let on_files = added.rules.iter().filter_map(as_file_deny).collect::<Vec<_>>();
     added.rules = [on_files, denies].concat();
     let mut added = aee_backends::lower(&added, Architecture::NATIVE)?;

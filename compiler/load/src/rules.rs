@@ -20,7 +20,15 @@ pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
 /// Builds a `deny` of `action` on the paths in `list`, with the origin and the reason of `like`.
 pub fn file_deny(action: FileAction, list: Vec<PathPattern>, like: &Rule) -> Rule {
     let kind = Kind::Files { actions: vec![action], paths: Targets { list, except: Vec::new() } };
-    Rule { effect: Effect::Deny, asks: false, kind, unless: Vec::new(), instead: None, ..like.clone() }
+    Rule {
+        effect: Effect::Deny,
+        asks: false,
+        kind,
+        unless: Vec::new(),
+        instead: None,
+        presentation: None,
+        ..like.clone()
+    }
 }
 
 /// Returns the pattern for the absolute `path`, taken literally, followed by the segments in `rest`.

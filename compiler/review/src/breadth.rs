@@ -44,11 +44,15 @@ const ENGINE_VARIABLES: [&str; 4] =
 /// The port of Docker's API without TLS.
 const ENGINE_PORT: u16 = 2375;
 /// Well-known variables that hold a key, which a wildcard could pass by accident.
-const KEY_VARIABLES: [&str; 12] = [
+const KEY_VARIABLES: [&str; 16] = [
     "AWS_SECRET_ACCESS_KEY",
     "AZURE_CLIENT_SECRET",
     "ANTHROPIC_API_KEY",
+    "CLAUDE_CODE_OAUTH_TOKEN",
     "OPENAI_API_KEY",
+    "CODEX_API_KEY",
+    "OPENCODE_API_KEY",
+    "OPENROUTER_API_KEY",
     "GEMINI_API_KEY",
     "GITHUB_TOKEN",
     "GH_TOKEN",

@@ -1,7 +1,11 @@
 //! Explains why a request gets its verdict, for `aeepc explain` and for an `expect` line that fails.
 
-use aee_lang::{Decision, Effect, Kind, Name, Policy, Request, Rule, StandIn, Unless, WebRequest};
+use aee_lang::{
+    Decision, Effect, FileAction, Kind, Name, Policy, Request, Rule, SecretSource, StandIn, Unless,
+    WebRequest,
+};
 use aee_load::first_line;
+use aee_plan::quote;
 use serde_json::{Value, json};
 
 const MAX_RULES_SHOWN: usize = 20;
@@ -20,6 +24,10 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
             Some(StandIn::File(path)) => lines.push(format!("  a reader gets {path} instead")),
             None => {}
         }
+        lines.extend(describe_presentation(rule).iter().map(|line| format!("  {line}")));
+        if rule.quiet {
+            lines.push("  the denial is recorded, and not shown".to_owned());
+        }
         if let (Kind::Web(_), Request::File(..)) = (&rule.kind, request) {
             lines.push(
                 "  a lockfile says what a later run may download, so only git can change it inside"
@@ -32,6 +40,10 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
                     .to_owned(),
             );
         }
+    }
+    for (rule, effect) in replacements(policy, request) {
+        lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
+        lines.push(format!("  {effect}"));
     }
     if decision.varies {
         let part = match request {
@@ -54,10 +66,66 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
         lines.push(format!("the answer depends on {part}"));
     } else if is_ambiguous(request) && decision.effect == Effect::Deny {
         lines.push("servers disagree on such a path, so the gateway refuses it".to_owned());
-    } else if let Some(line) = would_allow(request, decision) {
+    } else if let Some(line) = would_allow(policy, request, decision) {
         lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
     }
     lines
+}
+
+/// Says how the files that `rule` grants appear inside, if not as they are.
+fn describe_presentation(rule: &Rule) -> Vec<String> {
+    let Some(presentation) = &rule.presentation else { return Vec::new() };
+    let mut lines = Vec::new();
+    if presentation.redacted {
+        lines.push("a reader gets a copy in which credentials are withheld".to_owned());
+    }
+    if !presentation.keep.is_empty() {
+        let fields = Vec::from_iter(presentation.keep.iter().map(|field| quote(field)));
+        lines.push(format!("the copy holds only {}", fields.join(", ")));
+    }
+    for (field, value) in &presentation.settings {
+        lines.push(format!("in the copy, {} is {}", quote(field), json!(value)));
+    }
+    if let Some(into) = &presentation.into {
+        lines.push(format!("it also appears in {into}"));
+    }
+    lines
+}
+
+/// Returns the statements that keep the host's variable or file from the sandbox whatever the rules allow, each
+/// with what it does.
+fn replacements<'a>(policy: &'a Policy, request: &Request) -> Vec<(&'a Rule, String)> {
+    let of_source = |source: &SecretSource| match (source, request) {
+        (SecretSource::Env(name), Request::Env(asked)) if name == asked => {
+            Some("a secret comes from it, so its value stays outside".to_owned())
+        }
+        (SecretSource::Field { file, field, login: None }, Request::File(FileAction::Read, asked))
+            if file == asked =>
+        {
+            Some(format!(
+                "if it has the field {}, a secret comes from it, and it stays outside",
+                quote(field)
+            ))
+        }
+        (
+            SecretSource::File(file) | SecretSource::Field { file, .. },
+            Request::File(FileAction::Read, asked),
+        ) if file == asked => Some("a secret comes from it, so it stays outside".to_owned()),
+        _ => None,
+    };
+    let effect = |rule: &Rule| match (&rule.kind, request) {
+        (Kind::Directories { paths, variable: Some(name), .. }, Request::Env(asked)) if name == asked => {
+            Some(format!("inside, it holds the path of {}", paths.first()?))
+        }
+        (Kind::Secret(secret), Request::Env(asked)) if secret.variable.as_ref() == Some(asked) => {
+            Some("inside, it holds the secret's placeholder".to_owned())
+        }
+        (Kind::Secret(secret), _) => secret.sources.iter().find_map(of_source),
+        _ => None,
+    };
+    let mut found = Vec::from_iter(policy.rules.iter().filter_map(|rule| Some((rule, effect(rule)?))));
+    found.dedup_by_key(|(rule, _)| &rule.origin);
+    found
 }
 
 fn describe_unless(unless: Unless) -> &'static str {
@@ -70,22 +138,31 @@ fn describe_unless(unless: Unless) -> &'static str {
 
 /// Returns the report of `aeepc explain --format json`.
 pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Value {
-    let rule = |rule: &&Rule| json!({ "rule": policy.location(&rule.origin), "text": policy.text(&rule.origin), "because": rule.because });
+    let rule = |rule: &&Rule| {
+        json!({
+            "rule": policy.location(&rule.origin),
+            "text": policy.text(&rule.origin),
+            "because": rule.because,
+            "redacted": !rule.redacted_files().is_empty(),
+        })
+    };
     json!({
         "request": request.to_string(),
         "verdict": decision.verdict(),
         "varies": decision.varies,
         "rules": decision.rules.iter().map(rule).collect::<Vec<_>>(),
-        "would_allow": would_allow(request, decision),
+        "would_allow": would_allow(policy, request, decision),
+        "replaced_by": replacements(policy, request).iter().map(|(one, _)| rule(one)).collect::<Vec<_>>(),
     })
 }
 
 /// Returns the rule to add for a request that is denied only because no rule allows it.
-fn would_allow(request: &Request, decision: &Decision<'_>) -> Option<String> {
+fn would_allow(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Option<String> {
     let is_lockfile = matches!(request, Request::File(..))
         && decision.rules.iter().any(|rule| matches!(rule.kind, Kind::Web(_)));
     let by_default = decision.effect == Effect::Deny
         && !is_lockfile
+        && replacements(policy, request).is_empty()
         && decision.rules.iter().all(|rule| rule.effect == Effect::Allow);
     (by_default && !is_ambiguous(request)).then(|| format!("allow {request}"))
 }

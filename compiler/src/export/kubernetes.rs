@@ -3,7 +3,7 @@
 //! The cluster enforces the resource limits and a coarse network policy. `aee-shim` runs inside the pod, and
 //! enforces the whole policy.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aee_lang::{Effect, Endpoint, FileAction, Gpu, Host, Kind, Limit, Policy, Ports, Protocol, Rule};
 use aee_plan::{Architecture, Plan, Resource};
@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 use yaml_rust2::{Yaml, YamlEmitter};
 
-use super::{ExportError, LossRecorder};
+use super::{ExportError, LossRecorder, names_a_program};
 use crate::arguments::ExportArgs;
 use crate::losses::LossKind::{NotCarried, PermitsMore};
 
@@ -111,12 +111,9 @@ fn container(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &Loss
             .filter(|count| *count > 0)
             .map(|count| ("nvidia.com/gpu", count.to_string())),
     ];
-    let secrets = recorder.policy.secrets().filter_map(|(_, secret)| secret.source_variables().next());
-    let from_secret =
-        |key| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": args.name, "key": key } } });
     let env = [json!({ "name": "HOME", "value": HOME })]
         .into_iter()
-        .chain(BTreeSet::from_iter(secrets).into_iter().map(from_secret));
+        .chain(secret_variables(recorder.policy, &args.name));
     let mounts = SCRATCH_VOLUMES.iter().map(|(name, at)| json!({ "name": name, "mountPath": at }));
     json!({
         "name": "agent",
@@ -136,6 +133,26 @@ fn container(args: &ExportArgs, plan: &Plan, command: &[String], recorder: &Loss
         },
         "volumeMounts": mounts.chain([json!({ "name": "plan", "mountPath": "/etc/aee", "readOnly": true })]).collect::<Vec<_>>(),
     })
+}
+
+/// Returns the variables that the container takes from the Secret `name`. A key that the launch can do without
+/// is optional, or Kubernetes would hold the pod back for it.
+fn secret_variables(policy: &Policy, name: &str) -> Vec<Value> {
+    let mut is_required = BTreeMap::<_, bool>::new();
+    for (rule, secret) in policy.secrets() {
+        for variable in secret.source_variables() {
+            *is_required.entry(variable).or_default() |=
+                secret.sources.len() == 1 && !rule.optional && secret.unless.is_empty();
+        }
+    }
+    let variable = |(key, is_required): (&String, bool)| {
+        let reference = match is_required {
+            true => json!({ "name": name, "key": key }),
+            false => json!({ "name": name, "key": key, "optional": true }),
+        };
+        json!({ "name": key, "valueFrom": { "secretKeyRef": reference } })
+    };
+    is_required.into_iter().map(variable).collect()
 }
 
 /// Returns the pod's `spec`.
@@ -294,15 +311,19 @@ fn note_losses(rule: &Rule, name: &str, recorder: &mut LossRecorder<'_>) {
         Kind::Listen(_) => {
             (NotCarried, "the port is on the pod's loopback, for `kubectl port-forward`".to_owned())
         }
-        Kind::Secret(secret) => (
-            NotCarried,
-            match secret.source_variables().next() {
-                Some(variable) => {
-                    format!("its value; give the Secret {name} the key {variable}")
-                }
-                None => "the file or the command must be in the pod".to_owned(),
-            },
-        ),
+        Kind::Secret(secret) => {
+            let keys = Vec::from_iter(secret.source_variables().map(String::as_str)).join(" or ");
+            let what =
+                if secret.logins().next().is_some() { "its value and your login" } else { "its value" };
+            match keys.is_empty() {
+                true => (NotCarried, "the file or the command must be in the pod".to_owned()),
+                false => (NotCarried, format!("{what}; give the Secret {name} the key {keys}")),
+            }
+        }
+        _ if rule.presentation.is_some() => {
+            (NotCarried, "your own files are left out; the shim applies the rule to the pod's".to_owned())
+        }
+        _ if names_a_program(rule) => (NotCarried, "a program must be on the image's PATH".to_owned()),
         Kind::Files { actions, .. } if actions.contains(&FileAction::Socket) => {
             (NotCarried, "the socket must be in the pod".to_owned())
         }

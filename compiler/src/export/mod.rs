@@ -10,7 +10,7 @@ mod walk;
 
 use std::path::PathBuf;
 
-use aee_lang::{Places, Policy, Rule};
+use aee_lang::{Anchor, Kind, Places, Policy, Rule};
 use aee_plan::Plan;
 
 use crate::arguments::{ExportArgs, Target};
@@ -61,6 +61,11 @@ pub fn convert(
         Target::KubernetesSeccomp => format!("{:#}\n", seccomp::shim_profile(policy, plan.architecture)),
     };
     Ok((text, recorder.losses))
+}
+
+fn names_a_program(rule: &Rule) -> bool {
+    let is_program = |path: &aee_lang::PathPattern| matches!(path.anchor, Anchor::Program(_));
+    matches!(&rule.kind, Kind::Files { paths, .. } if paths.list.iter().any(is_program))
 }
 
 impl LossRecorder<'_> {

@@ -13,7 +13,7 @@ use aee_plan::{Plan, Resource};
 use serde_json::{Map, Value, json};
 
 use super::mounts::{self, Layout, Mount};
-use super::{ExportError, LossRecorder, seccomp};
+use super::{ExportError, LossRecorder, names_a_program, seccomp};
 use crate::losses::LossKind::{NotCarried, PermitsMore};
 use aee_load::{absolute_pattern, as_file_deny, file_deny};
 
@@ -42,7 +42,7 @@ pub fn configuration(
             "terminal": false,
             "user": { "uid": 0, "gid": 0 },
             "args": command,
-            "env": environment(plan),
+            "env": environment(plan, recorder.policy, places),
             "cwd": if let Some(Mount::Bind(..)) = is_shown { &places.workspace } else { "/" },
             "capabilities": { "bounding": nothing, "effective": nothing, "permitted": nothing, "inheritable": nothing, "ambient": nothing },
             "noNewPrivileges": true,
@@ -155,8 +155,10 @@ fn linux_section(
     Ok(linux)
 }
 
-/// Returns the policy with the denies that the shim would add. A secret's file is masked, and the policy's
-/// own files are read-only. If `.git/hooks` or `.git/config` is read-only, so are the hooks directory or the
+/// Returns the policy with the denies that the shim would add. A secret's file and a redacted one are
+/// masked, and the policy's own files are read-only.
+///
+/// If `.git/hooks` or `.git/config` is read-only, so are the hooks directory or the
 /// configuration files that git really uses.
 fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Policy {
     let git = |name: &str, words: &[&str]| {
@@ -182,6 +184,12 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
         kept.filter_map(|path| path.canonicalize().ok()).map(|path| absolute_pattern(&path, &[])).collect();
     let mut whole = policy.clone();
     whole.rules.extend(policy.secrets().filter_map(|(rule, _)| as_file_deny(rule)));
+    for rule in &policy.rules {
+        let redacted = Vec::from_iter(rule.redacted_files().into_iter().cloned());
+        if !redacted.is_empty() {
+            whole.rules.push(file_deny(FileAction::Read, redacted, rule));
+        }
+    }
     whole
         .rules
         .extend(policy.rules.first().map(|any| file_deny(FileAction::Write, Vec::from_iter(kept), any)));
@@ -199,11 +207,20 @@ fn effective_ids() -> Result<(u32, u32), ExportError> {
 
 /// Returns the container's variables. Only those of the caller's that `std.base` passes go into the file,
 /// since any other may be a secret.
-fn environment(plan: &Plan) -> Vec<String> {
+fn environment(plan: &Plan, policy: &Policy, places: &Places) -> Vec<String> {
     let base = aee_load::compile_text("aee 1\nuse std.base", plan.architecture).plan;
     let everyday = base.map(|base| base.env.apply(std::env::vars_os())).unwrap_or_default();
-    let each = plan.env.apply(everyday).into_iter();
-    each.map(|(name, value)| format!("{}={}", name.display(), value.display())).collect()
+    let mut variables = plan.env.apply(everyday);
+    for rule in &policy.rules {
+        if let Kind::Directories { paths, variable: Some(name), .. } = &rule.kind
+            && let Some(path) = paths.first().filter(|_| !plan.env.denies(name))
+        {
+            let mut names = places.paths_of(&path.anchor).concat();
+            names.extend(path.segments.iter().filter_map(|segment| segment.literal().map(str::to_owned)));
+            variables.insert(name.into(), format!("/{}", names.join("/")).into());
+        }
+    }
+    variables.iter().map(|(name, value)| format!("{}={}", name.display(), value.display())).collect()
 }
 
 fn resources(plan: &Plan) -> Option<Value> {
@@ -232,6 +249,18 @@ fn note_losses(rule: &Rule, recorder: &mut LossRecorder<'_>) {
             (NotCarried, "the container has no network but its own loopback")
         }
         Kind::Stdio(..) => (PermitsMore, "only `aee-shim mcp` filters a server's messages"),
+        _ if rule.presentation.as_ref().is_some_and(|shown| shown.redacted) => {
+            (NotCarried, "a mount cannot withhold credentials, so the files are left out")
+        }
+        _ if rule.presentation.is_some() => {
+            (NotCarried, "the files are only at their own paths, and not in the cache")
+        }
+        _ if names_a_program(rule) => {
+            (NotCarried, "a program is bound at its real path, without the links that lead there from PATH")
+        }
+        Kind::Secret(secret) if secret.logins().next().is_some() => {
+            (NotCarried, "only the shim's gateway sends a secret, so the login is left out")
+        }
         Kind::Secret(_) => (NotCarried, "only the shim's gateway sends a secret"),
         Kind::Gpu(_) => (NotCarried, "no GPU is passed"),
         Kind::Files { actions, .. } if actions.contains(&FileAction::Socket) => {

@@ -1,11 +1,13 @@
 //! Writes the rules for git: fetching the project's remotes, its submodules and the repositories that its
-//! lockfiles name, and reading the user's settings. Pushing is left as a comment.
+//! lockfiles name, and reading the user's settings. Pushing is left as a comment, which is
+//! the forge's module if it has one.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use aee_plan::quote;
 
+use super::forge::Forge;
 use super::project::{Project, read_text, sanitized_url};
 use super::{StarterPolicy, set_env};
 use aee_draft::secrets::holds_token;
@@ -50,16 +52,25 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
     let origin =
         if has_repository { values(&["--local"], r"^remote\.origin\.url$") } else { BTreeSet::new() };
-    if let Some(remote) = origin.first().or(remotes.first()).map(|remote| quote(remote)) {
-        starter.draft.offer("secret forge = env \"FORGE_TOKEN\"".to_owned(), "stays outside the sandbox");
-        starter.draft.offer(
-            format!("allow git push {remote} refs \"refs/heads/agent/**\" with forge"),
-            "to let it push",
-        );
+    if let Some(remote) = origin.first().or(remotes.first()) {
+        offer_pushing(remote, starter);
+        let remote = quote(remote);
         starter
             .expectations
             .extend([format!("git fetch {remote}"), format!("git push {remote} refs \"refs/heads/main\"")]);
     }
+}
+
+fn offer_pushing(remote: &str, starter: &mut StarterPolicy) {
+    if let Some(Forge { module, arguments, host }) = Forge::of(remote) {
+        let why = format!("to push to agent/** and propose changes; your token goes to {host}");
+        return starter.offer_module(module, &arguments, &why);
+    }
+    starter.draft.offer("secret forge = env \"FORGE_TOKEN\"".to_owned(), "stays outside the sandbox");
+    starter.draft.offer(
+        format!("allow git push {} refs \"refs/heads/agent/**\" with forge", quote(remote)),
+        "to let it push",
+    );
 }
 
 /// Grants the user's git settings, and the ignore and attributes files that apply to all their repositories.

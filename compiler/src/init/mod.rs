@@ -3,7 +3,9 @@
 //! It asks the user's own tools about their settings, and runs nothing of the project's. What needs a secret
 //! or a decision is left as a comment.
 
+mod agents;
 mod cargo;
+mod forge;
 mod git;
 mod node;
 mod project;
@@ -22,6 +24,8 @@ use aee_draft::secrets::TOKEN_MARK;
 use aee_load::compile_text;
 use aee_review::DeniedFilesInGit;
 
+/// The targets of the rule on `.env` files.
+const ENV_FILES: &str = r#""./**/.env", "./**/.env.*""#;
 /// The suffixes of templates beside a `.env`, which hold no secret.
 const TEMPLATES: [&str; 4] = ["example", "sample", "template", "dist"];
 /// At most this many of the project's `.env` files get an `expect` line.
@@ -46,6 +50,8 @@ pub struct WrittenPolicy {
     pub rules: usize,
     /// The number of statements left as comments for the user to decide.
     pub undecided: usize,
+    /// The built-in modules among them, for the agents and the forge that were found.
+    pub offered_modules: Vec<&'static str>,
     pub history: DeniedFilesInGit,
 }
 
@@ -54,6 +60,7 @@ struct StarterPolicy {
     draft: Draft,
     /// The requests that are worth an `expect` line.
     expectations: Vec<String>,
+    offered_modules: Vec<&'static str>,
 }
 
 /// Writes `policy.aee` in `directory`. It never overwrites a file.
@@ -65,10 +72,15 @@ pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, InitError
     let project = Project::find(directory, offline)?;
     let head = "aee 1\n\n# Written by `aeepc init`. Everything is denied unless a rule allows it.\n\
                 # When a command fails, `aee-shim run --trace` names the line that would allow it.\n";
-    let mut starter = StarterPolicy { draft: Draft::new(head.to_owned()), expectations: Vec::new() };
+    let mut starter = StarterPolicy {
+        draft: Draft::new(head.to_owned()),
+        expectations: Vec::new(),
+        offered_modules: Vec::new(),
+    };
     starter.section("System programs, this project, and no writes to git hooks or editor settings.");
     starter.draft.rule("use std.agent".to_owned());
-    deny_env_files(&project, &mut starter);
+    let is_env_rule_tailored = deny_env_files(&project, &mut starter);
+    agents::offer(&project, &mut starter, is_env_rule_tailored);
     for part in [toolchains::write, git::write, node::write, python::write, cargo::write] {
         part(&project, &mut starter);
     }
@@ -93,13 +105,25 @@ pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, InitError
         let _ = std::fs::remove_file(&path);
         InitError::Unwritable { path: path.clone(), error }
     })?;
-    Ok(WrittenPolicy { path, rules: starter.draft.rules, undecided: starter.draft.undecided, history })
+    Ok(WrittenPolicy {
+        path,
+        rules: starter.draft.rules,
+        undecided: starter.draft.undecided,
+        offered_modules: starter.offered_modules,
+        history,
+    })
 }
 
 impl StarterPolicy {
     fn section(&mut self, comment: &str) {
         self.draft.paragraph();
         self.draft.comment(comment);
+    }
+
+    /// Offers a `use` of a built-in module. `rest` is what follows its name.
+    fn offer_module(&mut self, module: &'static str, rest: &str, why: &str) {
+        self.draft.offer(format!("use {module}{rest}"), why);
+        self.offered_modules.push(module);
     }
 
     /// Adds a rule, unless the draft has it already.
@@ -126,7 +150,8 @@ impl StarterPolicy {
     }
 }
 
-fn deny_env_files(project: &Project, starter: &mut StarterPolicy) {
+/// Returns whether the rule has a stand-in or an exception that is this project's own.
+fn deny_env_files(project: &Project, starter: &mut StarterPolicy) -> bool {
     starter.section("Files that usually hold keys.");
     // Some people call a virtual environment `.env`.
     let environments = project
@@ -137,20 +162,21 @@ fn deny_env_files(project: &Project, starter: &mut StarterPolicy) {
         .iter()
         .map(|kind| format!("\"./**/.env*.{kind}\""))
         .chain(environments.map(|path| project.spell(path)));
-    let spared = spared.collect::<Vec<_>>().join(", ");
+    let spared = spared.collect::<Vec<_>>();
     // Vite and others crash on a `.env` that they cannot read.
     let template = TEMPLATES
         .iter()
         .map(|kind| project.top.join(format!(".env.{kind}")))
         .find(|path| path.symlink_metadata().is_ok_and(|found| found.is_file()));
+    let is_tailored = template.is_some() || spared.len() > TEMPLATES.len();
+    let spared = spared.join(", ");
     let stand_in = template.map_or_else(|| "empty".to_owned(), |path| project.spell(&path));
-    starter
-        .draft
-        .rule(format!("deny read \"./**/.env\", \"./**/.env.*\"\n  except {spared}\n  instead {stand_in}"));
+    starter.draft.rule(format!("deny read {ENV_FILES}\n  except {spared}\n  instead {stand_in}"));
     let found = project.files(|name| name == ".env" || name.starts_with(".env."));
     starter
         .expectations
         .extend(found.take(MAX_ENV_FILE_TESTS).map(|path| format!("read {}", project.spell(path))));
+    is_tailored
 }
 
 /// Writes the `expect` lines. Each has the verdict that the new policy gives, so that a later change to that

@@ -88,7 +88,13 @@ pub fn login(c: &mut Cursor<'_>) -> Result<Option<Box<Login<PathPattern>>>> {
 }
 
 fn refresh(c: &mut Cursor<'_>) -> Result<Refresh<PathPattern>> {
-    let (url, _) = super::web::request_url(c, Service::Http)?;
+    let (url, query) = super::web::request_url(c, Service::Http)?;
+    if !url.secure {
+        let message = "a refresh token must not travel unencrypted";
+        return Err(c.error(Code::BadUrl, message, "start the URL with https://"));
+    } else if !query.is_empty() {
+        return Err(c.error(Code::BadUrl, "a refresh is known by its path alone", "leave out the query"));
+    }
     let url = url.to_string().trim_matches('"').to_owned();
     c.keyword("the refresh token's field", &["field"])?;
     let token = field(c)?;

@@ -125,6 +125,9 @@ impl Exception {
             (Self::VariableOrHost(Some(glob), _), Some(Kind::SetEnv { name, .. })) => {
                 glob.matches(name) && rule.take().is_some()
             }
+            (Self::VariableOrHost(Some(glob), _), Some(Kind::Directories { variable, .. })) => {
+                variable.take_if(|name| glob.matches(name)).is_some()
+            }
             (Self::VariableOrHost(_, Some(endpoint)), Some(Kind::Connect { endpoints, .. })) => {
                 add_exception(endpoints, endpoint, Endpoint::may_overlap)
             }

@@ -4,19 +4,30 @@
 //! These checks run on the whole policy, after every `use` has been expanded.
 
 mod agents;
+mod logins;
 
-use crate::path::PathPattern;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use self::agents::{route_errors, statements_without_a_model, unknown_servers};
+use self::logins::{ModuleClashes, refreshes_without_a_rule};
 use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::http_requests;
 use crate::index::UrlIndex;
+use crate::path::PathPattern;
 use crate::policy::{Effect, Kind, Policy, Protocol, Rule};
 use crate::secret::Secret;
 use crate::targets::Targets;
 use crate::url::{self, Url};
 use crate::web::{Name, Service, Web, WebRequest};
+
+/// What a statement puts in a variable.
+#[derive(Clone, Copy, PartialEq)]
+enum VariableValue<'a> {
+    Text(&'a str),
+    /// The placeholder of the secret with this name.
+    Placeholder(&'a str),
+    Directory(&'a PathPattern),
+}
 
 /// Reports each variable or secret that is given two values. The order of statements never matters, so
 /// neither value can win.
@@ -26,7 +37,10 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
     let mut diagnostics = Vec::new();
     for rule in &policy.rules {
         let variable = match &rule.kind {
-            Kind::SetEnv { name, value } => Some((name, Ok(value))),
+            Kind::SetEnv { name, value } => Some((name, VariableValue::Text(value))),
+            Kind::Directories { paths, variable: Some(name), .. } => {
+                paths.first().map(|path| (name, VariableValue::Directory(path)))
+            }
             Kind::Secret(secret) => {
                 let (first, at): (&Secret, _) =
                     *secrets.entry(&secret.name).or_insert((secret, &rule.origin));
@@ -40,7 +54,7 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
                         "remove one, or rename it",
                     ));
                 }
-                secret.variable.as_ref().map(|name| (name, Err(&secret.name)))
+                secret.variable.as_ref().map(|name| (name, VariableValue::Placeholder(&secret.name)))
             }
             _ => None,
         };
@@ -66,6 +80,7 @@ pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
         statements_without_a_model(policy),
         unknown_servers(policy),
         destinations_outside_caches(policy),
+        refreshes_without_a_rule(policy),
     ]
     .concat()
 }
@@ -104,6 +119,7 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
     // The rules near each URL are grouped by secret, so that many rules with the same secret on one URL are
     // never compared with each other.
     let mut neighbours = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
+    let mut clashes = ModuleClashes::default();
     let mut diagnostics = Vec::new();
     for (rule, secret) in policy.secrets() {
         diagnostics.extend(
@@ -134,15 +150,19 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
             });
             let mut others =
                 near.iter().filter(|(secret, _)| ***secret != web.with).flat_map(|(_, rules)| rules);
-            others.find(|(_, other)| rules_overlap(web, other)).map(|(rule, _)| policy.location(&rule.origin))
+            others.find(|(_, other)| rules_overlap(web, other)).copied()
         });
-        if let Some(rival) = rival {
+        if let Some(rival) = rival
+            && !clashes.note(policy, (rule, web), rival)
+        {
+            let rival = policy.location(&rival.0.origin);
             let message =
                 format!("a request could match both this rule and {rival}, which names another secret");
             let help = "narrow one of them, or take the other's URLs out with `except`";
             diagnostics.push(diagnostic_at(rule, Code::Conflict, message, help));
         }
     }
+    diagnostics.extend(clashes.diagnostics());
     diagnostics
 }
 

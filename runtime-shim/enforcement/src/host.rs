@@ -293,6 +293,12 @@ impl Host {
                 }
             }
             _ if self.brokered.contains(&rule.origin) => Enforcement::Broker,
+            // Without mounts, the broker hands out the copy.
+            _ if self.landlock_only.is_some()
+                && rule.presentation.as_ref().is_some_and(|shown| shown.redacted) =>
+            {
+                Enforcement::Broker
+            }
             _ => Enforcement::Kernel,
         }
     }

@@ -11,10 +11,22 @@ pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
     let start = |effect: Effect, action: &str| format!("{} {action}", effect.verdict(asks));
     match rule {
         PlanRule::File(rule) => {
+            let presentation = rule.presentation.as_deref();
+            let into = presentation.and_then(|shown| shown.into.as_ref()).map(|into| format!(" into {into}"));
             brief(start(rule.effect, &Vec::from(rule.access).join(", ")), &rule.paths)
                 + mark(" except ...", &rule.except)
+                + if presentation.is_some_and(|shown| shown.redacted) { " redacted" } else { "" }
+                + &into.unwrap_or_default()
         }
-        PlanRule::Directory(rule) => format!("{} {}", if rule.kept { "cache" } else { "private" }, rule.path),
+        PlanRule::Directory(rule) => {
+            let variable = rule.variable.as_ref().map(|name| format!(" as {}", quote(name)));
+            format!(
+                "{} {}{}",
+                if rule.kept { "cache" } else { "private" },
+                rule.path,
+                variable.unwrap_or_default()
+            )
+        }
         PlanRule::Env(rule) => {
             brief(start(rule.effect, "env"), rule.names.iter().map(|name| format!("\"{name}\"")))
         }

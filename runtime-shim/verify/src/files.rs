@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 
 use aee_lang::{
     Anchor, Decision, Effect, Evaluator, FileAction, Glob, Kind, PathPattern, Places, Policy, Request, Rule,
-    Segment,
+    SecretSource, Segment,
 };
+use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
 use crate::Probe;
 use crate::attempt::Attempt;
@@ -24,7 +25,8 @@ const SHALLOW_WALK_ENTRIES: usize = 40;
 const S_IXUGO: u32 = 0o111;
 /// These directories are large and seldom what a rule is about, so they are walked last.
 const BULKY_DIRECTORIES: [&str; 4] = ["node_modules", "objects", "target", ".venv"];
-const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git-credentials .gitconfig .bash_history .bashrc .config/gh";
+const USUAL_IN_HOME: &str = ". .ssh .aws .gnupg .kube .docker .netrc .npmrc .git-credentials .gitconfig .bash_history .bashrc .config/gh \
+    .claude.json .claude/.credentials.json .codex/auth.json .gemini/oauth_creds.json .local/share/opencode/auth.json";
 const USUAL_PATHS: [&str; 5] =
     ["/tmp", "/etc", "/etc/shadow", "/run/docker.sock", "/run/dbus/system_bus_socket"];
 
@@ -101,7 +103,7 @@ fn aliases(
 
 impl<'a> FileDecider<'a, '_> {
     /// Decides by `path` and each of its aliases. A `deny` rule wins, then an allow, and then the denial by
-    /// default. A secret's file is always denied.
+    /// default. A secret's file is always denied, and so is the original of a redacted one.
     fn decide(&self, action: FileAction, path: &Path) -> Option<Decision<'a>> {
         if let Some(rule) = self.secrets.get(path) {
             return Some(Decision { effect: Effect::Deny, rules: vec![*rule], varies: false });
@@ -214,13 +216,33 @@ fn verb(action: FileAction) -> &'static str {
     }
 }
 
-/// Returns the files that hold secrets, which only the shim may read. Each is given by its real path, with
-/// the rule that declares the secret.
+/// Returns the files that only the shim may read: those that hold secrets, and those of which the sandbox gets
+/// a redacted copy. Each is given by its real path, with its rule.
 fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a Rule> {
-    let named = policy.secrets().flat_map(|(rule, secret)| secret.files().map(move |path| (path, rule)));
-    named
-        .filter_map(|(path, rule)| Some((literal_prefixes(path, places).first()?.canonicalize().ok()?, rule)))
-        .collect()
+    let real = |path: &PathPattern| literal_prefixes(path, places).first()?.canonicalize().ok();
+    let holding_a_secret = |source: &SecretSource| match source {
+        // Such a file has other uses, and one without the field is left to the rules on files.
+        SecretSource::Field { file, field, login: None } => {
+            real(file).filter(|file| file.is_file() && may_have_field(file, field))
+        }
+        SecretSource::File(file) | SecretSource::Field { file, .. } => real(file),
+        SecretSource::Env(_) | SecretSource::Command(_) => None,
+    };
+    let mut files = HashMap::new();
+    for rule in &policy.rules {
+        files.extend(rule.redacted_files().into_iter().filter_map(real).map(|file| (file, rule)));
+    }
+    for (rule, secret) in policy.secrets() {
+        files.extend(secret.sources.iter().filter_map(holding_a_secret).map(|file| (file, rule)));
+    }
+    files
+}
+
+/// Returns false only if the file can be parsed, and has no text in `field`.
+fn may_have_field(file: &Path, field: &str) -> bool {
+    let bytes = aee_load::read_at_most(file, MAX_DOCUMENT_BYTES).ok();
+    let document = bytes.and_then(|bytes| Document::parse(file, &bytes).ok());
+    document.is_none_or(|document| document.text(field).is_some())
 }
 
 /// Returns the part of `path` before its first wildcard, once for each directory that its anchor stands for.

@@ -97,7 +97,10 @@ fn evaluator_places(host: &aee_files::Places) -> Places {
 /// Returns a probe for each of the caller's environment variables, which tells whether its value gets inside.
 fn variable_probes<'a>(policy: &'a Policy, evaluator: &Evaluator<'a>) -> impl Iterator<Item = Probe<'a>> {
     let is_set = |name: &str| {
-        policy.rules.iter().any(|rule| matches!(&rule.kind, Kind::SetEnv { name: set, .. } if set == name))
+        policy.rules.iter().any(|rule| match &rule.kind {
+            Kind::SetEnv { name: set, .. } | Kind::Directories { variable: Some(set), .. } => set == name,
+            _ => false,
+        })
     };
     let holds_secret = |name: &str| {
         policy
