@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use aee_lang::{Effect, Evaluator};
 use aee_load::{Launch, load_with};
 use aee_supervisor::{PolicySource, Reloaded};
 
@@ -17,6 +18,8 @@ use crate::loading::Loader;
 const NEW_FILE: &str = "policy.aee";
 /// Added statements are shown as lines of a file with this name.
 const ADDED: &str = "added";
+/// This name stands for whatever a wildcard matches, when a statement is tried against the denies.
+const ANY_NAME: &str = "any-name";
 const HEADER: &str = "aee 1\n";
 
 pub struct RunningPolicy {
@@ -79,6 +82,19 @@ impl PolicySource for RunningPolicy {
                 Reloaded { diagnostics, plan: Err(error) }
             }
         }
+    }
+
+    fn overruling_deny(&self, added: &[String], statement: &str) -> Option<String> {
+        // Without `with` and `trusted`, which follow its last string, an allow is spelled as a request is.
+        let (phrase, _) = statement.strip_prefix("allow ")?.rsplit_once('"')?;
+        let phrase = phrase.replace("/**", &format!("/{ANY_NAME}/{ANY_NAME}")).replace('*', ANY_NAME) + "\"";
+        let requests = aee_lang::request(&aee_lang::Source::new(ADDED, &phrase)).ok()?;
+        let policy = self.load(added).ok()?.policy?;
+        let evaluator = Evaluator::new(&policy, aee_load::places(self.loader.workspace.as_deref()).ok()?);
+        let decisions = requests.iter().map(|request| evaluator.decide(request));
+        let denials = decisions.filter(|decision| decision.effect == Effect::Deny && !decision.varies);
+        let deny = denials.flat_map(|denial| denial.rules).find(|rule| rule.effect == Effect::Deny && !rule.asks)?;
+        Some(policy.location(&deny.origin))
     }
 
     fn file_to_save(&self) -> io::Result<PathBuf> {
@@ -158,8 +174,13 @@ fn source_text(uses: &Uses, rules: &[&str]) -> String {
 }
 
 /// Adds lines to a file in place, so that it stays the file that the launch read. They end as its own lines do.
+/// A line that it has already is left out.
 fn append(file: &Path, lines: &[&str]) -> io::Result<()> {
     let text = std::fs::read_to_string(file)?;
+    let lines = Vec::from_iter(lines.iter().copied().filter(|line| !text.lines().any(|known| known == *line)));
+    if lines.is_empty() {
+        return Ok(());
+    }
     let end = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let start = if text.ends_with('\n') { "" } else { end };
     File::options().append(true).open(file)?.write_all(format!("{start}{}{end}", lines.join(end)).as_bytes())

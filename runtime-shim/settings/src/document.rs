@@ -72,11 +72,7 @@ impl Document {
             _ if text.trim().is_empty() => Some(Map::new()),
             Format::Json => jsonc_parser::parse_to_serde_value(text, &Default::default()).ok(),
             Format::Toml => toml::from_str(text).ok(),
-            Format::Dotenv => {
-                // Tools differ in what else such a file may hold, so a line that is no assignment is skipped.
-                let entries = dotenvy::from_read_iter(text.as_bytes()).flatten();
-                Some(entries.map(|(name, value)| (name, value.into())).collect())
-            }
+            Format::Dotenv => Some(assignments(text)),
         };
         Ok(Self { format, root: root.ok_or(DocumentError::Invalid(format.name()))? })
     }
@@ -84,6 +80,11 @@ impl Document {
     /// Returns a document with no fields, in the format that the name of `path` suggests.
     pub fn empty(path: &Path) -> Self {
         Self { format: Format::of(path, ""), root: Map::new() }
+    }
+
+    /// Returns a document with no fields, in the format of this one.
+    pub fn without_fields(&self) -> Self {
+        Self { format: self.format, root: Map::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -137,6 +138,20 @@ impl Document {
     }
 }
 
+/// Reads a `.env` file. Tools differ in what else one may hold, so a line that is no assignment is skipped.
+fn assignments(text: &str) -> Map<String, Value> {
+    // The parser would replace `$NAME` from the shim's own environment, which holds secrets. A text has no NUL.
+    let text = text.replace("\\$", "\0").replace('$', "\0");
+    let read = |text: &str| {
+        let entries = dotenvy::from_read_iter(text.as_bytes()).flatten();
+        Map::from_iter(entries.map(|(name, value)| (name, value.replace('\0', "$").into())))
+    };
+    // A stray quote swallows the lines after it, so each line is also read alone.
+    let mut all = Map::from_iter(text.lines().flat_map(read));
+    all.extend(read(&text));
+    all
+}
+
 fn apply_changes(own: &mut Map<String, Value>, older: &Map<String, Value>, newer: &Map<String, Value>) {
     let none = Map::new();
     for name in older.keys().filter(|name| !newer.contains_key(*name)) {
@@ -184,10 +199,17 @@ mod tests {
             ("config.toml", "# mine\r\n[a]\r\nb = 'value'", "a.b"),
             (".env", "# mine\r\nOTHER=two words\r\nexport KEY=\"value\" # work\r\n", "KEY"),
             ("keys.env", "\u{feff}KEY=value\r\n", "KEY"),
+            (".env", "NOTE=it's mine\nKEY=value\n", "KEY"),
         ] {
             assert_eq!(parse(name, text).text(field), Some("value"), "{name}");
         }
         assert_eq!(parse("auth.json", "{\"a\": null, \"b\": \"\"}").text("a"), None);
+    }
+
+    #[test]
+    fn a_variable_is_not_expanded() {
+        let document = parse(".env", "A=${PATH}\nB=\"x$PATH\"\n");
+        assert_eq!([document.text("A"), document.text("B")], [Some("${PATH}"), Some("x$PATH")]);
     }
 
     #[test]

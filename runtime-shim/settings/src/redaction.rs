@@ -13,8 +13,22 @@ pub const WITHHELD: &str = "withheld-by-aee";
 /// A shorter value of a setting that is called just `key` is a key on the keyboard, or in a table.
 const MIN_BARE_KEY_BYTES: usize = 16;
 
+/// A shorter number is a count or a time, as in `max_token = 4096`.
+const MIN_NUMERIC_TOKEN_DIGITS: usize = 10;
+/// A setting that ends so holds a credential, even with a word that a header's name is excused for.
+const SURE_ENDINGS: [&str; 8] =
+    ["_pat", "_pass", "_token", "api_key", "apikey", "passphrase", "password", "secret"];
+/// So does a variable with a long value and one of these words anywhere, such as `API_KEY_PROD`.
+const VARIABLE_WORDS: [&str; 4] = ["API_KEY_", "PASSWORD_", "SECRET_", "TOKEN_"];
+
 /// Each pattern has a `value`. If it also has a `name`, that must be a credential's.
-const PATTERNS: [&str; 7] = [
+const PATTERNS: [&str; 11] = [
+    // TOML's strings of several lines.
+    r#"(?s)(?<name>[\w-]+)["']?[ \t]*=[ \t]*"""(?<value>.*?)""""#,
+    r#"(?s)(?<name>[\w-]+)["']?[ \t]*=[ \t]*'''(?<value>.*?)'''"#,
+    // YAML's blocks of text, and its lists in either form.
+    r"(?m)^[ \t-]*(?<name>[\w-]+):[ \t]*(?<value>[|>][+-]?(?:[ \t]*\r?\n[ \t]+[^\s:]+(?: [^\s:]+)*)+)[ \t]*\r?$",
+    r"(?m)^[ \t]*(?<name>[\w-]+):(?:[ \t]*\[|(?:[ \t]*(?:#.*)?\r?\n)+[ \t]*- )(?<value>[^\]\r\n]+(?:(?:[ \t]*(?:#.*)?\r?\n)+[ \t]*- [^\r\n]+)*)",
     // A setting in quotes: "token": "VALUE" or token = 'VALUE'.
     r#"(?<name>[\w-]+)["']?[ \t]*[:=]\s*"(?<value>(?:[^"\\\n]|\\.)*)""#,
     r#"(?<name>[\w-]+)["']?[ \t]*[:=]\s*'(?<value>[^'\n]*)'"#,
@@ -50,18 +64,32 @@ pub fn redact(bytes: &[u8]) -> Result<String, DocumentError> {
 fn credential(found: &Captures<'_>) -> Option<std::ops::Range<usize>> {
     let value = found.name("value").or(found.name("token"))?;
     let text = value.as_str().trim_end();
-    let is_reference = text.contains("${")
-        || text.starts_with(['$', '~', '/'])
-        || text.starts_with("{env:")
-        || text.starts_with("{file:");
-    let is_switch = ["", "true", "false", "null"].contains(&text);
+    let uncommented = text.split(" #").next().unwrap_or(text).trim_end();
+    let is_switch = ["", "true", "false", "null"].contains(&uncommented);
+    let is_count = uncommented.len() < MIN_NUMERIC_TOKEN_DIGITS && uncommented.bytes().all(|byte| byte.is_ascii_digit());
     let is_named = found.name("name").is_none_or(|name| match name.as_str().to_ascii_lowercase().as_str() {
         "key" => text.len() >= MIN_BARE_KEY_BYTES && !text.contains([' ', '+']),
         // These name a variable and a public key.
         "env_key" | "signingkey" => false,
-        lower => names_credential(name.as_str()) || ["_pat", "_pass"].iter().any(|end| lower.ends_with(end)),
+        lower if is_count && !lower.contains("pass") => false,
+        lower => {
+            let is_opaque = text.len() >= MIN_BARE_KEY_BYTES && !text.contains("://");
+            names_credential(name.as_str())
+                || SURE_ENDINGS.iter().any(|end| lower.ends_with(end))
+                || (is_opaque && VARIABLE_WORDS.iter().any(|word| name.as_str().contains(word)))
+        }
     });
-    (is_named && !is_reference && !is_switch).then(|| value.range())
+    (is_named && !is_reference(uncommented) && !is_switch).then(|| value.range())
+}
+
+/// Whether a value only says where a credential is. A password may start with `$`, and Base64 with `/`.
+fn is_reference(text: &str) -> bool {
+    let is_variable = |name: &str| name.starts_with('(') || !name.contains(|c: char| c.is_lowercase());
+    let is_path = |rest: &str| rest.contains('.') || !rest.contains(|c: char| c.is_uppercase());
+    text.contains("${")
+        || ["~/", "{env:", "{file:"].iter().any(|start| text.starts_with(start))
+        || text.strip_prefix('$').is_some_and(is_variable)
+        || text.strip_prefix('/').is_some_and(is_path)
 }
 
 #[cfg(test)]
@@ -81,6 +109,13 @@ mod tests {
             r#"{"dsn": "postgres://app:canary@db.example/app"}"#,
             "experimental_bearer_token = 'canary'",
             "openai-api-key: canary",
+            "token = \"\"\"\ncanary\"\"\"",
+            "token = '''canary'''",
+            "api-key: >-\n  canary\n  canary\nmodel: a",
+            "api-key:\r\n- deepseek=canary\r\n# mine\r\n- openrouter=canary\r\nmodel: a",
+            "api-key: [deepseek=canary, openrouter=canary]",
+            r#"{"AWS_SECRET_ACCESS_KEY": "/Kcanary+7MDENG", "DB_PASSWORD": "$canary!"}"#,
+            r#"{"CACHE_PASSWORD": "canary", "PROJECT_API_KEY": "canary", "API_KEY_PROD": "canarycanarycanary"}"#,
             "api-key:\n  - gemini=AIzacanarycanarycanary",
             "[url \"https://canarycanarycanarycanary@forge.example/\"]",
             "\textraHeader = Authorization: Basic canary",
@@ -99,6 +134,8 @@ mod tests {
         for line in [
             r#"{"env": {"GITHUB_TOKEN": "${GITHUB_TOKEN}"}, "apiKey": "{env:KEY}", "key": "ctrl+k"}"#,
             r#"{"security": {"auth": {"selectedType": "gemini-api-key"}}, "maxTokens": 5}"#,
+            "requires_openai_auth = true # mine\nmax_token = 4096\nread:\n- a.md\n- b.md",
+            r#"{"API_TOKEN": "$API_TOKEN", "credentials": "/home/A/key.json", "TOKEN_URL": "https://id.example/token"}"#,
             "env_key = \"OPENAI_API_KEY\"\nrequires_openai_auth = true",
             "[user]\n\tname = A User\n\tsigningkey = ABCD1234\n[credential]\n\thelper = store\n",
             "[url \"ssh://git@forge.example/\"]",

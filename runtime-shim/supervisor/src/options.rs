@@ -77,6 +77,8 @@ impl Options {
 pub trait PolicySource: Sync {
     /// Compiles them as they are now, with the `added` statements.
     fn read(&self, added: &[String]) -> Reloaded;
+    /// Returns where the `deny` is that beats the allow `statement`, which is one of those `added`.
+    fn overruling_deny(&self, added: &[String], statement: &str) -> Option<String>;
     /// Returns the absolute path of the file that `save` would write, which may not exist yet.
     fn file_to_save(&self) -> std::io::Result<PathBuf>;
     /// Makes these statements part of what `read` compiles. Returns where they are, and how to use them.

@@ -67,12 +67,15 @@ impl RefreshRequest {
         let mut headers = head.headers.clone();
         connection.rules.charge_upload(header_bytes(&headers) + bytes.len(), None)?;
         headers.remove(header::CONTENT_LENGTH);
+        // A reply that cannot be read is a lost login, so the sandbox has no say in its form.
+        headers.remove(header::RANGE);
+        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json"));
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         Ok(Self { parameters, is_json, url: login.refresh.url.clone(), headers })
     }
 
-    /// Returns the reply for the sandbox. The work goes on if the client hangs up or the sandbox ends, since
-    /// the server's reply may be the only copy of the user's login.
+    /// Returns the reply for the sandbox. Once sent, the work goes on if the client hangs up or the sandbox
+    /// ends, since the server's reply may be the only copy of the user's login.
     pub async fn relay(
         self,
         connection: &Arc<Connection>,
@@ -94,7 +97,12 @@ impl RefreshRequest {
         let unusable = |error| {
             Refusal::forbidden(format!("the login's file cannot be updated, so no refresh is sent: {error}"))
         };
-        let renewal = login.begin_renewal().await.map_err(unusable)?;
+        let mut closing = connection.context.closing.clone();
+        let renewal = tokio::select! {
+            biased;
+            _ = closing.wait_for(|closing| *closing) => return Err(failure("the sandbox has ended")),
+            renewal = login.begin_renewal() => renewal.map_err(unusable)?,
+        };
         if let Some(reply) = renewal.reply_if_already_renewed() {
             return respond(connection, StatusCode::OK, Value::Object(reply).to_string().into());
         }

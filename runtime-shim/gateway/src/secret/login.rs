@@ -3,7 +3,9 @@
 //! The sandbox has a copy with placeholders. The host's file is the only record of the real tokens, and other
 //! sandboxes and the agent outside use it too, so it is read again each time and replaced in one step.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -30,8 +32,15 @@ pub struct LoginFile {
     pub(crate) refresh: Refresh<PathBuf>,
     /// The access token whose expiry the sandbox was last told.
     known: Mutex<String>,
-    /// The file's contents after a refresh that could not be saved. They serve for the rest of the run.
-    unsaved: Mutex<Option<Document>>,
+    unsaved: Mutex<Option<Unsaved>>,
+}
+
+/// A refresh that could not be saved. It serves until the user logs in again.
+#[derive(Clone)]
+struct Unsaved {
+    document: Document,
+    /// The file still holds this refresh token.
+    spent: Option<String>,
 }
 
 /// A refresh in progress, for which the locks are held.
@@ -61,6 +70,11 @@ impl LoginFile {
         }
     }
 
+    /// Returns where new tokens lie until they take the place of `file`. No sandbox may open that path.
+    pub fn replacement_path(file: &Path) -> PathBuf {
+        file.canonicalize().unwrap_or_else(|_| file.to_owned()).with_added_extension("aee-new")
+    }
+
     pub(crate) fn refresh_placeholder(&self) -> String {
         placeholder(&format!("{} refresh", self.secret))
     }
@@ -82,7 +96,16 @@ impl LoginFile {
     }
 
     fn read(&self) -> io::Result<Document> {
-        lock(&self.unsaved).clone().map_or_else(|| read_document(&self.file), Ok)
+        let saved = read_document(&self.file);
+        match lock(&self.unsaved).clone() {
+            Some(Unsaved { document, spent }) if !self.has_another_login(&saved, spent.as_deref()) => Ok(document),
+            _ => saved,
+        }
+    }
+
+    fn has_another_login(&self, document: &io::Result<Document>, refresh_token: Option<&str>) -> bool {
+        let found = document.as_ref().ok().and_then(|document| document.text(&self.refresh.token));
+        found.is_some() && found != refresh_token
     }
 
     /// Returns the access token, and then the other tokens.
@@ -97,10 +120,20 @@ impl LoginFile {
     /// may be sent before that is known.
     pub(crate) async fn begin_renewal(&self) -> io::Result<Renewal<'_>> {
         let target = self.file.canonicalize()?;
-        let directory = target.parent().ok_or(io::ErrorKind::NotFound)?;
+        let directory = target.parent().ok_or(ErrorKind::NotFound)?;
         let locks = LoginLocks::take(directory, &self.refresh.locks).await?;
         let before = self.read()?;
-        let mut replacement = tempfile::Builder::new().prefix(".aee-").tempfile_in(directory)?;
+        // A file that is a mount of its own can be read-only in a directory that is not.
+        if let Err(error) = File::options().write(true).open(&target)
+            && error.kind() == ErrorKind::ReadOnlyFilesystem
+        {
+            return Err(error);
+        }
+        // The lock is held, so a file of this name was left by a shim that was killed.
+        let path = Self::replacement_path(&target);
+        let _ = std::fs::remove_file(&path);
+        let name = path.file_name().unwrap_or_default();
+        let mut replacement = tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in(directory)?;
         replacement.write_all(&vec![b' '; before.to_bytes()?.len() + SPARE_BYTES])?;
         Ok(Renewal { login: self, before, target, replacement, _locks: locks })
     }
@@ -135,12 +168,18 @@ impl Renewal<'_> {
     pub fn save(self, reply: &mut Map<String, Value>) -> io::Result<()> {
         let LoginFile { field, refresh, known, unsaved, .. } = self.login;
         // An agent that takes no lock may have changed other fields meanwhile.
-        let mut document = self.login.read().unwrap_or_else(|_| self.before.clone());
+        let current = self.login.read();
+        if self.login.has_another_login(&current, self.before.text(&refresh.token)) {
+            // The user has logged in again, perhaps to another account, so the reply's tokens are not wanted.
+            self.hide_tokens(reply);
+            return Ok(());
+        }
+        let mut document = current.ok().filter(|now| !now.is_empty()).unwrap_or_else(|| self.before.clone());
         let now = Timestamp::now();
         let token = |name: &str| {
             reply.get(name).filter(|token| token.as_str().is_some_and(|text| !text.is_empty())).cloned()
         };
-        let lifetime = reply.get("expires_in").and_then(Value::as_f64);
+        let lifetime = reply.get("expires_in").and_then(|time| time.as_f64().or_else(|| time.as_str()?.parse().ok()));
         for (field, value) in [
             (Some(field), token("access_token")),
             (Some(&refresh.token), token("refresh_token")),
@@ -158,7 +197,8 @@ impl Renewal<'_> {
         document.text(field).unwrap_or_default().clone_into(&mut lock(known));
         self.hide_tokens(reply);
         let written = write(&document, self.replacement, &self.target);
-        *lock(unsaved) = written.is_err().then_some(document);
+        let spent = || Some(read_document(&self.target).ok()?.text(&refresh.token)?.to_owned());
+        *lock(unsaved) = written.is_err().then(|| Unsaved { document, spent: spent() });
         written
     }
 
@@ -174,17 +214,35 @@ impl Renewal<'_> {
 
 fn drop_credentials(table: &mut Map<String, Value>) {
     table.retain(|name, _| !aee_settings::names_credential(name));
-    table.values_mut().filter_map(Value::as_object_mut).for_each(drop_credentials);
+    table.values_mut().for_each(drop_credentials_within);
+}
+
+fn drop_credentials_within(value: &mut Value) {
+    match value {
+        Value::Object(table) => drop_credentials(table),
+        Value::Array(items) => items.iter_mut().for_each(drop_credentials_within),
+        _ => {}
+    }
 }
 
 /// Writes over the space that `replacement` has reserved, and renames it to `target`.
 fn write(document: &Document, replacement: NamedTempFile, target: &Path) -> io::Result<()> {
     let bytes = document.to_bytes()?;
     let file = replacement.as_file();
-    std::os::unix::fs::FileExt::write_all_at(file, &bytes, 0)?;
+    let old = target.metadata()?;
+    // Under `sudo`, the login must stay its user's. Anyone but root may be unable to keep its group.
+    let _ = fchown(file, Some(old.uid()), Some(old.gid()));
+    file.set_permissions(old.permissions())?;
+    overwrite(file, &bytes)?;
+    match replacement.persist(target) {
+        Ok(_) => Ok(()),
+        // A file that is mounted into a container cannot be replaced.
+        Err(_) => overwrite(&File::options().write(true).open(target)?, &bytes),
+    }
+}
+
+fn overwrite(file: &File, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, 0)?;
     file.set_len(bytes.len() as u64)?;
-    file.set_permissions(target.metadata()?.permissions())?;
-    file.sync_all()?;
-    replacement.persist(target)?;
-    Ok(())
+    file.sync_all()
 }

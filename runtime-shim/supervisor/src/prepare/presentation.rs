@@ -88,7 +88,8 @@ fn redacted_copy(path: &Path, presentation: &Presentation<Pattern>, places: &Pla
         _ => {}
     }
     if !presentation.keep.is_empty() && !bytes.is_empty() {
-        let (whole, mut kept) = (Document::parse(path, &bytes)?, Document::empty(path));
+        let whole = Document::parse(path, &bytes)?;
+        let mut kept = whole.without_fields();
         let workspace = places.workspace.to_string_lossy();
         for field in &presentation.keep {
             let names = field.split('.').map(|name| if name == WORKSPACE_FIELD { &workspace } else { name });

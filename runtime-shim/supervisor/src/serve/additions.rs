@@ -25,6 +25,8 @@ pub(super) enum AdditionError {
     Reload(#[from] ReloadError),
     #[error("it cannot be saved: {0}")]
     NoFile(io::Error),
+    #[error("a new policy file cannot leave out what is in force; save this with it: {0}")]
+    UnsavedUse(String),
     #[error("it holds for this run, and could not be saved: {0}")]
     NotSaved(io::Error),
 }
@@ -74,17 +76,36 @@ impl Session<'_> {
             .then(|| self.with_source(|source| source.file_to_save()).flatten())
             .transpose()
             .map_err(AdditionError::NoFile)?;
+        // Once a file names the modules, no added `use` can amend them.
+        let is_left_out = |known: &&String| known.starts_with("use") && !statements.contains(known);
+        if file.as_ref().is_some_and(|file| !file.exists())
+            && let Some(unsaved) = self.policy.added.iter().find(is_left_out)
+        {
+            return Err(AdditionError::UnsavedUse(unsaved.clone()));
+        }
         files.extend(file.clone());
         self.replace_plan(plan, &files, diagnostics)?;
         self.run.audit.denials.forget(&wanted.join("\n"));
         self.policy.added.retain(|known| !statements.contains(known));
         self.policy.added.extend_from_slice(&statements);
-        let Some(file) = file else { return Ok(format!("added for this run: {}", statements.join("; "))) };
+        let added = Vec::from_iter(statements.iter().map(|statement| self.describe_added(statement))).join("; ");
+        let Some(file) = file else { return Ok(format!("added for this run: {added}")) };
         let place =
             self.with_source(|source| source.save(&statements)).flatten().map_err(AdditionError::NotSaved)?;
         self.policy.sources.adopt(&file);
         self.policy.added.retain(|known| !statements.contains(known));
-        Ok(format!("added, and saved to {place}: {}", statements.join("; ")))
+        Ok(format!("added, and saved to {place}: {added}"))
+    }
+
+    /// Returns the statement, with a warning if a deny makes it pointless.
+    fn describe_added(&self, statement: &str) -> String {
+        let added = &self.policy.added;
+        match self.with_source(|source| source.overruling_deny(added, statement)) {
+            Ok(Some(deny)) => format!(
+                "{statement}, but the deny at {deny} beats it; remove that deny, or lift a module's with `use MODULE except`"
+            ),
+            Ok(None) | Err(_) => statement.to_owned(),
+        }
     }
 
     /// Compiles the policy with `statements` too.

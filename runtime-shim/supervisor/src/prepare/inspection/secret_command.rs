@@ -37,19 +37,27 @@ impl FoundCommand {
         Ok(program.map(|program| Self { program, arguments: words.collect(), search }))
     }
 
-    /// Runs the command at the launch, and adds its files to `controls`. `messages` takes its standard error.
-    pub fn run_first(&self, messages: Stdio, controls: &mut Controls) -> io::Result<Vec<u8>> {
-        let paths =
-            Vec::from_iter(self.arguments.iter().chain([&self.program]).filter(|word| word.is_absolute()));
-        for &path in &paths {
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.arguments.iter().chain([&self.program]).filter(|word| word.is_absolute())
+    }
+
+    /// Makes the files that the command names read-only inside.
+    pub fn protect(&self, controls: &mut Controls) -> io::Result<()> {
+        for path in self.paths() {
             if is_file(path).map_err(io::Error::other)? {
                 controls.read_only.push(path.clone());
             }
         }
+        Ok(())
+    }
+
+    /// Runs the command at the launch, and hides its files that hold the secret. `messages` takes its standard
+    /// error.
+    pub fn run_first(&self, messages: Stdio, controls: &mut Controls) -> io::Result<Vec<u8>> {
         let output = self.run(messages, Duration::MAX)?;
         // A file that merely holds the secret, as with `cat`, must not be read inside either.
         let value = String::from_utf8_lossy(output.trim_ascii());
-        for path in paths {
+        for path in self.paths() {
             if file_contains_secret(path, &value).map_err(io::Error::other)? {
                 controls.hidden.push(path.clone());
             }

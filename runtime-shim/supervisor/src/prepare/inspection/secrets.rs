@@ -92,6 +92,10 @@ fn refused(declared: &aee_plan::Secret, why: &str) -> Error {
     Error::Refused(format!("{}: the secret `{}` {why}", declared.origin.rule, declared.name))
 }
 
+fn unusable(declared: &aee_plan::Secret, source: &Source, cause: &io::Error) -> Error {
+    refused(declared, &format!("cannot be taken from {}: {cause}", describe(source)))
+}
+
 fn keep_out_of_launch(
     declared: &aee_plan::Secret,
     value: &str,
@@ -149,15 +153,18 @@ impl Loader<'_> {
         declared: &'a aee_plan::Secret,
     ) -> Result<Result<(Secret, &'a Source), String>, Error> {
         for source in declared.sources() {
-            if let Source::File(file) | Source::Field { file, .. } = source {
-                self.hide(file, source)?;
+            match source {
+                Source::File(file) | Source::Field { file, .. } => self.hide(file, source)?,
+                // A command that is not needed now may run outside at a later launch.
+                Source::Command(words) => FoundCommand::find(words, self.places)
+                    .and_then(|found| found.map_or(Ok(()), |command| command.protect(self.controls)))
+                    .map_err(|cause| unusable(declared, source, &cause))?,
+                Source::Env(_) => {}
             }
         }
         let mut absences = Vec::new();
         for source in declared.sources() {
-            let unusable =
-                |cause| refused(declared, &format!("cannot be taken from {}: {cause}", describe(source)));
-            match self.fetch(declared, source).map_err(unusable)? {
+            match self.fetch(declared, source).map_err(|cause| unusable(declared, source, &cause))? {
                 Fetched::Absent(why) => absences.push(format!("{}: {why}", describe(source))),
                 Fetched::Value(secret) => {
                     self.put_placeholders(declared, source);
@@ -183,6 +190,9 @@ impl Loader<'_> {
         if holds_a_secret {
             self.controls.hidden.push(path.clone());
         }
+        if is_refreshed(source) {
+            self.controls.hidden.push(LoginFile::replacement_path(&path));
+        }
         if let Source::Field { login: Some(login), .. } = source {
             self.copy_of(&path, login);
         }
@@ -191,7 +201,9 @@ impl Loader<'_> {
 
     fn copy_of(&mut self, file: &Path, login: &Login<Pattern>) -> &mut Document {
         let inside = literal_path(self.places, &login.into).join(file.file_name().unwrap_or_default());
-        self.copies.entry(inside).or_insert_with(|| Document::empty(file))
+        self.copies.entry(inside).or_insert_with(|| {
+            read_document(file).map_or_else(|_| Document::empty(file), |real| real.without_fields())
+        })
     }
 
     /// Puts the placeholder in the login's copy. A key stands in each field that takes one, whichever source
