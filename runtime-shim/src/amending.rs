@@ -93,7 +93,8 @@ impl PolicySource for RunningPolicy {
         let evaluator = Evaluator::new(&policy, aee_load::places(self.loader.workspace.as_deref()).ok()?);
         let decisions = requests.iter().map(|request| evaluator.decide(request));
         let denials = decisions.filter(|decision| decision.effect == Effect::Deny && !decision.varies);
-        let deny = denials.flat_map(|denial| denial.rules).find(|rule| rule.effect == Effect::Deny && !rule.asks)?;
+        let deny =
+            denials.flat_map(|denial| denial.rules).find(|rule| rule.effect == Effect::Deny && !rule.asks)?;
         Some(policy.location(&deny.origin))
     }
 
@@ -177,7 +178,8 @@ fn source_text(uses: &Uses, rules: &[&str]) -> String {
 /// A line that it has already is left out.
 fn append(file: &Path, lines: &[&str]) -> io::Result<()> {
     let text = std::fs::read_to_string(file)?;
-    let lines = Vec::from_iter(lines.iter().copied().filter(|line| !text.lines().any(|known| known == *line)));
+    let lines =
+        Vec::from_iter(lines.iter().copied().filter(|line| !text.lines().any(|known| known == *line)));
     if lines.is_empty() {
         return Ok(());
     }

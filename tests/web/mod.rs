@@ -1,10 +1,12 @@
 //! Inspected rules, with real tools against the mock sites that the lab's `sites.py` describes.
 
 mod a2a;
+mod additions;
 mod agreement;
 mod asking;
 mod bad_input;
 mod examples;
+mod explanations;
 mod forges;
 mod git;
 mod graphql;
@@ -13,25 +15,35 @@ mod init;
 mod lasso;
 mod learn;
 mod load;
+mod logins;
 mod mcp;
 mod mcp_stdio;
 mod models;
 mod proxy;
 mod registries;
 mod reload;
+mod secret_sources;
 mod secrets;
+mod settings;
 mod trust;
+mod undecided;
 
 /// The same tests, where there are no namespaces.
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
 #[path = "."]
 mod landlock_only {
     use super::{KEY, Web, web};
+    mod additions;
     mod examples;
+    mod explanations;
     mod git;
+    mod logins;
     mod proxy;
     mod registries;
+    mod secret_sources;
+    mod settings;
     mod trust;
+    mod undecided;
 }
 
 use std::process::Command;

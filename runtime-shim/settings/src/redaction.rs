@@ -66,7 +66,8 @@ fn credential(found: &Captures<'_>) -> Option<std::ops::Range<usize>> {
     let text = value.as_str().trim_end();
     let uncommented = text.split(" #").next().unwrap_or(text).trim_end();
     let is_switch = ["", "true", "false", "null"].contains(&uncommented);
-    let is_count = uncommented.len() < MIN_NUMERIC_TOKEN_DIGITS && uncommented.bytes().all(|byte| byte.is_ascii_digit());
+    let is_count =
+        uncommented.len() < MIN_NUMERIC_TOKEN_DIGITS && uncommented.bytes().all(|byte| byte.is_ascii_digit());
     let is_named = found.name("name").is_none_or(|name| match name.as_str().to_ascii_lowercase().as_str() {
         "key" => text.len() >= MIN_BARE_KEY_BYTES && !text.contains([' ', '+']),
         // These name a variable and a public key.

@@ -98,7 +98,9 @@ impl LoginFile {
     fn read(&self) -> io::Result<Document> {
         let saved = read_document(&self.file);
         match lock(&self.unsaved).clone() {
-            Some(Unsaved { document, spent }) if !self.has_another_login(&saved, spent.as_deref()) => Ok(document),
+            Some(Unsaved { document, spent }) if !self.has_another_login(&saved, spent.as_deref()) => {
+                Ok(document)
+            }
             _ => saved,
         }
     }
@@ -179,7 +181,8 @@ impl Renewal<'_> {
         let token = |name: &str| {
             reply.get(name).filter(|token| token.as_str().is_some_and(|text| !text.is_empty())).cloned()
         };
-        let lifetime = reply.get("expires_in").and_then(|time| time.as_f64().or_else(|| time.as_str()?.parse().ok()));
+        let lifetime =
+            reply.get("expires_in").and_then(|time| time.as_f64().or_else(|| time.as_str()?.parse().ok()));
         for (field, value) in [
             (Some(field), token("access_token")),
             (Some(&refresh.token), token("refresh_token")),

@@ -88,7 +88,8 @@ impl Session<'_> {
         self.run.audit.denials.forget(&wanted.join("\n"));
         self.policy.added.retain(|known| !statements.contains(known));
         self.policy.added.extend_from_slice(&statements);
-        let added = Vec::from_iter(statements.iter().map(|statement| self.describe_added(statement))).join("; ");
+        let added =
+            Vec::from_iter(statements.iter().map(|statement| self.describe_added(statement))).join("; ");
         let Some(file) = file else { return Ok(format!("added for this run: {added}")) };
         let place =
             self.with_source(|source| source.save(&statements)).flatten().map_err(AdditionError::NotSaved)?;
