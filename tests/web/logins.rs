@@ -94,7 +94,7 @@ fn a_refresh_is_saved_though_the_client_or_the_sandbox_ends() {
         if ends_sandbox {
             live.signal("TERM");
             // This is longer than the gateway gives any other connection.
-            std::thread::sleep(std::time::Duration::from_secs(3));
+            std::thread::sleep(std::time::Duration::from_secs(4));
         }
         web.host("rm ../../net/hold");
         eventually("the new token", || saved(&web)["t"]["refresh"] == format!("canary-refresh-{count}"));

@@ -60,7 +60,7 @@ fn a_missing_secret_stops_the_launch_unless_it_may_be_missing() {
 fn a_command_is_asked_again_after_a_401_or_when_its_token_expires() {
     let web = web!();
     web.write("../next.sh", "cd; head -1 queue; sed -i 1d queue").unwrap();
-    let rules = format!("{SEND}secret key = command \"sh\" \"~/next.sh\"");
+    let rules = format!("{SEND}secret key = command \"sh\", \"~/next.sh\"");
     let valid = web.token.as_str();
     // The claims are {"exp":1} and {"exp":9999999999}.
     let (expired, fresh) = ("head.eyJleHAiOjF9.signature", "head.eyJleHAiOjk5OTk5OTk5OTl9.signature");
@@ -81,7 +81,7 @@ fn a_command_is_asked_again_after_a_401_or_when_its_token_expires() {
 #[test]
 fn the_script_of_a_source_that_was_not_needed_cannot_be_changed() {
     let web = web!();
-    for (source, after) in [("", "changed\n"), (" or command \"sh\" \"./token.sh\"", "echo token\n")] {
+    for (source, after) in [("", "changed\n"), (" or command \"sh\", \"./token.sh\"", "echo token\n")] {
         web.write("token.sh", "echo token\n").unwrap();
         web.run(&format!("{SEND}secret key = env \"TOKEN\"{source}"), "echo changed > token.sh");
         assert_eq!(web.read("token.sh"), after);

@@ -35,7 +35,7 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
         fixed
     });
     let first_only_in = |rules, other| {
-        let rule = missing_from(rules, other).next()?;
+        let rule = missing_from(rules, other).find(|rule| !is_presented_alike(rule, other))?;
         Some((fixed_kind(rule)?, rule.origin().rule.clone()))
     };
     match (first_only_in(&new, &old), first_only_in(&old, &new)) {
@@ -43,6 +43,17 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
         (None, Some((kind, label))) => Err(NeedsRestart::Removed(kind, label)),
         (None, None) => Ok(()),
     }
+}
+
+/// Whether one of `others` presents the same files in the same way. `use MODULE except` gives every rule of the
+/// module an exception, which changes no copy unless it names one of these files.
+fn is_presented_alike(rule: &PlanRule<'_>, others: &[PlanRule<'_>]) -> bool {
+    let PlanRule::File(rule) = rule else { return false };
+    others.iter().any(|other| {
+        matches!(other, PlanRule::File(other)
+            if (&rule.paths, &rule.presentation) == (&other.paths, &other.presentation)
+                && rule.paths.iter().all(|path| rule.except.contains(path) == other.except.contains(path)))
+    })
 }
 
 /// Names the rule's kind if it is fixed at the launch. The gateway can replace the rules that it enforces.

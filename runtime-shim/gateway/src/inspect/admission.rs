@@ -168,8 +168,10 @@ impl<'a, 'request> Admission<'a, 'request> {
                     self.connection.protocols.iter().find_map(|protocol| protocol.dialect_of_host());
                 let protocols =
                     self.connection.inspector.protocols.iter().filter(|_| self.connection.is_unnamed);
-                let guess = protocols.filter_map(|protocol| protocol.guess(self.head)).next();
-                self.deny(guess.as_ref().unwrap_or(&self.http), ruling, &dialect.unwrap_or(Dialect::TEXT))
+                match protocols.filter_map(|protocol| protocol.guess(self.head)).next() {
+                    Some((operation, dialect)) => self.deny(&operation, ruling, &dialect),
+                    None => self.deny(&self.http, ruling, &dialect.unwrap_or(Dialect::TEXT)),
+                }
             })),
         }
     }

@@ -75,8 +75,8 @@ pub trait Protocol: Send + Sync {
     }
 
     /// Returns what a request is to this protocol on a host that no rule names, going by its looks alone. It is
-    /// used only to suggest a rule.
-    fn guess(&self, _head: &RequestHead) -> Option<Operation> {
+    /// used only to suggest a rule, in the form that its client shows.
+    fn guess(&self, _head: &RequestHead) -> Option<(Operation, Dialect)> {
         None
     }
 

@@ -150,9 +150,10 @@ impl Renewal<'_> {
     pub fn reply_if_already_renewed(&self) -> Option<Map<String, Value>> {
         let LoginFile { field, refresh, known, .. } = self.login;
         let token = self.before.text(field).filter(|token| *token != *lock(known))?;
-        let saved = refresh.expires.as_ref().and_then(|field| self.before.get(field.split('.'))?.as_i64());
-        let expiry =
-            saved.and_then(|time| Timestamp::from_millisecond(time).ok()).or_else(|| jwt::expiry(token));
+        let saved = refresh.expires.as_ref().and_then(|field| self.before.get(field.split('.'))?.as_f64());
+        let expiry = saved
+            .and_then(|time| Timestamp::from_millisecond(time as i64).ok())
+            .or_else(|| jwt::expiry(token));
         let time_left = expiry.map(|expiry| expiry.duration_since(Timestamp::now()));
         if time_left.is_some_and(|left| left < MIN_TIME_LEFT) {
             return None;

@@ -82,7 +82,7 @@ impl Protocol for Registries {
         aee_registries::all().any(|(_, registry)| registry.is_chatter(client, &path))
     }
 
-    fn guess(&self, head: &RequestHead) -> Option<Operation> {
+    fn guess(&self, head: &RequestHead) -> Option<(Operation, Dialect)> {
         let client =
             head.header("user-agent").split(['/', ' ']).next().unwrap_or_default().to_ascii_lowercase();
         let location = head.location.trimmed();
@@ -93,10 +93,8 @@ impl Protocol for Registries {
         let (kind, observed) =
             aee_registries::all().find_map(|(kind, registry)| Some((kind, registry.observe(&request)?)))?;
         let Observed::Package { base_length, name } = observed else { return None };
-        Some(Operation {
-            name,
-            ..Operation::new(Service::Registry(kind), location.at(path.get(..base_length)?))
-        })
+        let operation = Operation::new(Service::Registry(kind), location.at(path.get(..base_length)?));
+        Some((Operation { name, ..operation }, dialect(kind)))
     }
 }
 
@@ -148,14 +146,12 @@ impl Registries {
         let matched: Vec<_> =
             self.lockfiles.iter().filter(pins).map(|file| MatchKey::Locked(file.path.clone())).collect();
         let sending = registry.sending(head, &wanted, !matched.is_empty())?;
-        let dialect =
-            if aee_registries::registry(*kind).shows_json_errors() { json_error() } else { Dialect::TEXT };
         let operation = Operation {
             name: wanted.name,
             matched,
             ..Operation::new(Service::Registry(*kind), base.clone())
         };
-        Some(ParsedRequest::new(vec![operation], sending, dialect))
+        Some(ParsedRequest::new(vec![operation], sending, dialect(*kind)))
     }
 
     /// Treats a request as the download of a pinned version, if a lockfile spells its URL out.
@@ -253,4 +249,9 @@ fn is_plain(version: &str) -> bool {
         number.parse::<u16>().is_ok_and(|parsed| parsed < 10_000 && parsed.to_string() == number)
     };
     version.split('.').count() == 3 && version.split('.').all(is_short)
+}
+
+/// Returns the form in which this registry's clients show an error.
+fn dialect(kind: RegistryKind) -> Dialect {
+    if aee_registries::registry(kind).shows_json_errors() { json_error() } else { Dialect::TEXT }
 }
