@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Web, web};
-use crate::support::{Live, Run, eventually};
+use crate::support::{Live, Run, WORK, eventually};
 
 const FILE: &str = "../.tool/login";
 const RULES: &str = r#"cache "~/.aee/tool" as "TOOL"
@@ -155,4 +155,22 @@ fn a_refresh_that_is_foreign_unsavable_or_refused_leaves_the_login_as_it_was() {
 
     log_in(&web, "canary-refresh-0");
     run(&web, "refresh; me").shows("\"welcome\"");
+}
+
+#[test]
+fn a_login_that_is_mounted_into_a_container_is_saved_in_place_or_not_refreshed() {
+    let web = web!();
+    let _server = server(&web);
+    web.policy(&format!("{WORK}{RULES}"));
+    web.write("refresh.sh", format!("{FUNCTIONS}refresh")).unwrap();
+    for (mode, reply, token) in [("ro", "no refresh is sent", 0), ("rw", "aee_placeholder_", 1)] {
+        let script = format!(
+            "mount --bind -o {mode} ~/.tool/login ~/.tool/login && SSL_CERT_FILE=../../net/cert.pem \
+             setpriv --ambient-caps -all --inh-caps -all aee-shim run -p ../../policy.aee -- bash refresh.sh"
+        );
+        Run::of(web.command("unshare").args(["-c", "--keep-caps", "--mount", "bash", "-c", &script]))
+            .shows(reply);
+        assert_eq!(saved(&web)["t"]["refresh"], format!("canary-refresh-{token}"));
+        assert_eq!(refreshes(&web), token);
+    }
 }
