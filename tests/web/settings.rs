@@ -61,15 +61,22 @@ fn a_copy_keeps_its_format_and_takes_nothing_from_the_shims_environment() {
 }
 
 #[test]
-fn a_link_or_a_fifo_that_an_earlier_run_left_is_replaced_and_not_followed() {
+fn a_link_fifo_or_directory_that_an_earlier_run_left_is_replaced_and_not_followed() {
     let lab = lab().file("../other.json", r#"{"note": "canary"}"#);
     let rules = into("setting \"safe\" = true");
     let expected = copy(&lab, &rules);
     let other = lab.home().join("other.json").display().to_string();
-    for leave in [format!("ln -s {other}"), format!("ln -s {other}.new"), "mkfifo".to_owned()] {
+    for leave in
+        [format!("ln -s {other}"), format!("ln -s {other}.new"), "mkfifo".to_owned(), "mkdir".to_owned()]
+    {
         lab.shell(&rules, &format!("rm $TOOL/settings.json && {leave} $TOOL/settings.json")).exits(0);
         assert_eq!(copy(&lab, &rules), expected, "{leave}");
     }
+    let nested = into("\nallow read \"~/.tool/settings.json\" redacted into \"~/.aee/tool/nested\"");
+    let home = lab.home().display().to_string();
+    lab.shell(&rules, &format!("ln -s {home} $TOOL/nested")).exits(0);
+    lab.shell(&nested, "cat $TOOL/nested/settings.json").shows("dark");
+    assert!(!lab.has("../settings.json"));
     assert_eq!(lab.read("../other.json"), r#"{"note": "canary"}"#);
     assert!(!lab.has("../other.json.new"));
 }

@@ -9,6 +9,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use aee_confine::{MountKind, MountStep};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
@@ -37,6 +38,8 @@ impl CacheFile {
         let (cache, within) = cache.ok_or_else(|| io::Error::other("a grant or a deny covers the cache"))?;
         let mut directory = open_directory(cache)?;
         for name in within {
+            // This removes a link or a file that a sandbox left in the way, and fails on a directory.
+            let _ = fs::unlinkat(&directory, name, AtFlags::empty());
             fs::mkdirat(&directory, name, Mode::RWXU)
                 .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
             directory = fs::openat(
@@ -84,6 +87,7 @@ impl CacheFile {
     pub fn remove(&self) -> io::Result<()> {
         match fs::unlinkat(&self.directory, &self.name, AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(Errno::ISDIR) => self.move_aside(),
             Err(errno) => Err(errno.into()),
         }
     }
@@ -97,6 +101,13 @@ impl CacheFile {
         std::fs::write(&self.base, bytes)
     }
 
+    /// Renames a directory that a sandbox left in a file's place, which would otherwise stop every later launch.
+    fn move_aside(&self) -> io::Result<()> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let aside = Path::new(&self.name).with_added_extension(format!("aside-{}", now.as_nanos()));
+        Ok(fs::renameat(&self.directory, &self.name, &self.directory, aside)?)
+    }
+
     fn links_to(&self, target: &Path) -> bool {
         fs::readlinkat(&self.directory, &self.name, [])
             .is_ok_and(|found| found.as_bytes() == target.as_os_str().as_bytes())
@@ -106,8 +117,11 @@ impl CacheFile {
         let temporary = format!(".aee-{}", std::process::id());
         let remove_temporary = || fs::unlinkat(&self.directory, &temporary, AtFlags::empty());
         let _ = remove_temporary();
-        let made = make(&temporary)
-            .and_then(|()| Ok(fs::renameat(&self.directory, &temporary, &self.directory, &self.name)?));
+        let rename = || fs::renameat(&self.directory, &temporary, &self.directory, &self.name);
+        let made = make(&temporary).and_then(|()| match rename() {
+            Err(Errno::ISDIR) => self.move_aside().and_then(|()| Ok(rename()?)),
+            renamed => Ok(renamed?),
+        });
         made.inspect_err(|_| _ = remove_temporary())
     }
 }
