@@ -7,6 +7,7 @@
 #![cfg(target_os = "linux")]
 
 mod access;
+mod agents;
 mod bench;
 mod compiler;
 mod everyday;
