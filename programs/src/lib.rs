@@ -128,5 +128,6 @@ fn mode(_: &Path) -> u32 {
     EXECUTABLE
 }
 
-#[cfg(all(test, unix))]
+#[cfg(test)]
+#[cfg(unix)]
 mod tests;
