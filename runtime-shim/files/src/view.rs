@@ -175,7 +175,18 @@ impl View {
             .module
             .as_deref()
             .filter(|_| rule.author == Author::Policy && rule.text.effect == Effect::Deny)?;
-        let spelt = self.places.spell(path);
+        // A save through NAME.tmp.RANDOM has another name each time, and ends in a rename to NAME.
+        let saved = path.file_name().and_then(|name| Some(name.to_str()?.split_once(".tmp.")?.0));
+        let is_a_save =
+            |name: &&str| !name.trim_matches('.').is_empty() && !rule.text.access.contains(Access::READ);
+        let spelt = match saved.filter(is_a_save) {
+            Some(name) => {
+                let mut spelt = self.places.spell(&path.with_file_name(name));
+                spelt.insert(spelt.len() - '"'.len_utf8(), '*');
+                spelt
+            }
+            None => self.places.spell(path),
+        };
         let mut statements = vec![format!("use {module} except {spelt}")];
         // On a module that grants the workspace, the exception takes the path out of that grant as well.
         if module != "std.protect" && path.starts_with(&self.places.workspace) {
