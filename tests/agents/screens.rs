@@ -94,7 +94,12 @@ fn a_denial_is_allowed_and_a_second_run_asks_nothing(machine: &Machine) {
         first.shows(question);
         for (key, cue) in *keys {
             first.shows(cue);
-            first.press(key, |screen| screen.contains(question) && screen.contains(cue));
+            let is_before = |screen: &str| screen.contains(question) && screen.contains(cue);
+            first.press(key, is_before);
+            // Claude Code may put a selection back just after it was moved, and Enter would then decline.
+            while *key != "Enter" && first.watch(KEY_REPEAT * 2, is_before).is_ok() {
+                first.press(key, is_before);
+            }
         }
     }
     first.shows(details.ready);
