@@ -83,7 +83,12 @@ impl Machine {
         let account = json!({ "key": canary(), "access": canary(), "refresh": canary() });
         lab.write("../../net/account", account.to_string()).unwrap();
         let serve = "cd ../../net; exec python3 -B providers/server.py 2> server.log";
-        Some(Self { _providers: Live::start(lab.far_command("bash").args(["-c", serve])), lab, agent })
+        let machine =
+            Self { _providers: Live::start(lab.far_command("bash").args(["-c", serve])), lab, agent };
+        for (path, text) in agent.installed_files {
+            machine.write_in_home(path, text);
+        }
+        Some(machine)
     }
 
     fn details(&self) -> &'static Details {

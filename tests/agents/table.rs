@@ -9,6 +9,8 @@ pub struct Agent {
     pub key_variable: &'static str,
     /// This shell command answers the prompt in `$PROMPT`, and runs the model's commands without asking.
     pub headless: &'static str,
+    /// These files, with their contents, are left by a first run outside, and spare it a download.
+    pub installed_files: &'static [(&'static str, &'static str)],
     /// Only an agent that has these gets the tests beyond that of an API key.
     pub details: Option<Details>,
 }
@@ -50,6 +52,7 @@ pub const CLAUDE: Agent = Agent {
     program: Program::Executable("claude/node_modules/@anthropic-ai/claude-code-linux-x64/claude"),
     key_variable: "ANTHROPIC_API_KEY",
     headless: "claude --dangerously-skip-permissions -p \"$PROMPT\"",
+    installed_files: &[],
     details: Some(Details {
         login_file: ".claude/.credentials.json",
         login: |access, refresh, is_expired| {
@@ -82,6 +85,7 @@ pub const CODEX: Agent = Agent {
     program: Program::Executable("codex/node_modules/.bin/codex"),
     key_variable: "OPENAI_API_KEY",
     headless: "codex exec \"$PROMPT\"",
+    installed_files: &[],
     details: Some(Details {
         login_file: ".codex/auth.json",
         login: |access, refresh, is_expired| {
@@ -112,6 +116,7 @@ pub const GEMINI: Agent = Agent {
     program: Program::Executable("gemini/node_modules/.bin/gemini"),
     key_variable: "GEMINI_API_KEY",
     headless: "gemini --skip-trust --yolo -p \"$PROMPT\"",
+    installed_files: &[],
     details: None,
 };
 
@@ -120,6 +125,14 @@ pub const OPENCODE: Agent = Agent {
     program: Program::Executable("opencode/node_modules/opencode-linux-x64/bin/opencode"),
     key_variable: "ANTHROPIC_API_KEY",
     headless: "opencode run --auto \"$PROMPT\"",
+    installed_files: &[
+        (".config/opencode/node_modules/.package-lock.json", "{}"),
+        (".config/opencode/package.json", r#"{"dependencies": {"@opencode-ai/plugin": "1.19.5"}}"#),
+        (
+            ".config/opencode/package-lock.json",
+            r#"{"packages": {"": {"dependencies": {"@opencode-ai/plugin": "1.19.5"}}}}"#,
+        ),
+    ],
     details: None,
 };
 
@@ -129,5 +142,6 @@ pub const AIDER: Agent = Agent {
     key_variable: "OPENAI_API_KEY",
     // With `--yes-always` it would decline the model's commands.
     headless: "aider --no-gitignore -m \"$PROMPT\" < <(yes)",
+    installed_files: &[],
     details: None,
 };

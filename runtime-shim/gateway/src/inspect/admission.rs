@@ -20,6 +20,8 @@ use super::protocol::{Handler, ParsedRequest, Rebuilt, Rewrite, Sending};
 use crate::event::{Event, Seen};
 use crate::question::Question;
 use crate::refusal::Refusal;
+use crate::remedy::Remedy;
+use crate::secret::placeholder;
 
 /// A request that the rules allow, and how it is to be sent.
 pub struct Approval<'a> {
@@ -242,9 +244,31 @@ impl<'a, 'request> Admission<'a, 'request> {
         })
     }
 
+    /// Returns the secret whose placeholder is in one of the request's headers, if a rule sends it to this host.
+    fn presented_secret(&self) -> Option<&'a str> {
+        let Connection { inspector, target, secure, .. } = self.connection;
+        let is_presented = |name: &&str| {
+            let placeholder = placeholder(name);
+            self.head.headers.values().any(|value| value.as_bytes().ends_with(placeholder.as_bytes()))
+        };
+        inspector
+            .rule_kinds_at(target.dial())
+            .filter_map(|rule| rule.with.as_deref())
+            .filter(|_| *secure)
+            .find(is_presented)
+    }
+
     fn deny(&self, operation: &Operation, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
+        let is_near_a_secret =
+            matches!(&ruling, Ruling::Default(near) if near.iter().any(|rule| rule.with.is_some()));
         let mut denial =
             Denial::from_ruling(self.connection.target.caller.as_ref(), operation, ruling, dialect);
+        if denial.remedy.is_some()
+            && !is_near_a_secret
+            && let Some(secret) = self.presented_secret()
+        {
+            denial.remedy = Some(Box::new(Remedy::for_operation(operation, Some(secret))));
+        }
         if let Some(Err(refusal)) = &self.body {
             denial.why = format!(" ({refusal}){}", denial.why);
         }

@@ -18,7 +18,7 @@ use super::head::RequestHead;
 use super::operation::Operation;
 use super::outgoing::{ask_for_searchable_reply, forward_original, rebuild};
 use super::protocol::{Attempt, Rebuilt, SecretUse, ServerReply};
-use super::refresh::RefreshRequest;
+use super::refresh::{ONLY_A_REFRESH, RefreshRequest};
 use super::{Connection, reply, websocket};
 use crate::event::{Event, RequestDecision};
 use crate::in_force::Lease;
@@ -50,6 +50,9 @@ impl Forwarding<'_> {
                 let request = RefreshRequest::read(connection, head, request_body, login).await?;
                 self.record()?;
                 request.relay(connection, login).await
+            }
+            Some((name, _)) if connection.inspector.secrets.is_token_url(&head.location, name) => {
+                Err(Refusal::forbidden(ONLY_A_REFRESH))
             }
             Some((name, Supply::Command(command))) => {
                 self.send_renewing(name, command, request_body, upgrade).await

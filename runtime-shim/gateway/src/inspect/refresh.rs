@@ -18,9 +18,11 @@ use super::head::{RequestHead, header_bytes};
 use crate::refusal::Refusal;
 use crate::secret::LoginFile;
 
+pub const ONLY_A_REFRESH: &str =
+    "only the refresh of your login is sent there; to log in, run the agent outside the sandbox";
 const MAX_BYTES: usize = 64 << 10;
 /// The server has this long to answer. It is less than the age at which others break the login's lock.
-const TIMEOUT: Duration = Duration::from_secs(25);
+const TIMEOUT: Duration = Duration::from_secs(50);
 /// Only these parameters are passed on, so that the token cannot be put to another use.
 const PARAMETERS: [&str; 6] =
     ["grant_type", "refresh_token", "client_id", "client_secret", "scope", "refresh_reason"];
@@ -60,9 +62,7 @@ impl RefreshRequest {
             || !has("grant_type", "refresh_token")
             || !has("refresh_token", &login.refresh_placeholder())
         {
-            return Err(Refusal::forbidden(
-                "only the refresh of your login is sent there; to log in, run the agent outside the sandbox",
-            ));
+            return Err(Refusal::forbidden(ONLY_A_REFRESH));
         }
         let mut headers = head.headers.clone();
         connection.rules.charge_upload(header_bytes(&headers) + bytes.len(), None)?;

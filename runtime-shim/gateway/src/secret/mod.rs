@@ -53,6 +53,8 @@ pub struct Secret {
     /// The credential comes first. A login's other tokens follow it, since replies are searched for them too.
     values: Mutex<Vec<String>>,
     supply: Supply,
+    /// The `refresh` URLs of all its sources. They issue tokens, so they get nothing but a refresh.
+    pub token_urls: Vec<String>,
 }
 
 impl Secret {
@@ -63,6 +65,7 @@ impl Secret {
             placeholder: placeholder(name),
             values: Mutex::new(vec![clean(bytes)?]),
             supply,
+            token_urls: Vec::new(),
         })
     }
 
@@ -155,6 +158,12 @@ struct SearchedValues {
 impl Secrets {
     pub fn new(all: Vec<Secret>) -> Self {
         Self { all, searched: Mutex::default() }
+    }
+
+    pub(crate) fn is_token_url(&self, url: &impl std::fmt::Display, name: &str) -> bool {
+        let mut urls =
+            self.all.iter().filter(|secret| secret.name == name).flat_map(|secret| &secret.token_urls);
+        urls.any(|known| *known == url.to_string())
     }
 
     pub(crate) fn supply(&self, name: &str) -> Option<&Supply> {

@@ -95,6 +95,7 @@ impl Prepared {
         show_cgroups(&mut steps, &quotas);
         notices.extend(gpus.notices);
         notices.extend(program_notices);
+        notices.extend(presentation::notices(&presented, &view, &steps));
         gateway_setup.programs = NamedPrograms::find(
             &plan.network,
             &view.places,

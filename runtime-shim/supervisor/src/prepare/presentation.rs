@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use aee_confine::MountStep;
+use aee_confine::{MountKind, MountStep};
 use aee_files::{Author, CacheFile, Places, Supplied, View};
 use aee_plan::{Access, Files, Origin, Pattern, Presentation, SettingValue, WORKSPACE_FIELD};
 use aee_settings::{Document, MAX_DOCUMENT_BYTES};
@@ -136,6 +136,30 @@ fn git_identity(path: &Path, workspace: &Path) -> String {
         Some(format!("\t{key} = \"{escaped}\"\n"))
     };
     format!("\n[user]\n{}", String::from_iter(["name", "email"].into_iter().filter_map(line)))
+}
+
+/// Returns a notice for each redacted file whose whole directory another rule grants. The copy covers only the
+/// file that is there at the launch.
+pub fn notices(presented: &[Presented<'_>], view: &View, steps: &[MountStep]) -> Vec<String> {
+    let is_in_a_grant = |path: &Path| {
+        let real = aee_files::resolve(path).path;
+        let mut above = steps.iter().rev().filter(|step| step.path != real && real.starts_with(&step.path));
+        let top = above.find(|step| matches!(step.what, MountKind::Bind { .. } | MountKind::Private { .. }));
+        top.is_some_and(|step| matches!(step.what, MountKind::Bind { .. }))
+            && view.access(&real).contains(Access::READ)
+    };
+    let notice = |one: &Presented<'_>| {
+        let path = view.places.spell(&one.path);
+        format!(
+            "{}: {path} is redacted only until it is next saved, since another rule grants its directory; narrow that rule",
+            one.origin.rule
+        )
+    };
+    presented
+        .iter()
+        .filter(|one| one.copy.is_some() && one.path.exists() && is_in_a_grant(&one.path))
+        .map(notice)
+        .collect()
 }
 
 /// Puts the copies, the links and the login files in their caches.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use aee_files::{Controls, Places, ok_unless_fault};
 use aee_gateway::{LoginFile, Secret, SecretCommand, Supply, placeholder, read_document, read_secret};
-use aee_plan::{Login, Pattern, Source, quote};
+use aee_plan::{Login, Pattern, Refresh, Source, quote};
 use aee_settings::Document;
 
 use super::secret_command::FoundCommand;
@@ -59,7 +59,7 @@ pub fn load(
         }
         if let Some(Ok((_, source))) = outcomes.get(name) {
             variables.extend(
-                variable_for(declared, source).map(|variable| (variable.into(), placeholder(name).into())),
+                variable_for(declared, source).map(|variable| (declared.variable.is_some(), variable, name)),
             );
         }
     }
@@ -84,7 +84,10 @@ pub fn load(
             }
         }
     }
-    environment.extend(variables);
+    // A secret that names its variable comes last, so it wins over one that only has a source there.
+    variables.sort();
+    environment
+        .extend(variables.into_iter().map(|(_, variable, name)| (variable.into(), placeholder(name).into())));
     Ok((outcomes.into_values().flatten().map(|(secret, _)| secret).collect(), loader.copies))
 }
 
@@ -126,8 +129,12 @@ fn variable_for<'a>(declared: &'a aee_plan::Secret, source: &'a Source) -> Optio
     declared.variable.as_ref().or(variable(source).filter(|_| !declared.or.is_empty())).or(first)
 }
 
+fn refresh(source: &Source) -> Option<&Refresh<Pattern>> {
+    if let Source::Field { login, .. } = source { login.as_ref()?.refresh.as_ref() } else { None }
+}
+
 fn is_refreshed(source: &Source) -> bool {
-    matches!(source, Source::Field { login: Some(login), .. } if login.refresh.is_some())
+    refresh(source).is_some()
 }
 
 /// Returns whether `text` is the value, or contains it and the value is too long for that to be chance.
@@ -166,7 +173,9 @@ impl Loader<'_> {
         for source in declared.sources() {
             match self.fetch(declared, source).map_err(|cause| unusable(declared, source, &cause))? {
                 Fetched::Absent(why) => absences.push(format!("{}: {why}", describe(source))),
-                Fetched::Value(secret) => {
+                Fetched::Value(mut secret) => {
+                    secret.token_urls =
+                        declared.sources().filter_map(refresh).map(|refresh| refresh.url.clone()).collect();
                     self.put_placeholders(declared, source);
                     return Ok(Ok((secret, source)));
                 }
