@@ -8,13 +8,13 @@ const GUIDE: &str = "allow http GET, HEAD \"https://echo.test/guide/**\"\n";
 #[test]
 fn a_denial_is_a_403_whose_line_allows_the_request_and_nothing_leaves_before() {
     let web = web!();
-    for (curl, request) in [
-        ("https://ECHO.test./other/a%20b?q=1", "http GET \"https://echo.test/other/a%20b\""),
-        ("--http1.1 -d text https://echo.test/guide/", "http POST \"https://echo.test/guide/\""),
+    for (curl, request, trusted) in [
+        ("https://ECHO.test./other/a%20b?q=1", "http GET \"https://echo.test/other/a%20b\"", ""),
+        ("--http1.1 -d text https://echo.test/guide/", "http POST \"https://echo.test/guide/\"", " trusted"),
     ] {
         let before = web.seen().unwrap();
         let denied = web.run(GUIDE, &format!("curl -s -w '%{{http_code}}' {curl}"));
-        denied.prints(&format!("aee: denied {request}; to allow it, add: allow {request}\n403"));
+        denied.prints(&format!("aee: denied {request}; to allow it, add: allow {request}{trusted}\n403"));
         assert_eq!(web.seen().unwrap(), before, "not even a lookup left");
         web.run(&format!("{GUIDE}{}", denied.offered_line()), &format!("curl -s {curl}")).prints("ok\n");
     }
@@ -49,7 +49,7 @@ fn rules_hold(web: &Web) {
             (403, "-X GET -d text https://echo.test/guide/a"),
             (403, "http://echo.test:443/guide/a"),
             (403, "https://203.0.113.10/other"),
-            (0, "https://chat.test/guide/a"),
+            (403, "https://chat.test/guide/a"),
         ],
     );
     web.run(&rules, "curl -s https://203.0.113.10/page").prints("the page\n");
@@ -82,7 +82,7 @@ fn a_deny_wins_under_connect(web: &Web) {
         &format!("{open}deny http POST \"https://echo.test/admin/**\""),
         &[(403, post), (0, by_address), (200, "-d text https://echo.test/a")],
     );
-    web.expect(&format!("{GUIDE}deny connect \"echo.test\""), &[(0, "https://echo.test/guide")]);
+    web.expect(&format!("{GUIDE}deny connect \"echo.test\""), &[(403, "https://echo.test/guide")]);
     web.expect(&format!("{GUIDE}deny connect \"203.0.113.0/24\""), &[(403, "https://echo.test/guide")]);
 }
 

@@ -40,7 +40,7 @@ fn inspected_and_plain_traffic_goes_through_a_real_proxy_after_it_is_decided() {
     };
 
     let script = "git push -q origin HEAD:refs/heads/agent/a; curl -s https://echo.test/a https://chat.test/a http://behind.example/page
-                  curl -s https://stranger.test; env | grep -c word";
+                  curl -sf https://stranger.test; env | grep -c word";
     for variable in ["HTTPS_PROXY", "https_proxy"] {
         run(variable, PROXY, script)
             .prints("ok\nok\nthe page\n0\n")
@@ -74,7 +74,7 @@ fn a_rule_on_addresses_is_held_or_called_unenforced_where_only_the_proxy_resolve
     let web = web!();
     let _proxy = tinyproxy(&web);
     let run = |rules: &str, flags: &[&str]| {
-        Run::of(web.shim(rules, flags, "curl -s http://behind.example/page").env("HTTPS_PROXY", PROXY))
+        Run::of(web.shim(rules, flags, "curl -sf http://behind.example/page").env("HTTPS_PROXY", PROXY))
             .started()
     };
     let (allow, page) = ("allow connect \"behind.example:80\"", "the page\n");

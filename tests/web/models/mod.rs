@@ -210,7 +210,7 @@ fn a_route_takes_the_request_elsewhere_with_that_endpoints_credential_only() {
     let (large, second) = (post(r#"{"model": "large"}"#), post(r#"{"model": "m", "models": ["private"]}"#));
     web.expect(
         &rules,
-        &[(200, &large), (403, &second), (0, &large.replace("chat.test", "storage.test/api"))],
+        &[(200, &large), (403, &second), (403, &large.replace("chat.test", "storage.test/api"))],
     );
     for deny in ["model \"https://storage.test/api\" models \"small\"", "connect \"storage.test:443\""] {
         web.expect(&format!("{rules}deny {deny}"), &[(403, &large)]);

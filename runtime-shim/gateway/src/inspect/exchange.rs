@@ -24,6 +24,7 @@ use crate::event::{Event, RequestDecision};
 use crate::lock;
 use crate::question::Question;
 use crate::refusal::Refusal;
+use crate::remedy::connect_remedy;
 use crate::rules::DENIED_BY_RELOAD;
 
 /// A denial shows this much of a path that cannot be read.
@@ -165,12 +166,21 @@ fn deny(
     denial: &Denial<'_>,
     quiet: bool,
 ) -> Response<Body> {
-    let would_allow = denial.remedy.as_ref().map(|remedy| remedy.statement.as_str());
     let dial = connection.target.dial();
-    let message = match connection.is_unnamed {
-        true => format!("denied {dial}, for {}", denial.particulars()),
-        false => denial.to_string(),
-    };
+    let mut would_allow = denial.remedy.as_ref().map(|remedy| remedy.statement.clone());
+    let mut message = denial.to_string();
+    if connection.is_unnamed {
+        let program = dial.caller.map(|caller| format!(" from {}", aee_plan::quote(&caller.executable)));
+        message = format!("denied {dial}{}, for {}", program.unwrap_or_default(), denial.particulars());
+        // A request that cannot be inspected passes only on a connection that is not.
+        if would_allow.is_none()
+            && denial.rule.is_none()
+            && !connection.rules.supervisor.asks_when_undecided()
+        {
+            message += &format!("; to allow it, add: {}", would_allow.insert(connect_remedy(dial)));
+        }
+    }
+    let would_allow = would_allow.as_deref();
     let event = if connection.is_unnamed {
         Event::UnnamedHost { dial, rule: denial.rule, message: &message, would_allow, quiet }
     } else {

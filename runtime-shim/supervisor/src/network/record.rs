@@ -116,7 +116,7 @@ impl Recorder {
             Event::UnnamedHost { dial, rule, message, would_allow, quiet } => self.record_request(
                 &dial.to_string(),
                 rule,
-                Some(message),
+                Some(&self.with_narrower_hint(dial, message, would_allow)),
                 (would_allow, quiet),
                 |decision| self.audit.outbound(decision, dial),
             ),
@@ -221,6 +221,20 @@ impl Recorder {
         self.record_request(&dial.to_string(), rule, refusal.as_deref(), (would_allow, false), |decision| {
             self.audit.outbound(decision, dial)
         })
+    }
+
+    /// Puts any hint from `narrower_hint` before the statement with which a download's denial ends.
+    fn with_narrower_hint(&self, dial: Dial<'_>, message: &str, would_allow: Option<&str>) -> String {
+        let offer = would_allow
+            .filter(|statement| statement.starts_with("allow http GET "))
+            .map(|statement| format!("; to allow it, add: {statement}"));
+        match (
+            offer.as_ref().and_then(|offer| Some((message.strip_suffix(offer)?, offer))),
+            self.narrower_hint(dial),
+        ) {
+            (Some((denial, offer)), Some(hint)) => format!("{denial}{hint}{offer}"),
+            _ => message.to_owned(),
+        }
     }
 
     /// Returns a hint about an inspected rule that may serve in place of opening the host.
