@@ -11,6 +11,9 @@ use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Diagnostic, Span};
 use crate::lexer::{MODIFIERS, SpannedToken, Token};
 
+/// The strings that have a parameter in them, filled in.
+type FilledStrings = BTreeMap<usize, String>;
+
 /// The values may add this many bytes to one file's strings. Modules that pass a value on twice would
 /// otherwise double it at each step.
 const MAX_FILLED_BYTES: usize = 1 << 20;
@@ -56,7 +59,7 @@ impl Parameters {
 
     /// Returns the new text of each token that is a string with a parameter in it, by the token's position.
     /// Returns `None` if one of those parameters has no value.
-    pub fn fill(&mut self, tokens: &[SpannedToken<'_>]) -> Result<Option<BTreeMap<usize, String>>> {
+    pub fn fill(&mut self, tokens: &[SpannedToken<'_>]) -> Result<Option<FilledStrings>> {
         let mut filled = BTreeMap::new();
         for (position, &(start, token, end)) in tokens.iter().enumerate() {
             let Token::String(raw) = token else { continue };

@@ -28,6 +28,11 @@ enum Fetched {
     Absent(String),
 }
 
+/// Says of each of a secret's sources why it is not there.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot be taken from {}", .0.join("; nor from "))]
+struct NoSource(Vec<String>);
+
 /// The login files that the sandbox gets, by their paths inside. They hold placeholders.
 pub type LoginCopies = BTreeMap<PathBuf, Document>;
 
@@ -74,7 +79,7 @@ pub fn load(
                     "{}: found no credential for `{}`; {advice}",
                     declared.origin.rule, declared.name
                 )),
-                None => refused(declared, why),
+                None => refused(declared, &why.to_string()),
             });
         }
         // A later source may hold another credential, which is no less secret.
@@ -158,7 +163,7 @@ impl Loader<'_> {
     fn first_present<'a>(
         &mut self,
         declared: &'a aee_plan::Secret,
-    ) -> Result<Result<(Secret, &'a Source), String>, Error> {
+    ) -> Result<Result<(Secret, &'a Source), NoSource>, Error> {
         for source in declared.sources() {
             match source {
                 Source::File(file) | Source::Field { file, .. } => self.hide(file, source)?,
@@ -181,7 +186,7 @@ impl Loader<'_> {
                 }
             }
         }
-        Ok(Err(format!("cannot be taken from {}", absences.join("; nor from "))))
+        Ok(Err(NoSource(absences)))
     }
 
     /// Keeps a source's file from the sandbox. A login's copy starts empty, in place of an earlier run's.
