@@ -6,13 +6,14 @@
 
 mod beneath;
 mod cursor;
-mod host_files;
 pub mod import;
 mod limit;
+mod login;
 mod mcp;
 mod modifiers;
 pub mod parameters;
 mod placeholder;
+mod presentation;
 mod request;
 mod request_condition;
 mod route;

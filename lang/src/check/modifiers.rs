@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use aee_vocabulary::Presentation;
 
 use super::cursor::{Cursor, Result};
-use super::{host_files, secret, target};
+use super::{presentation, target};
 use crate::ast::{Expr, ExprKind, ItemKind};
 use crate::diagnostic::{Code, Span};
 use crate::lexer::MODIFIERS;
@@ -79,12 +79,12 @@ pub fn read_with<'a, T>(
                 modifiers.because = Some(unescape(c.free_text("the reason", "because \"it holds keys\"")?))
             }
             "quiet" => modifiers.quiet = true,
-            _ if host_files::PRESENTATION_MODIFIERS.contains(&word) => {
-                host_files::presentation_modifier(c, word, modifiers.presentation.get_or_insert_default())?
+            _ if presentation::PRESENTATION_MODIFIERS.contains(&word) => {
+                presentation::presentation_modifier(c, word, modifiers.presentation.get_or_insert_default())?
             }
             "optional" => modifiers.optional = true,
             "trusted" => modifiers.trusted = true,
-            "with" => modifiers.with = Some((secret::name(c)?, c.last_span.clone())),
+            "with" => modifiers.with = Some((target::secret_name(c)?, c.last_span.clone())),
             "by" => modifiers.by = c.list(target::program),
             "if" | "unless" if seen.contains(&"if") && seen.contains(&"unless") => {
                 return Err(c.error(Code::BadModifier, "a rule takes `if` or `unless`", "keep one of them"));

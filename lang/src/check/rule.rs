@@ -3,7 +3,7 @@
 //! These are the rules on files, sockets, variables, connections, ports, GPUs and system calls, and also
 //! `private`, `cache` and `set`.
 
-use super::host_files;
+use super::presentation;
 use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
@@ -106,7 +106,7 @@ pub fn allow_or_deny<'a>(
                 (Effect::Deny, [FileAction::Write]) => accepted.extend(["unless", "if"]),
                 (Effect::Deny, actions) if actions.contains(&FileAction::Read) => accepted.push("instead"),
                 (Effect::Allow, actions) if !actions.contains(&FileAction::Write) => {
-                    accepted.extend(host_files::PRESENTATION_MODIFIERS)
+                    accepted.extend(presentation::PRESENTATION_MODIFIERS)
                 }
                 _ => {}
             }
@@ -122,7 +122,7 @@ pub fn allow_or_deny<'a>(
                 ));
             }
             if let Some(presentation) = &modifiers.presentation {
-                host_files::check_presentation(c, presentation, &list)?;
+                presentation::check_presentation(c, presentation, &list)?;
             }
             let paths = Targets { list, except };
             Ok((

@@ -3,8 +3,9 @@
 //! A policy never holds the value itself, and the message for one written by mistake does not repeat it.
 
 use super::cursor::{Cursor, Result};
+use super::login;
 use super::modifiers::{self, Modifiers};
-use super::{host_files, target};
+use super::{presentation, target};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::policy::Kind;
@@ -16,7 +17,7 @@ const MAX_SOURCES: usize = 32;
 
 /// Reads what follows `secret`, and returns one rule for each variable after `as`.
 pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Kind>, Modifiers<'a>)> {
-    let name = name(c)?;
+    let name = target::secret_name(c)?;
     match c.next() {
         Some(ItemKind::Assign) => {}
         other => return Err(c.expected(other, "`=`", EXAMPLE)),
@@ -34,7 +35,7 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Kind>, Modifiers<'a>)> {
         [SecretSource::Env(variable)] => vec![Some(variable.clone())],
         _ => vec![None],
     };
-    let unless = if c.eat_word("unless") { c.list(self::name) } else { Vec::new() };
+    let unless = if c.eat_word("unless") { c.list(target::secret_name) } else { Vec::new() };
     let secret = |variable| {
         Kind::Secret(Secret {
             name: name.clone(),
@@ -59,7 +60,7 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
         "file" => {
             let file = target::file(c, "\"~/.config/token\"")?;
             if c.eat_word("field") {
-                SecretSource::Field { file, field: host_files::field(c)?, login: host_files::login(c)? }
+                SecretSource::Field { file, field: presentation::field(c)?, login: login::read(c)? }
             } else {
                 SecretSource::File(file)
             }
@@ -68,16 +69,4 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
             c.list(|c| c.free_text("a word of the command", "\"gh\", \"auth\", \"token\"").map(unescape)),
         ),
     })
-}
-
-pub fn name(c: &mut Cursor<'_>) -> Result<String> {
-    let name = c.word("a secret's name", "forge")?;
-    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte)) {
-        return Err(c.error(
-            Code::BadName,
-            "a secret's name holds only letters, digits, `_` and `-`",
-            EXAMPLE,
-        ));
-    }
-    Ok(name.to_owned())
 }

@@ -227,3 +227,15 @@ pub fn gpu(c: &mut Cursor<'_>) -> Result<Gpu> {
         c.error(Code::BadGpu, "this does not name a GPU", help)
     })
 }
+
+pub fn secret_name(c: &mut Cursor<'_>) -> Result<String> {
+    let name = c.word("a secret's name", "forge")?;
+    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte)) {
+        return Err(c.error(
+            Code::BadName,
+            "a secret's name holds only letters, digits, `_` and `-`",
+            "secret forge = env \"FORGE_TOKEN\"",
+        ));
+    }
+    Ok(name.to_owned())
+}

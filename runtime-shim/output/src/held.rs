@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::notice::say;
+use crate::delivery::{line, send};
 
 /// Only the latest notices are shown afterwards, so that they do not push the program's last words off the screen.
 const MAX_HELD: usize = 20;
@@ -47,16 +47,18 @@ pub fn show_held_notices() {
     let (notices, dropped) = (std::mem::take(&mut held.notices), std::mem::take(&mut held.dropped));
     drop(held);
     if dropped > 0 {
-        say(format!("{dropped} earlier notices are left out; --audit FILE records every denial"));
+        send(line(&format!("{dropped} earlier notices are left out; --audit FILE records every denial")));
     }
-    notices.into_iter().for_each(say);
+    for notice in notices {
+        send(line(&notice));
+    }
 }
 
 /// Rings the terminal's bell if a program owns the screen, and returns whether one does.
 pub fn ring_if_screen_is_taken() -> bool {
     let is_taken = held().is_taken();
     if is_taken {
-        crate::notice::send(BELL.to_vec());
+        send(BELL.to_vec());
     }
     is_taken
 }

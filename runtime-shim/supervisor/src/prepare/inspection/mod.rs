@@ -5,6 +5,7 @@
 
 mod remotes;
 mod secret_command;
+mod secret_search;
 mod secrets;
 mod trust;
 

@@ -15,7 +15,7 @@ use aee_files::{Controls, Places, ok_unless_fault};
 use aee_gateway::MAX_SECRET_BYTES;
 
 use super::is_file;
-use super::secrets::contains_secret;
+use super::secret_search::contains_secret;
 
 /// A larger file that a command names is taken for a program, and is not searched for the secret.
 const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;

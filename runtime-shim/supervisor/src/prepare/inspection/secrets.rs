@@ -1,5 +1,6 @@
 //! Fetches each secret from the first of its sources that is there, and keeps every source from the sandbox.
 
+use super::secret_search::contains_secret;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io;
@@ -17,9 +18,6 @@ use super::secret_command::FoundCommand;
 use super::{Environment, is_file, literal_path};
 use crate::error::Error;
 use crate::options::Options;
-
-/// A shorter value could be part of another word by chance.
-const MIN_SEARCHED_BYTES: usize = 8;
 
 /// What a source gave.
 enum Fetched {
@@ -140,13 +138,6 @@ fn refresh(source: &Source) -> Option<&Refresh<Pattern>> {
 
 fn is_refreshed(source: &Source) -> bool {
     refresh(source).is_some()
-}
-
-/// Returns whether `text` is the value, or contains it and the value is too long for that to be chance.
-pub fn contains_secret(text: &[u8], value: &str) -> bool {
-    text.trim_ascii() == value.as_bytes()
-        || (value.len() >= MIN_SEARCHED_BYTES
-            && text.windows(value.len()).any(|part| part == value.as_bytes()))
 }
 
 fn describe(source: &Source) -> String {
