@@ -34,9 +34,7 @@ const SHOWN_PATH_CHARS: usize = 300;
 pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
     let (mut parts, body) = request.into_parts();
     lock(&connection.target.history).has_request = true;
-    if let Standing::Denied(message) = &connection.target.standing {
-        return closing(&parts, Dialect::TEXT.reply(StatusCode::FORBIDDEN, message));
-    }
+
     let Some(permit) = connection.inspector.memory_budget.try_admit() else {
         let message =
             format!("{MAX_REQUESTS} inspected requests wait for their replies, so no more are taken");
@@ -45,6 +43,10 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
     };
     let size = body.size_hint().exact();
     let mut request_body = RequestBody::new(body, permit);
+    // This comes after `RequestBody::new`, so that the body is drained and the client hears the reply.
+    if let Standing::Denied(message) = &connection.target.standing {
+        return closing(&parts, Dialect::TEXT.reply(StatusCode::FORBIDDEN, message));
+    }
     let head = match read_head(connection, &parts, size, &mut request_body).await {
         Ok(head) => Arc::new(head),
         Err(refusal) => return refuse_head(connection, &parts, refusal),
