@@ -3,6 +3,8 @@
 //! A credential is known by its name, by its place in a URL, or by a prefix that its issuer gives it. The
 //! patterns do not depend on the file's format, so they serve JSON, TOML, YAML and git's settings alike.
 
+use std::sync::LazyLock;
+
 use regex_lite::{Captures, Regex};
 
 use crate::document::{DocumentError, text};
@@ -43,11 +45,14 @@ const PATTERNS: [&str; 11] = [
     r"\b(?<value>(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza|AKIA|npm_|hf_)[\w-]{16,})",
 ];
 
+/// A launch redacts several files, and compiles the patterns only for the first.
+static COMPILED: LazyLock<Option<Vec<Regex>>> =
+    LazyLock::new(|| PATTERNS.into_iter().map(|pattern| Regex::new(pattern).ok()).collect());
+
 /// Returns the text with each credential replaced by [`WITHHELD`].
 pub fn redact(bytes: &[u8]) -> Result<String, DocumentError> {
     let mut text = text(bytes)?.to_owned();
-    for pattern in PATTERNS {
-        let pattern = Regex::new(pattern).map_err(|_| DocumentError::Unwritable("a redacted copy"))?;
+    for pattern in COMPILED.as_ref().ok_or(DocumentError::Unwritable("a redacted copy"))? {
         let values = Vec::from_iter(pattern.captures_iter(&text).filter_map(|found| credential(&found)));
         let mut redacted = String::with_capacity(text.len());
         let mut copied = 0;

@@ -43,7 +43,7 @@ pub enum Supply {
         field: String,
     },
     Login(Arc<LoginFile>),
-    Command(Arc<SecretCommand>),
+    Command(SecretCommand),
 }
 
 /// A named credential, and the placeholder that stands for it inside the sandbox.

@@ -10,7 +10,7 @@ use aee_files::{Author, CacheFile, Places, Supplied, View};
 use aee_plan::{Access, Files, Origin, Pattern, Presentation, SettingValue, WORKSPACE_FIELD};
 use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
-use super::inspection::{LoginCopies, is_file, literal_path, search_outside};
+use super::inspection::{LoginCopies, is_file, literal_path, path_in_cache, search_outside};
 use crate::error::Error;
 
 /// A file or directory that a rule presents.
@@ -61,10 +61,7 @@ pub fn read<'a>(
                     stand_in: true,
                 });
             }
-            let inside = presentation
-                .into
-                .as_ref()
-                .map(|into| literal_path(places, into).join(path.file_name().unwrap_or_default()));
+            let inside = presentation.into.as_ref().map(|into| path_in_cache(places, into, &path));
             all.push(Presented {
                 origin: &rule.origin,
                 path,

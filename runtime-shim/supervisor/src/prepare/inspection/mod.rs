@@ -87,6 +87,11 @@ pub fn literal_path(places: &Places, path: &Pattern) -> PathBuf {
     places.literal(path, Effect::Allow).pop().unwrap_or_default()
 }
 
+/// Returns where `into` puts `file`: in that directory, under its own name.
+pub fn path_in_cache(places: &Places, into: &Pattern, file: &Path) -> PathBuf {
+    literal_path(places, into).join(file.file_name().unwrap_or_default())
+}
+
 /// Returns whether `path` leads to a regular file. An I/O fault is an error, since it could conceal one.
 pub fn is_file(path: &Path) -> Result<bool, aee_files::Error> {
     Ok(aee_files::ok_unless_fault(path.metadata(), path)?.is_some_and(|found| found.is_file()))

@@ -15,7 +15,7 @@ use aee_plan::{Login, Pattern, Refresh, Source, quote};
 use aee_settings::Document;
 
 use super::secret_command::FoundCommand;
-use super::{Environment, is_file, literal_path};
+use super::{Environment, is_file, literal_path, path_in_cache};
 use crate::error::Error;
 use crate::options::Options;
 
@@ -205,7 +205,7 @@ impl Loader<'_> {
     }
 
     fn copy_of(&mut self, file: &Path, login: &Login<Pattern>) -> &mut Document {
-        let inside = literal_path(self.places, &login.into).join(file.file_name().unwrap_or_default());
+        let inside = path_in_cache(self.places, &login.into, file);
         self.copies.entry(inside).or_insert_with(|| {
             read_document(file).map_or_else(|_| Document::empty(file), |real| real.without_fields())
         })
@@ -261,11 +261,7 @@ impl Loader<'_> {
                     Ok(output) => output,
                     Err(error) => return absent(&error),
                 };
-                Secret::new(
-                    name,
-                    &output,
-                    Supply::Command(Arc::new(SecretCommand::new(move || command.run_again()))),
-                )
+                Secret::new(name, &output, Supply::Command(SecretCommand::new(move || command.run_again())))
             }
         };
         secret.map(Fetched::Value)
