@@ -1,11 +1,13 @@
 //! Defines the command line of `aee-shim`. Clap prints the doc comments on these types as its help text.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use aee_cli::{Format, Manual};
 use aee_control::check_name;
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// A request can wait for a day at most.
@@ -24,7 +26,13 @@ pub enum Command {
     /// Run a command in a sandbox
     #[command(after_help = "Exit status: the command's own; 128+N for signal N; 124 time limit; \
         125 the sandbox could not be set up; 126 not executable; 127 not found.")]
-    Run(LaunchArgs),
+    Run(RunArgs),
+    /// Start a sandbox that waits for commands, until `kill`
+    #[command(after_help = "Exit status: 0 it takes commands; 125 it could not be set up.")]
+    Start(StartArgs),
+    /// Run a command in a sandbox that is running
+    #[command(after_help = "Exit status: as for run, with 124 for the timeout.")]
+    Exec(ExecArgs),
     /// Run a stdio MCP server in a sandbox, and filter its messages
     #[command(
         after_help = "Put this in a client's configuration, in place of the server's command. Exit status: as for run."
@@ -34,7 +42,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME", value_parser = server_name)]
         server: String,
         #[command(flatten)]
-        launch: LaunchArgs,
+        run: RunArgs,
     },
     /// Say what this host offers, and how each rule would be held
     Doctor {
@@ -135,7 +143,13 @@ pub enum Command {
         new: String,
     },
     /// List what differs between a layer and the workspace
-    Changes(NameArgs),
+    Changes {
+        #[command(flatten)]
+        layer: NameArgs,
+        /// Show the changes as a patch, which `git apply` takes
+        #[arg(long)]
+        patch: bool,
+    },
     /// Make a layer's changes in the workspace, or finish doing so
     Apply {
         #[command(flatten)]
@@ -222,6 +236,9 @@ pub struct LaunchArgs {
     /// Leave the workspace untouched until `apply`; runs with one --name continue one layer
     #[arg(long)]
     pub copy_on_write: bool,
+    /// Take a snapshot named turn-N at each model turn in which files changed
+    #[arg(long, requires = "copy_on_write")]
+    pub snapshot_turns: bool,
     /// Name each file access and system call that is denied, with the line that would allow it
     #[arg(long)]
     pub trace: bool,
@@ -237,6 +254,44 @@ pub struct LaunchArgs {
     /// Start even if this host cannot enforce every rule, and list those
     #[arg(long)]
     pub best_effort: bool,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub launch: LaunchArgs,
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct StartArgs {
+    #[command(flatten)]
+    pub launch: LaunchArgs,
+    /// End the sandbox as soon as this process has ended
+    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(i32).range(1..))]
+    pub owner: Option<i32>,
+    /// End the sandbox when no command has run for this long [default: 3600, or never with --owner]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub idle_timeout: Option<Duration>,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    /// As given to `start --name`, or as `ps` shows it
+    #[arg(value_parser = check_name)]
+    pub name: String,
+    /// The directory inside [default: the sandbox's own]
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<OsString>,
+    /// Set a variable for this command
+    #[arg(long, value_name = "NAME=VALUE", value_parser = OsStringValueParser::new().try_map(assignment))]
+    pub env: Vec<(String, OsString)>,
+    /// End the command, and all that it started, after this long
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub timeout: Option<Duration>,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }
@@ -291,6 +346,10 @@ enum ArgumentError {
     StandardOutput,
     #[error("a name has only letters, digits, `-`, `_` and `.`")]
     ServerName,
+    #[error("write a number of seconds above 0, such as 30 or 0.5")]
+    Seconds,
+    #[error("write NAME=VALUE")]
+    Assignment,
 }
 
 /// Parses an output path, and refuses `-`. The command shares standard output, so it could forge or garble
@@ -302,4 +361,16 @@ fn output_file() -> impl TypedValueParser<Value = PathBuf> {
 
 fn server_name(name: &str) -> Result<String, ArgumentError> {
     if aee_lang::is_server_name(name) { Ok(name.to_owned()) } else { Err(ArgumentError::ServerName) }
+}
+
+fn seconds(text: &str) -> Result<Duration, ArgumentError> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero()).ok_or(ArgumentError::Seconds)
+}
+
+fn assignment(word: OsString) -> Result<(String, OsString), ArgumentError> {
+    let mut parts = word.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+    let (name, value) =
+        parts.next().and_then(OsStr::to_str).zip(parts.next()).ok_or(ArgumentError::Assignment)?;
+    Ok((name.to_owned(), value.to_owned()))
 }

@@ -4,7 +4,9 @@ use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use aee_cli::Format;
-use aee_control::{Client, Directory, Reply, Request, STATUS_TIMEOUT, SandboxState, Status, Usage, amount};
+use aee_control::{
+    Client, Directory, Port, Reply, Request, STATUS_TIMEOUT, SandboxState, Status, Usage, amount,
+};
 use aee_layers::Store;
 use aee_output::SafeJson;
 use aee_output::say;
@@ -16,7 +18,8 @@ use crate::arguments::NameArgs;
 use crate::{conclude, report, show_diagnostics};
 
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
-const RELOAD_TIMEOUT: Duration = Duration::from_secs(120);
+/// An order that compiles a policy or copies files may take this long.
+pub const WORK_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_COMMAND_CHARS: usize = 60;
 
 /// An order that the supervisor of the sandbox `name` did not carry out.
@@ -33,10 +36,9 @@ pub fn order(NameArgs { name, format }: &NameArgs, request: Request) -> u8 {
         let mut client = Client::connect(&Directory::open(&home())?, name)?;
         let reply = client.ask(
             &request,
-            if matches!(request, Request::Reload { .. } | Request::Allow { .. } | Request::Approve { .. }) {
-                RELOAD_TIMEOUT
-            } else {
-                ORDER_TIMEOUT
+            match request {
+                Request::Pause | Request::Resume | Request::Kill | Request::Reject { .. } => ORDER_TIMEOUT,
+                _ => WORK_TIMEOUT,
             },
         )?;
         if request == Request::Kill && !client.has_ended(ORDER_TIMEOUT) {
@@ -124,7 +126,10 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
         SandboxState::Paused => "paused",
         SandboxState::Silent => return lines.push(format!("{name:width$}  silent, as after Ctrl-Z")),
     };
-    let mut command = status.command.join(" ");
+    let mut command = match status.command.as_slice() {
+        [] => format!("(commands running: {})", status.commands),
+        words => words.join(" "),
+    };
     if let Some((end, _)) = command.char_indices().nth(MAX_COMMAND_CHARS) {
         command.replace_range(end.., " ...");
     }
@@ -134,6 +139,7 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
         let cached = cached_percent.map(|percent| format!(", cached {percent}%")).unwrap_or_default();
         lines.push(format!("  {resource}: {used} of {}{cached} ({rule})", amount(resource, *limit)));
     }
+    lines.extend(status.ports.iter().map(|port| format!("  {}", describe_port(port))));
     for waiting in &status.waiting {
         let id = waiting.id;
         let left = amount("time", waiting.seconds_left);
@@ -142,4 +148,8 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
             waiting.request, waiting.rule, waiting.detail
         ));
     }
+}
+
+pub fn describe_port(Port { inside, host }: &Port) -> String {
+    format!("listen {inside}: at localhost:{host}")
 }

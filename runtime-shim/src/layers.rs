@@ -1,8 +1,11 @@
 //! Implements the commands on copy-on-write layers. Each prints its result and returns the exit status.
 
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
 
-use aee_layers::{Applied, Change, ChangeKind, Store};
+use aee_cli::Format;
+use aee_control::{Client, Directory, Reply, Request, SandboxState};
+use aee_layers::{Applied, Change, ChangeKind, ChangeList, Store};
 use aee_output::SafeJson;
 use aee_output::say;
 use aee_plan::printable;
@@ -10,7 +13,7 @@ use aee_supervisor::home;
 use serde_json::{Value, json};
 
 use crate::arguments::{LabelArgs, NameArgs};
-use crate::{conclude, report};
+use crate::{conclude, control, report};
 
 const MAX_REFUSALS_SHOWN: usize = 50;
 
@@ -18,15 +21,33 @@ fn store() -> Store {
     Store::new(&home())
 }
 
-pub fn snapshot(LabelArgs { layer: NameArgs { name, format }, label }: &LabelArgs) -> u8 {
+/// Returns a connection to the sandbox of this name, if it is running. It holds its layer's lock, so it is the
+/// one to take snapshots. One that runs with no layer leaves a layer of its name to us.
+fn running_on(name: &str) -> Option<Client> {
+    let directory = Directory::open(&home()).ok()?;
+    let status = control::status(&directory, name)?;
+    let is_ours = !status.copy_on_write && status.state != SandboxState::Silent && store().has(name);
+    (!is_ours).then(|| Client::connect(&directory, name).ok()).flatten()
+}
+
+pub fn snapshot(LabelArgs { layer: layer @ NameArgs { name, format }, label }: &LabelArgs) -> u8 {
+    if running_on(name).is_some() {
+        return control::order(layer, Request::Snapshot { label: label.clone() });
+    }
     conclude(*format, store().snapshot(name, label).map(|()| format!("{name}: saved as {label}")))
 }
 
-pub fn rollback(LabelArgs { layer: NameArgs { name, format }, label }: &LabelArgs) -> u8 {
+pub fn rollback(LabelArgs { layer: layer @ NameArgs { name, format }, label }: &LabelArgs) -> u8 {
+    if running_on(name).is_some() {
+        return control::order(layer, Request::Rollback { label: label.clone() });
+    }
     conclude(*format, store().rollback(name, label).map(|()| format!("{name}: back at {label}")))
 }
 
-pub fn fork(NameArgs { name, format }: &NameArgs, new: &str) -> u8 {
+pub fn fork(layer @ NameArgs { name, format }: &NameArgs, new: &str) -> u8 {
+    if running_on(name).is_some() {
+        return control::order(layer, Request::Fork { name: new.to_owned() });
+    }
     conclude(*format, store().fork(name, new).map(|()| format!("{new}: forked from {name}")))
 }
 
@@ -50,17 +71,53 @@ pub fn undo(NameArgs { name, format }: &NameArgs) -> u8 {
     conclude(*format, store().undo(name).map(summarise))
 }
 
-pub fn changes(NameArgs { name, format }: &NameArgs) -> u8 {
-    let changes = match store().changes(name) {
-        Ok(changes) => changes,
+pub fn changes(NameArgs { name, format }: &NameArgs, as_patch: bool) -> u8 {
+    let captured = running_on(name).map(|mut client| client.ask(&Request::Capture, control::WORK_TIMEOUT));
+    let list = match captured.transpose() {
         Err(error) => return conclude(*format, Err(error)),
+        Ok(Some(Reply { error: Some(error), .. })) => return conclude(*format, Err(io::Error::other(error))),
+        Ok(captured) => match store().changes(name, captured.is_some()) {
+            Ok(list) => list,
+            Err(error) => return conclude(*format, Err(error)),
+        },
     };
+    if as_patch {
+        return show_patch(&list, *format).unwrap_or_else(|error| conclude(*format, Err(error)));
+    }
+    let changes = &list.changes;
     let line = |change: &Change| {
         let refusal = change.refusal.as_ref().map(|why| format!("  (refused: {why})")).unwrap_or_default();
         printable(&format!("{:8} {}{refusal}", word(change), path(change))) + "\n"
     };
     let json = json!({ "ok": true, "changes": Vec::from_iter(changes.iter().map(as_json)) });
     report(*format, changes.iter().map(line).collect::<String>(), SafeJson::line(&json), true)
+}
+
+/// Prints the changes as a patch. It is exact in a file or a pipe, and escaped on a terminal.
+fn show_patch(list: &ChangeList, format: Format) -> io::Result<u8> {
+    let is_named = |change: &&Change| change.refusal.is_some() && !change.is_refused_with_its_repository();
+    for change in list.changes.iter().filter(is_named).take(MAX_REFUSALS_SHOWN) {
+        say(format!("left out {}: {}", path(change), change.refusal.as_deref().unwrap_or_default()));
+    }
+    if format != Format::Json && !io::stdout().is_terminal() {
+        let mut out = BufWriter::new(io::stdout().lock());
+        return match list.write_patch(&mut out).and_then(|()| out.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
+            _ => Ok(0),
+        };
+    }
+    let mut patch = Vec::new();
+    list.write_patch(&mut patch)?;
+    let patch = String::from_utf8_lossy(&patch);
+    let shown = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t") + "\n";
+    let json =
+        json!({ "ok": true, "changes": Vec::from_iter(list.changes.iter().map(as_json)), "patch": patch });
+    Ok(report(
+        format,
+        String::from_iter(patch.split_terminator('\n').map(shown)),
+        SafeJson::line(&json),
+        true,
+    ))
 }
 
 pub fn apply(NameArgs { name, format }: &NameArgs, skip_refused: bool) -> u8 {

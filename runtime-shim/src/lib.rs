@@ -6,9 +6,11 @@ mod amending;
 mod arguments;
 mod control;
 mod doctor;
+mod exec;
 mod layers;
 mod loading;
 mod log;
+mod start;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -26,7 +28,7 @@ use aee_supervisor::{Isolation, Options, SETUP_FAILED};
 use clap::{CommandFactory, Parser};
 
 use crate::amending::RunningPolicy;
-use crate::arguments::{AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, SandboxArgs};
+use crate::arguments::{AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, RunArgs, SandboxArgs};
 use crate::loading::Loader;
 
 const FAILED: u8 = 1;
@@ -35,8 +37,10 @@ const BAD_USAGE: u8 = 2;
 /// Runs the subcommand that the process's arguments name.
 pub fn main() -> ExitCode {
     let status = match Cli::try_parse().map(|cli| cli.command) {
-        Ok(Command::Run(launch)) => run(launch, None),
-        Ok(Command::Mcp { server, launch }) => run(launch, Some(server)),
+        Ok(Command::Run(arguments)) => run(arguments, None),
+        Ok(Command::Start(arguments)) => start::start(arguments),
+        Ok(Command::Exec(arguments)) => exec::exec(arguments),
+        Ok(Command::Mcp { server, run: arguments }) => run(arguments, Some(server)),
         Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
         Ok(Command::Verify { source, best_effort, format }) => verify(source, best_effort, format),
         Ok(Command::Learn { output, policies, workspace, command }) => aee_learn::learn(
@@ -67,7 +71,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Snapshot(labelled)) => layers::snapshot(&labelled),
         Ok(Command::Rollback(labelled)) => layers::rollback(&labelled),
         Ok(Command::Fork { from, new }) => layers::fork(&from, &new),
-        Ok(Command::Changes(layer)) => layers::changes(&layer),
+        Ok(Command::Changes { layer, patch }) => layers::changes(&layer, patch),
         Ok(Command::Apply { layer, undo: true, .. }) => layers::undo(&layer),
         Ok(Command::Apply { layer, skip_refused, .. }) => layers::apply(&layer, skip_refused),
         Ok(Command::Discard(layer)) => layers::discard(&layer),
@@ -79,7 +83,7 @@ pub fn main() -> ExitCode {
             // Under `run`, any other status could be taken for the command's own.
             let running = std::env::args_os()
                 .nth(1)
-                .is_some_and(|word| word == "run" || word == "mcp" || word == "learn");
+                .is_some_and(|word| ["run", "start", "exec", "mcp", "learn"].iter().any(|own| word == *own));
             if !error.use_stderr() {
                 0
             } else if running {
@@ -93,7 +97,13 @@ pub fn main() -> ExitCode {
 }
 
 /// Implements `run`, and `mcp` if `server` is given.
-fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
+fn run(RunArgs { launch, command }: RunArgs, server: Option<String>) -> u8 {
+    launch_options(launch)
+        .map_or(SETUP_FAILED, |options| aee_supervisor::run(&Options { command, server, ..options }))
+}
+
+/// Loads the policy of a launch, and prints its warnings or its error.
+fn launch_options(launch: LaunchArgs) -> Result<Options, LoadError> {
     let LaunchArgs {
         sandbox,
         within,
@@ -104,22 +114,21 @@ fn run(launch: LaunchArgs, server: Option<String>) -> u8 {
         best_effort,
         ask,
         ask_timeout,
-        command,
+        snapshot_turns,
     } = launch;
     let loader = sandbox.loader(within);
     if loader.policies.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
     }
-    let Ok((options, _)) = load(&loader) else { return SETUP_FAILED };
+    let (options, _) = load(&loader)?;
     let source = Some(Box::new(RunningPolicy::new(loader)) as _);
-    aee_supervisor::run(&Options {
+    Ok(Options {
         name,
         copy_on_write,
         trace,
         audit,
         best_effort,
-        command,
-        server,
+        snapshots_turns: snapshot_turns,
         source,
         ask,
         approval_timeout: ask_timeout.map_or(options.approval_timeout, Duration::from_secs),

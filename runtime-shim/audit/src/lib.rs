@@ -23,4 +23,4 @@ pub use crate::ocsf::{Action, ControlActivity, FileActivity};
 pub use crate::reader::Tail;
 pub use crate::stored::{RecordKind, StoredRecord};
 pub use crate::verify::{ReadError, Verification, verify};
-pub use recent_denials::{RecentDenials, RememberedDenial};
+pub use recent_denials::{DenialFeed, RecentDenials, RememberedDenial};

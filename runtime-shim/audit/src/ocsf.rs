@@ -97,6 +97,10 @@ pub enum ControlActivity {
     Withdraw,
     Approve,
     Reject,
+    Exec,
+    Snapshot,
+    Rollback,
+    Fork,
 }
 
 impl ControlActivity {
@@ -112,6 +116,10 @@ impl ControlActivity {
             Self::Withdraw => "Withdraw",
             Self::Approve => "Approve",
             Self::Reject => "Reject",
+            Self::Exec => "Exec",
+            Self::Snapshot => "Snapshot",
+            Self::Rollback => "Rollback",
+            Self::Fork => "Fork",
         }
     }
 }

@@ -13,6 +13,8 @@ pub struct Coverage {
     pub connects: bool,
     /// The policy allows `ptrace`, so the broker's own tracer must make way.
     pub debuggers: bool,
+    /// The sandbox lasts only as long as its launcher, which must therefore be spared SIGKILL and SIGSTOP.
+    pub shields_launcher: bool,
 }
 
 impl Coverage {

@@ -5,10 +5,11 @@
 use std::ops::Range;
 
 use aee_bpf::{ArgumentTest, CallTable, Instruction, replace_verdict};
-use aee_confine::{CHANNEL_SEND_FLAGS, SCOPE_ABI};
+use aee_confine::{CHANNEL_RECEIVE_FLAGS, CHANNEL_SEND_FLAGS, SCOPE_ABI};
 use rustix::fs::{Access, AtFlags, OFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
+use rustix::process::Signal;
 use syscalls::Sysno;
 
 use crate::coverage::Coverage;
@@ -60,6 +61,11 @@ pub fn filter(coverage: Coverage) -> Vec<Instruction> {
         &[is(0, SECCOMP_SET_MODE_FILTER), has(1, SECCOMP_FILTER_FLAG_NEW_LISTENER)],
         fails(Errno::BUSY),
     );
+    if coverage.shields_launcher {
+        for signal in [Signal::KILL, Signal::STOP] {
+            table.when("kill", &[is(1, signal.as_raw().cast_unsigned())], NOTIFY);
+        }
+    }
     if coverage.is_landlock_only {
         table.network();
         table.datagrams();
@@ -159,6 +165,8 @@ impl Table {
         }
         // The listener itself is sent with these flags, when nobody could answer yet. On a stand-in, such a call sends to the peer.
         self.when("sendmsg", &[is(2, CHANNEL_SEND_FLAGS.bits())], ALLOW);
+        // The launcher receives with these flags, and hides its descriptors from the broker.
+        self.when("recvmsg", &[is(2, CHANNEL_RECEIVE_FLAGS.bits())], ALLOW);
         // With no address these are `send` and `recv`, as on a TCP connection.
         self.when("sendto recvfrom", &[is(5, 0)], ALLOW);
         self.always("sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg getsockopt setsockopt", NOTIFY);

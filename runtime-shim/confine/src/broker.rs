@@ -37,6 +37,9 @@ pub trait Broker {
     /// Reads new file rules from `stream`, and answers there once they are in force.
     fn replace_rules(&mut self, stream: OwnedFd);
 
+    /// Forgets which denials have been reported, so that each is reported again when it next happens.
+    fn repeat_denials(&mut self);
+
     /// Cleans up, once no process of the sandbox is left.
     fn finish(&mut self);
 }

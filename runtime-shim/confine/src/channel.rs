@@ -1,18 +1,20 @@
 //! Messages between the supervisor and init.
 //!
 //! Each message is one JSON value in one `SOCK_SEQPACKET` packet, and may carry descriptors. No program
-//! inside the sandbox ever holds an end of a channel.
+//! inside the sandbox ever holds an end of a channel to init.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use aee_plan::Protocol;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
+use rustix::process::{Pid, WaitStatus};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,9 @@ use crate::Failure;
 /// seccomp filter recognise the message that brings init the listener.
 pub const CHANNEL_SEND_FLAGS: SendFlags =
     SendFlags::NOSIGNAL.union(SendFlags::CONFIRM).union(SendFlags::DONTROUTE).union(SendFlags::EOR);
+/// The flags of every `recvmsg` on a channel. They let a seccomp filter recognise the launcher's.
+pub const CHANNEL_RECEIVE_FLAGS: RecvFlags =
+    RecvFlags::CMSG_CLOEXEC.union(RecvFlags::from_bits_retain(CHANNEL_SEND_FLAGS.bits()));
 const MAX_DESCRIPTORS: usize = 8;
 const MAX_BYTES: usize = 32 << 10;
 
@@ -84,6 +89,13 @@ pub enum Ending {
     Aborted(Failure),
 }
 
+impl From<WaitStatus> for Ending {
+    fn from(status: WaitStatus) -> Self {
+        let signalled = status.terminating_signal().map(|number| Self::Signalled(number as u8));
+        signalled.unwrap_or(Self::Exited(status.exit_status().unwrap_or(0) as u8))
+    }
+}
+
 /// A message from the supervisor to init.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
@@ -100,6 +112,8 @@ pub enum Order {
     Clock(bool),
     /// The message carries a socket, over which the broker takes new file rules and then answers.
     ReplaceRules,
+    /// The broker reports each denial once more, for the sake of a command that has not heard of it.
+    RepeatDenials,
     Kill,
 }
 
@@ -132,14 +146,30 @@ impl Channel {
         Ok(())
     }
 
+    /// Has the kernel say which process sent each message that arrives at this end.
+    pub fn name_senders(&self) -> io::Result<()> {
+        Ok(rustix::net::sockopt::set_socket_passcred(&self.0, true)?)
+    }
+
+    /// Returns whether `receive` would return at once.
+    pub fn is_readable(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
     /// Waits for a message. A closed channel is an error.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        self.receive_with_sender().map(|(message, descriptors, _)| (message, descriptors))
+    }
+
+    /// Waits for a message, and also returns its sender if `name_senders` was called.
+    pub fn receive_with_sender<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>, Option<Pid>)> {
         let mut bytes = vec![0; MAX_BYTES];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut space =
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS), ScmCredentials(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut read = || {
             retry_on_intr(|| {
-                recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+                recvmsg(&self.0, &mut [IoSliceMut::new(&mut bytes)], &mut control, CHANNEL_RECEIVE_FLAGS)
             })
         };
         // If the peer closed with our message unread, the kernel reports ECONNRESET first, ahead of what the
@@ -147,11 +177,16 @@ impl Channel {
         let received = read()
             .or_else(|errno| if errno == rustix::io::Errno::CONNRESET { read() } else { Err(errno) })?;
         bytes.truncate(received.bytes);
-        let rights = control.drain().filter_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
-            _ => None,
-        });
-        Ok((serde_json::from_slice(&bytes)?, rights.flatten().collect()))
+        let message = serde_json::from_slice(&bytes)?;
+        let (mut descriptors, mut sender) = (Vec::new(), None);
+        for attached in control.drain() {
+            match attached {
+                RecvAncillaryMessage::ScmRights(rights) => descriptors.extend(rights),
+                RecvAncillaryMessage::ScmCredentials(credentials) => sender = Some(credentials.pid),
+                _ => {}
+            }
+        }
+        Ok((message, descriptors, sender))
     }
 }
 

@@ -4,23 +4,21 @@
 //! runs.
 
 use std::convert::Infallible;
-use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aee_plan::{Architecture, Instruction};
-use aee_sys::{Filter, Notifications, Program};
+use aee_sys::{Filter, Notifications};
 use rustix::io::Errno;
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Rulesets;
-use crate::{Channel, Context, Ending, Failure, Sandbox, failure};
+use crate::program::Executables;
+use crate::{Channel, Context, Ending, Failure, Sandbox, failure, launcher};
 
 /// The exit status of the command's process when it could not start the command.
 pub const NOT_STARTED_STATUS: u8 = 126;
@@ -39,9 +37,15 @@ pub enum CommandReport {
 }
 
 /// Confines the calling process and executes the command. Returns only if the command could not be started.
-/// `init` sends one message, once it traces this process.
-pub fn start(sandbox: &Sandbox, grants: Rulesets<'_>, init: &Channel, init_threads: u64) -> Ending {
-    let Err(ending) = confine_and_exec(sandbox, grants, init, init_threads);
+/// `init` sends one message, once it traces this process. `launches` is the launcher's channel, if the sandbox
+/// has one. Where there is no command, this process becomes the launcher.
+pub fn start(
+    sandbox: &Sandbox,
+    grants: Rulesets<'_>,
+    (init, launches): (&Channel, Option<&Channel>),
+    own_tasks: u64,
+) -> Ending {
+    let Err(ending) = confine_and_exec(sandbox, grants, (init, launches), own_tasks);
     ending
 }
 
@@ -54,13 +58,13 @@ impl From<Failure> for Ending {
 fn confine_and_exec(
     sandbox: &Sandbox,
     grants: Rulesets<'_>,
-    init: &Channel,
-    init_threads: u64,
+    (init, launches): (&Channel, Option<&Channel>),
+    own_tasks: u64,
 ) -> Result<Infallible, Ending> {
     let needs_sender =
         sandbox.filters.notifying.as_deref().is_some_and(|filter| !allows_sending(filter, init));
     let sender = needs_sender.then(|| ListenerSender::start(init)).transpose().step("start a thread")?;
-    sandbox.limits.enter(init_threads)?;
+    sandbox.limits.enter(own_tasks)?;
     match sandbox.landlock_only {
         None => aee_sys::unshare_cgroups().step(failure::NAMESPACES)?,
         Some(_) => set_parent_process_death_signal(Some(Signal::KILL)).step("tie the command to init")?,
@@ -85,7 +89,13 @@ fn confine_and_exec(
         [&sandbox.filters.notifying, &sandbox.filters.plain].map(|filter| filter.as_deref().map(assemble));
     let install_filters = || {
         init.receive::<()>().step("hear from init")?;
-        aee_sys::restore_signals().step("restore signals")?;
+        if launches.is_some() {
+            // The launcher keeps a copy of init's memory, which nothing inside may read.
+            set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
+            aee_sys::block_all_signals();
+        } else {
+            aee_sys::restore_signals().step("restore signals")?;
+        }
         if let Some(filter) = &notifying {
             let listener = Notifications::install(filter).step("install a seccomp listener")?;
             match &sender {
@@ -99,21 +109,20 @@ fn confine_and_exec(
         install_filters()?;
         aee_sys::exit(probe(&sandbox.environment));
     }
-    let entry = |(name, value): (&OsString, &OsString)| [name.as_os_str(), value].join(OsStr::new("="));
-    let environment: Vec<_> = sandbox.environment.iter().map(entry).collect();
-    let program = |path: PathBuf| Program::new(path.as_os_str(), &sandbox.command, &environment);
-    let programs =
-        locate(sandbox).into_iter().map(program).collect::<Result<Vec<_>, _>>().map_err(not_started)?;
+    // Without mounts, this process sees the sandbox's root only once the filter is in place.
+    let executables =
+        Executables::find(sandbox.command_line(), sandbox.landlock_only.is_none()).map_err(not_started)?;
     install_filters()?;
-    let mut cause = io::Error::from(Errno::NOENT);
-    for error in programs.iter().map(Program::exec) {
-        match Errno::from_io_error(&error) {
-            Some(Errno::NOENT | Errno::NOTDIR) => {}
-            Some(Errno::ACCESS) => cause = error,
-            _ => return Err(not_started(error)),
+    if let Some(launches) = launches {
+        if sandbox.command.is_empty() {
+            launcher::run(launches);
         }
+        // If this fails the command still runs, and the supervisor finds the launcher's channel closed.
+        let _ = aee_sys::fork_sibling(|| launcher::run(launches));
+        set_dumpable_behavior(DumpableBehavior::Dumpable).step("show the command's memory")?;
+        aee_sys::restore_signals().step("restore signals")?;
     }
-    Err(not_started(cause))
+    Err(not_started(executables.exec()))
 }
 
 fn assemble(program: &[Instruction]) -> Filter {
@@ -183,30 +192,4 @@ fn drop_capabilities() -> rustix::io::Result<()> {
         None,
         CapabilitySets { effective: none, permitted: none, inheritable: none },
     )
-}
-
-/// Returns the paths to try to execute in turn, as a shell inside the sandbox would find them.
-fn locate(sandbox: &Sandbox) -> Vec<PathBuf> {
-    let Some(name) = sandbox.command.first() else { return Vec::new() };
-    let found: Vec<_> = candidates(name, sandbox.environment.get(OsStr::new("PATH"))).collect();
-    // Without mounts, this process sees the sandbox's root only once the filter is in place.
-    if sandbox.landlock_only.is_some() {
-        return found;
-    }
-    let runnable =
-        |path: &&PathBuf| rustix::fs::access(*path, rustix::fs::Access::EXEC_OK).is_ok() && path.is_file();
-    let named = |path: &&PathBuf| name.as_bytes().contains(&b'/') || path.is_file();
-    found.iter().find(runnable).or_else(|| found.iter().find(named)).into_iter().cloned().collect()
-}
-
-/// Returns, in order, the paths that a command's name may lead to. `search` is the sandbox's `PATH`.
-pub fn candidates<'a>(name: &'a OsStr, search: Option<&'a OsString>) -> impl Iterator<Item = PathBuf> + 'a {
-    let search = match search {
-        _ if name.as_bytes().contains(&b'/') => OsStr::new("."),
-        Some(search) => search,
-        None => OsStr::new("/usr/local/bin:/usr/bin:/bin"),
-    };
-    let has_slash = name.as_bytes().contains(&b'/');
-    std::env::split_paths(search)
-        .map(move |directory| if has_slash { name.into() } else { Path::new(".").join(directory).join(name) })
 }

@@ -48,11 +48,17 @@ pub struct Channels<'a> {
 }
 
 /// Runs init from set-up to clean-up. Returns its exit status, which is 1 if it could not report the ending.
-pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &mut dyn Broker) -> u8 {
+pub fn run(
+    sandbox: &Sandbox,
+    ids: (Uid, Gid),
+    channels: Channels<'_>,
+    launches: Option<Channel>,
+    broker: &mut dyn Broker,
+) -> u8 {
     let mut signal_scope = SignalScope::of_caller();
     let control = channels.control;
     let started = set_up(sandbox, ids, &mut signal_scope, control)
-        .and_then(|built| Init::start(sandbox, built, signal_scope, control, broker));
+        .and_then(|built| Init::start(sandbox, built, signal_scope, (control, launches), broker));
     let ending = match started {
         Ok(mut init) => init.serve(channels).unwrap_or_else(Ending::Aborted),
         Err(failure) => Ending::SetupFailed(failure),
@@ -78,8 +84,8 @@ struct Init<'a> {
     broker: &'a mut dyn Broker,
     signals: Signals,
     command: Pid,
-    /// How many threads init has, the broker's included.
-    init_threads: u64,
+    /// How many tasks are not the command's: init's threads, the broker's included, and the launcher.
+    own_tasks: u64,
     /// The channel from the command's process, until `execve` or that process's end closes it.
     progress: Option<Channel>,
     not_started: Option<Ending>,
@@ -94,7 +100,7 @@ impl<'a> Init<'a> {
         sandbox: &'a Sandbox,
         (grants, procfs): (Rulesets<'_>, Option<OwnedFd>),
         signal_scope: SignalScope,
-        control: &'a Channel,
+        (control, launches): (&'a Channel, Option<Channel>),
         broker: &'a mut dyn Broker,
     ) -> Result<Self, Failure> {
         let signals = Signals::catch(&CAUGHT_SIGNALS).step("wait for children")?;
@@ -104,10 +110,16 @@ impl<'a> Init<'a> {
         };
         // The broker reads the command's memory from its first call on. Nothing else runs inside yet.
         set_dumpable_behavior(DumpableBehavior::Dumpable).step("show the command's memory")?;
-        let init_threads = 1 + if sandbox.filters.notifying.is_some() { broker.lasting_threads() } else { 0 };
+        let workers = if sandbox.filters.notifying.is_some() { broker.lasting_threads() } else { 0 };
+        let own_tasks = 1 + workers + u64::from(sandbox.has_launcher);
         let command = aee_sys::fork(|| {
             let _ = commands_end.send(
-                &CommandReport::NotStarted(command::start(sandbox, grants, &commands_end, init_threads)),
+                &CommandReport::NotStarted(command::start(
+                    sandbox,
+                    grants,
+                    (&commands_end, launches.as_ref()),
+                    own_tasks,
+                )),
                 &[],
             );
             // The filter may forbid that message, so the exit status also says that the command did not
@@ -135,7 +147,7 @@ impl<'a> Init<'a> {
             broker,
             signals,
             command,
-            init_threads,
+            own_tasks,
             progress: Some(progress),
             not_started: None,
             deadline,
@@ -237,10 +249,8 @@ impl<'a> Init<'a> {
     }
 
     fn ending(&mut self, status: WaitStatus) -> Result<Ending, Failure> {
-        let signalled = status.terminating_signal().map(|number| Ending::Signalled(number as u8));
-        let by_status = signalled.unwrap_or(Ending::Exited(status.exit_status().unwrap_or(0) as u8));
         // Init's main thread stands in for the command in this count.
-        let threads = self.init_threads - 1;
+        let threads = self.own_tasks - 1;
         if let Some(Ok(next)) =
             self.sandbox.limits.processes.map(|most| limits::probe_process_limit(most.max(2) + threads))
         {
@@ -249,11 +259,10 @@ impl<'a> Init<'a> {
             };
             self.report(&Report::Counted(next.map(started)))?;
         }
-        // The other end has closed with the process, so this does not wait.
-        while self.progress.is_some() && self.sandbox.probe.is_none() {
+        while self.progress.as_ref().is_some_and(Channel::is_readable) {
             self.receive_command_report()?;
         }
-        Ok(if self.timed_out { Ending::TimedOut } else { self.not_started.take().unwrap_or(by_status) })
+        Ok(if self.timed_out { Ending::TimedOut } else { self.not_started.take().unwrap_or(status.into()) })
     }
 
     fn obey(&mut self, order: Order, mut descriptors: Vec<OwnedFd>) {
@@ -278,6 +287,7 @@ impl<'a> Init<'a> {
                     self.broker.replace_rules(stream);
                 }
             }
+            Order::RepeatDenials => self.broker.repeat_denials(),
             Order::Kill => self.signal_scope.signal(Signal::KILL),
             Order::Start => {}
         }

@@ -2,7 +2,8 @@
 //!
 //! [`spawn`] starts our init, in new namespaces unless the sandbox is [`LandlockOnly`]. Init builds the root
 //! and the network, reports, waits for the order to start, and forks the command, which gives up its rights
-//! in `command`. From then on init runs the [`Broker`] that it was given. There is no policy logic here.
+//! in `command`. From then on init runs the [`Broker`] that it was given, and `launcher` starts any further
+//! commands. There is no policy logic here.
 //!
 //! Each dependency has a reason: `rustix` and `aee-sys` make system calls, `landlock` builds the rulesets,
 //! `serde` and `serde_json` encode messages to the supervisor, and `aee-plan` and `ipnet` give types.
@@ -14,9 +15,11 @@ mod failure;
 mod grants;
 mod init;
 mod landlock_only;
+mod launcher;
 mod limits;
 mod mounts;
 mod network;
+mod program;
 mod removal;
 mod setup;
 mod signal_scope;
@@ -29,17 +32,20 @@ use std::sync::Arc;
 
 use aee_plan::{Access, Instruction, Ports, Protocol};
 pub use broker::{Broker, ChildEvent};
-pub use channel::{CHANNEL_SEND_FLAGS, Channel, Ending, GatewaySocket, Order, Report, SetupPart};
-pub use command::candidates;
+pub use channel::{
+    CHANNEL_RECEIVE_FLAGS, CHANNEL_SEND_FLAGS, Channel, Ending, GatewaySocket, Order, Report, SetupPart,
+};
 pub use failure::{Context, Failure};
 pub use grants::{NEWEST_ABI, SCOPE_ABI, SOCKET_ABI};
 pub use landlock_only::LandlockOnly;
+pub use launcher::{Launch, LaunchReport, Task};
 pub use limits::Limits;
 pub use network::{OWN_ADDRESSES, original_udp_target, redirect_loopback};
+pub use program::{CommandLine, candidates};
 pub use removal::remove_tree;
 use rustix::process::Pid;
 pub use signal_scope::{WAIT_FOR_ALL, children};
-pub use terminal::Terminal;
+pub use terminal::{Terminal, TerminalRequest};
 
 /// Everything that init needs to build a sandbox and start its command.
 pub struct Sandbox {
@@ -59,9 +65,17 @@ pub struct Sandbox {
     /// Private directories that the supervisor looks into when the sandbox has ended.
     pub reported: Vec<PathBuf>,
     pub directory: PathBuf,
+    /// If this is empty, the launcher takes the command's place, and has none of the caller's streams.
     pub command: Vec<OsString>,
+    pub has_launcher: bool,
     pub environment: BTreeMap<OsString, OsString>,
     pub probe: Option<Probe>,
+}
+
+impl Sandbox {
+    pub fn command_line(&self) -> CommandLine<'_> {
+        CommandLine { words: &self.command, environment: &self.environment, directory: &self.directory }
+    }
 }
 
 /// The command's seccomp filters. Those that are present are installed in this order.
@@ -152,6 +166,8 @@ pub struct SandboxHandle {
     pub sockets: Channel,
     /// Takes a `bool`, true to stop init's tracees and false to resume them. Init answers when that is done.
     pub holds: Channel,
+    /// Takes each [`Launch`]. The launcher sends one empty message once it runs.
+    pub launches: Option<Channel>,
 }
 
 /// Starts the sandbox's init. Call this before starting any thread. `forget` runs first in init, and drops
@@ -165,8 +181,10 @@ pub fn spawn(
     let (control, inner_control) = pair()?;
     let (sockets, inner_sockets) = pair()?;
     let (holds, inner_holds) = pair()?;
+    let (launches, inner_launches) = sandbox.has_launcher.then(pair).transpose()?.unzip();
+    launches.iter().try_for_each(Channel::name_senders).step("create the launcher's channel")?;
     let ids = (rustix::process::geteuid(), rustix::process::getegid());
-    let mut supervisor_ends = Some((control, sockets, holds));
+    let mut supervisor_ends = Some((control, sockets, holds, launches));
     let child = || {
         supervisor_ends = None;
         forget();
@@ -177,14 +195,14 @@ pub fn spawn(
         aee_sys::ErasingAllocator::erase_freed_memory(false);
         let channels =
             init::Channels { control: &inner_control, sockets: &inner_sockets, holds: &inner_holds };
-        init::run(sandbox, ids, channels, &mut broker)
+        init::run(sandbox, ids, channels, inner_launches, &mut broker)
     };
     let init = match sandbox.landlock_only {
         None => aee_sys::spawn_in_namespaces(child).step(failure::NAMESPACES)?,
         Some(_) => aee_sys::fork(child).step("start the sandbox's init")?,
     };
     supervisor_ends
-        .map(|(control, sockets, holds)| SandboxHandle { init, control, sockets, holds })
+        .map(|(control, sockets, holds, launches)| SandboxHandle { init, control, sockets, holds, launches })
         .ok_or(rustix::io::Errno::BADF)
         .step("keep the control channel")
 }

@@ -30,13 +30,13 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Applies the limits to the process that becomes the command. `init_threads` count toward RLIMIT_NPROC
-    /// too.
-    pub(crate) fn enter(&self, init_threads: u64) -> Result<(), Failure> {
+    /// Applies the limits to the process that becomes the command. `own_tasks`, which are init's threads and
+    /// the launcher, count toward RLIMIT_NPROC too.
+    pub(crate) fn enter(&self, own_tasks: u64) -> Result<(), Failure> {
         for cgroup in &self.cgroups {
             rustix::io::write(cgroup, b"0").step("join the sandbox's cgroup")?;
         }
-        let with_init = self.processes.map(|count| count + init_threads);
+        let with_init = self.processes.map(|count| count + own_tasks);
         for (resource, most) in
             [(Resource::Nproc, with_init), (Resource::Rtprio, self.no_real_time.then_some(0))]
         {

@@ -34,6 +34,9 @@ pub fn set_up<'a>(
     control: &Channel,
 ) -> Result<(Rulesets<'a>, Option<OwnedFd>), Failure> {
     setsid().step("leave the caller's terminal")?;
+    if sandbox.command.is_empty() && sandbox.has_launcher {
+        close_streams().step("close the standard streams")?;
+    }
     let on_host = sandbox.landlock_only.is_some() || matches!(sandbox.network, Network::Host);
     let mut grants =
         Rulesets::new(sandbox.landlock_abi, on_host, &sandbox.files).step("create the Landlock ruleset")?;
@@ -131,6 +134,12 @@ fn enter_namespaces(
         report(Report::Lacking(SetupPart::Processes, failure), &[])?;
     }
     Ok(root)
+}
+
+/// Lets go of all that the shim's caller gave it, since nobody may have to wait for this sandbox to end. The
+/// standard streams become pipes that lead nowhere.
+fn close_streams() -> io::Result<()> {
+    aee_sys::close_inherited().and_then(|()| pipe_streams()).map(drop)
 }
 
 /// Replaces init's standard streams, which the command inherits, with pipes. Returns their other ends.

@@ -8,7 +8,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
-use rustix::termios::{OptionalActions, Termios, Winsize, tcsetattr, tcsetwinsize};
+use rustix::termios::{
+    InputModes, OptionalActions, OutputModes, Termios, Winsize, tcgetattr, tcsetattr, tcsetwinsize,
+};
+use serde::{Deserialize, Serialize};
+
+const MASTER_FLAGS: OFlags = OFlags::RDWR.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 /// How to set up the sandbox's pseudoterminal.
 pub struct Terminal {
@@ -18,11 +23,43 @@ pub struct Terminal {
     pub size: Winsize,
 }
 
+/// The terminal that a command of the launcher's is to have.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct TerminalRequest {
+    /// Which of standard input, output and error it replaces.
+    pub streams: [bool; 3],
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl TerminalRequest {
+    /// Opens a terminal as any program inside would, and gives it to the calling process, which must lead a
+    /// session. Returns the master side.
+    pub(crate) fn install(self) -> io::Result<OwnedFd> {
+        let master = rustix::fs::open("/dev/ptmx", MASTER_FLAGS, Mode::empty())?;
+        let mut modes = tcgetattr(&master)?;
+        modes.input_modes |= InputModes::IUTF8;
+        let size = Winsize { ws_row: self.rows, ws_col: self.columns, ws_xpixel: 0, ws_ypixel: 0 };
+        Terminal::new(self.streams, modes, size).take_slave_of(master)
+    }
+}
+
 impl Terminal {
+    pub fn new(streams: [bool; 3], mut modes: Termios, size: Winsize) -> Self {
+        if !matches!(streams, [true, true, _]) {
+            // Others write to the caller's terminal too, so that one keeps translating line ends.
+            modes.output_modes -= OutputModes::OPOST;
+        }
+        Self { streams, modes, size }
+    }
+
     /// Opens a terminal in `devpts`, and makes it init's controlling terminal and standard streams, which the
     /// command inherits. Returns the master side.
     pub(crate) fn install(&self, devpts: &OwnedFd) -> io::Result<OwnedFd> {
-        let master = openat(devpts, "ptmx", OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?;
+        self.take_slave_of(openat(devpts, "ptmx", MASTER_FLAGS, Mode::empty())?)
+    }
+
+    fn take_slave_of(&self, master: OwnedFd) -> io::Result<OwnedFd> {
         unlockpt(&master)?;
         let slave =
             ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;

@@ -4,6 +4,7 @@
 //! by a dead one.
 
 mod client;
+mod command;
 mod directory;
 mod listener;
 mod protocol;
@@ -11,10 +12,15 @@ mod server;
 mod status;
 
 pub use crate::client::Client;
+pub use crate::command::{
+    ClientEvent, CommandDenial, CommandEvent, CommandExit, CommandOptions, Data, TerminalOptions, Word,
+};
 pub use crate::directory::{Directory, InvalidName, check_name, fresh_name};
 pub use crate::listener::Listener;
 pub use crate::protocol::{
-    ApprovalScope, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION, Waiting,
+    ApprovalScope, Port, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION, Waiting,
 };
-pub use crate::server::{BadRequest, ControlCall, ControlServer, CpuSampler};
+pub use crate::server::{
+    BadRequest, ControlCall, ControlServer, CpuSampler, MAX_LINE_BYTES, send_with_descriptors,
+};
 pub use crate::status::{STATUS_TIMEOUT, amount, status};

@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::command::{CommandOptions, Word};
+
 /// The protocol's version, which each `Status` carries.
 pub const VERSION: u32 = 1;
 
@@ -36,6 +38,41 @@ pub enum Request {
     Reject {
         id: u64,
     },
+    /// Runs a program. This and the next two take over their connection.
+    Exec {
+        argv: Vec<Word>,
+        #[serde(flatten)]
+        options: CommandOptions,
+    },
+    ReadFile {
+        path: Word,
+        #[serde(flatten)]
+        options: CommandOptions,
+    },
+    WriteFile {
+        path: Word,
+        #[serde(flatten)]
+        options: CommandOptions,
+    },
+    Snapshot {
+        label: String,
+    },
+    Rollback {
+        label: String,
+    },
+    /// Makes a layer of this name, which starts where the sandbox's files are now.
+    Fork {
+        name: String,
+    },
+    /// Saves the present state of the sandbox's layer without a label, for `changes` to read.
+    Capture,
+}
+
+impl Request {
+    /// Returns whether the rest of the connection belongs to this request.
+    pub fn takes_connection(&self) -> bool {
+        matches!(self, Self::Exec { .. } | Self::ReadFile { .. } | Self::WriteFile { .. })
+    }
 }
 
 /// Says how far an approval reaches.
@@ -104,6 +141,21 @@ pub struct Status {
     /// The latest distinct denials, newest first.
     #[serde(default)]
     pub denials: Vec<RecentDenial>,
+    #[serde(default)]
+    pub ports: Vec<Port>,
+    /// How many commands of `exec`, `read_file` and `write_file` are running.
+    #[serde(default)]
+    pub commands: usize,
+    /// The labels of the layer's snapshots.
+    #[serde(default)]
+    pub snapshots: Vec<String>,
+}
+
+/// A port of the host's loopback that leads to a port of the sandbox's.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Port {
+    pub inside: u16,
+    pub host: u16,
 }
 
 /// Says whether a sandbox's processes are running.

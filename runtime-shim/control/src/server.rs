@@ -2,7 +2,8 @@
 //!
 //! Each connection has a thread that only reads, so a slow client cannot hold up the sandbox.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, IoSlice, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -11,11 +12,13 @@ use std::time::Duration;
 
 use aee_output::SafeJson;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use crate::listener::Listener;
 use crate::protocol::{Reply, Request};
 
-const MAX_REQUEST_BYTES: u64 = 4096;
+/// A client's line is shorter than this, which is more than the kernel takes for a command line.
+pub const MAX_LINE_BYTES: usize = 4 << 20;
 const MAX_QUEUED: usize = 16;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -27,7 +30,7 @@ pub type CpuSampler = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
 pub enum BadRequest {
     #[error("this is not a request: {0}")]
     Malformed(#[from] serde_json::Error),
-    #[error("a request is one line of under {MAX_REQUEST_BYTES} bytes")]
+    #[error("a request is one line of under {} MiB", MAX_LINE_BYTES >> 20)]
     TooLong,
 }
 
@@ -52,7 +55,9 @@ pub struct ControlCall {
     pub request: Result<Request, BadRequest>,
     /// For a status request, what the `CpuSampler` measured.
     pub cpus_used: Option<f64>,
-    caller: Arc<UnixStream>,
+    pub caller: Arc<UnixStream>,
+    /// If the request takes over its connection, this is what had already been read after it.
+    pub read_ahead: Vec<u8>,
 }
 
 impl<'a> ControlServer<'a> {
@@ -82,7 +87,7 @@ impl<'a> ControlServer<'a> {
 }
 
 impl CallQueue {
-    /// Queues each request of one connection, until it closes or sends a line that is too long.
+    /// Queues each request of one connection, until it closes, sends a line that is too long, or is taken over.
     fn read_requests(&self, caller: Arc<UnixStream>) -> Option<()> {
         caller.set_write_timeout(Some(REPLY_TIMEOUT)).ok()?;
         let mut reader = BufReader::new(&*caller);
@@ -90,11 +95,11 @@ impl CallQueue {
             let mut line = Vec::new();
             let length = reader
                 .by_ref()
-                .take(MAX_REQUEST_BYTES)
+                .take(MAX_LINE_BYTES as u64)
                 .read_until(b'\n', &mut line)
                 .ok()
                 .filter(|read| *read > 0)?;
-            let is_whole = (length as u64) < MAX_REQUEST_BYTES;
+            let is_whole = length < MAX_LINE_BYTES;
             let request = match is_whole {
                 true if line.trim_ascii().is_empty() => continue,
                 true => serde_json::from_slice(&line).map_err(BadRequest::from),
@@ -102,8 +107,16 @@ impl CallQueue {
             };
             let sampler = self.sampler.as_ref().filter(|_| matches!(request, Ok(Request::Status)));
             let cpus_used = sampler.and_then(|sample| sample());
-            self.calls.send(ControlCall { request, cpus_used, caller: Arc::clone(&caller) }).ok()?;
-            rustix::io::write(&self.wakeup, &1u64.to_ne_bytes()).ok().filter(|_| is_whole)?;
+            let is_taken = request.as_ref().is_ok_and(Request::takes_connection);
+            let read_ahead = if is_taken { reader.buffer().to_vec() } else { Vec::new() };
+            self.calls
+                .send(ControlCall { request, cpus_used, caller: Arc::clone(&caller), read_ahead })
+                .ok()?;
+            rustix::io::write(&self.wakeup, &1u64.to_ne_bytes()).ok().filter(|_| !is_taken)?;
+            if !is_whole {
+                // The client reads the reason only once it has finished sending.
+                return reader.skip_until(b'\n').ok().map(drop);
+            }
         }
     }
 }
@@ -115,4 +128,18 @@ impl ControlCall {
             let _ = self.caller.shutdown(std::net::Shutdown::Both);
         }
     }
+}
+
+/// Sends a short reply, with the descriptors of a command's three streams attached.
+pub fn send_with_descriptors(
+    caller: &UnixStream,
+    reply: &Reply,
+    streams: [BorrowedFd<'_>; 3],
+) -> io::Result<()> {
+    let line = SafeJson::line(reply) + "\n";
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&streams));
+    let sent = sendmsg(caller, &[IoSlice::new(line.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+    (&*caller).write_all(line.as_bytes().get(sent..).unwrap_or_default())
 }

@@ -4,11 +4,13 @@ use std::ffi::OsStr;
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
 
-use aee_confine::{Sandbox, candidates};
+use aee_confine::{CommandLine, candidates};
 use aee_files::{View, resolve};
 use aee_plan::{Access, Architecture, Instruction, quote};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+
+use crate::wording::Denial;
 
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -27,42 +29,45 @@ pub fn filter_forbids_exec(filter: &[Instruction]) -> Option<(u8, String)> {
 }
 
 /// Returns the exit status and the message for a command whose `execve` failed with `errno`.
-pub fn explain(sandbox: &Sandbox, view: &View, errno: Errno) -> (u8, String) {
-    let name = sandbox.command.first().map_or(OsStr::new(""), |name| name);
+pub fn explain(command: CommandLine<'_>, view: &View, errno: Errno) -> (u8, String) {
+    let name = command.words.first().map_or(OsStr::new(""), |name| name);
     let shown = quote(&name.to_string_lossy());
-    match explain_not_granted(sandbox, view) {
-        Some(message) => (NOT_EXECUTABLE, message),
+    match exec_denial(command, view) {
+        Some(Denial { message, .. }) => (NOT_EXECUTABLE, message),
         None if errno == Errno::NOENT => (NOT_FOUND, format!("{shown} was not found")),
         None => (NOT_EXECUTABLE, format!("cannot start {shown}: {}", std::io::Error::from(errno))),
     }
 }
 
-/// Returns a message if the command, or the interpreter that it names, is on the host but not granted.
-pub fn explain_not_granted(sandbox: &Sandbox, view: &View) -> Option<String> {
+/// Returns a denial if the command, or the interpreter that it names, is on the host but not granted.
+pub fn exec_denial(command: CommandLine<'_>, view: &View) -> Option<Denial> {
     let find = |name: &OsStr| {
-        let searches = [sandbox.environment.get(OsStr::new("PATH")).cloned(), std::env::var_os("PATH")];
+        let searches = [command.environment.get(OsStr::new("PATH")).cloned(), std::env::var_os("PATH")];
         let paths = searches
             .iter()
             .flat_map(|search| candidates(name, search.as_ref()))
-            .map(|path| sandbox.directory.join(path));
+            .map(|path| command.directory.join(path));
         let files: Vec<PathBuf> =
             paths.filter(|path| path.is_file()).map(|path| path.components().collect()).collect();
         files.iter().find(|path| not_granted(path, view).is_none()).or(files.first()).cloned()
     };
-    let program = find(sandbox.command.first()?)?;
+    let program = find(command.words.first()?)?;
     not_granted(&program, view).or_else(|| not_granted(&find(interpreter(&program)?.as_ref())?, view))
 }
 
 /// Returns why the sandbox cannot run `program`, or `None` if it can.
-fn not_granted(program: &Path, view: &View) -> Option<String> {
+fn not_granted(program: &Path, view: &View) -> Option<Denial> {
     let found = resolve(program);
     let spell = |path: &Path| view.places.spell(path);
     let hidden_link = found.links.iter().any(|link| !view.shows_link(&link.at));
     if view.access(&found.path).contains(Access::EXEC) && !hidden_link {
         return None;
     }
+    let request = format!("exec {}", spell(program));
     if let Some(denial) = view.cause(&found.path, Access::EXEC) {
-        return Some(format!("exec {} is denied by {}", spell(program), denial.rule.text.origin));
+        let origin = denial.rule.text.origin.clone();
+        let message = format!("{request} is denied by {origin}");
+        return Some(Denial { request, rule: Some(origin), message, would_allow: None });
     }
     // A toolchain needs the libraries beside its `bin`, so its whole directory is suggested. A directory that
     // many tools share is not a toolchain.
@@ -82,11 +87,12 @@ fn not_granted(program: &Path, view: &View) -> Option<String> {
     if hidden_link && !program.starts_with(grant) {
         grants.push(spell(program));
     }
-    Some(format!(
+    let message = format!(
         "{} exists but is not granted; to allow it, add: allow exec {}",
         spell(program),
         grants.join(", ")
-    ))
+    );
+    Some(Denial { request, rule: None, message, would_allow: None })
 }
 
 /// Returns what follows a script's `#!`.

@@ -7,8 +7,11 @@ pub mod command;
 mod learner;
 mod reporter;
 mod trace;
+mod transfer;
 mod wording;
 
 pub use learner::{CallLearner, FileNeed, FileUse};
 pub use reporter::{DenialReporter, DenialSettings, PROBED_CALLS};
 pub use trace::{Tracer, tracing_filter};
+pub use transfer::denial_of_access;
+pub use wording::Denial;

@@ -179,15 +179,15 @@ impl DenialReporter {
         log: impl FnOnce(&Decision<'_>) -> bool,
     ) {
         let (reported, shown) = &mut *self.reported.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.is_rehearsal
-            || reported.len() >= MAX_LOGGED
-            || !reported.insert((aee_audit::hash(request.as_bytes()), generation))
-        {
+        if self.is_rehearsal {
             return;
         }
-
         if is_shown {
-            self.audit.denials.note(&request, &message, would_allow.as_deref());
+            self.audit.denials.note(&request, &message, rule.as_ref(), would_allow.as_deref());
+        }
+        if reported.len() >= MAX_LOGGED || !reported.insert((aee_audit::hash(request.as_bytes()), generation))
+        {
+            return;
         }
         log(&Decision { action: Action::Denied, request, rule: rule.as_ref(), message: &message });
         let most = if self.is_traced { MAX_TRACED } else { MAX_SHOWN };

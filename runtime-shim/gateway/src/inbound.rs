@@ -13,10 +13,15 @@ use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, NetworkRules};
 use crate::{Event, TaskContext};
 
+/// A listener on the host's loopback, and the port inside that it leads to.
+pub struct InboundPort {
+    pub listener: TcpListener,
+    pub port: u16,
+}
+
 /// Serves each listener for as long as the rules name its port. It must be called inside the runtime.
-pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskContext) -> io::Result<()> {
-    for listener in listeners {
-        let port = listener.local_addr()?.port();
+pub fn open(listeners: Vec<InboundPort>, limit: &Arc<Semaphore>, context: &TaskContext) -> io::Result<()> {
+    for InboundPort { listener, port } in listeners {
         let context = context.clone();
         let acceptor = Acceptor::new(listener, Arc::clone(limit))?;
         let Some(lease) =
@@ -28,18 +33,17 @@ pub fn open(listeners: Vec<TcpListener>, limit: &Arc<Semaphore>, context: &TaskC
             tokio::select! {
                 biased;
                 () = lease.ended() => {}
-                () = serve(acceptor, &lease, context) => {}
+                () = serve(acceptor, port, &lease, context) => {}
             }
         });
     }
     Ok(())
 }
 
-async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: TaskContext) {
+async fn serve(acceptor: Acceptor, port: u16, lease: &Arc<Lease>, context: TaskContext) {
     while let Some((outside, peer, permit)) = acceptor.next(&context).await {
         let Ok(local_address) = outside.local_addr() else { continue };
         let context = context.refreshed();
-        let port = local_address.port();
         let lease = Arc::clone(lease);
         let NetworkRules { listening, supervisor, .. } = &*context.policy.rules;
         if !listening

@@ -52,6 +52,7 @@ pub use crate::approvals::{Answer, Approvals, USUAL_APPROVAL_TIMEOUT};
 pub use crate::authority::Authority;
 pub use crate::event::{Event, RequestDecision, Seen};
 use crate::in_force::{LoadedPolicy, PolicyInForce};
+pub use crate::inbound::InboundPort;
 pub use crate::protocols::{Inspection, Lockfile, McpRelay, McpServer};
 pub use crate::proxy::proxy_variables;
 pub use crate::question::Question;
@@ -101,6 +102,12 @@ pub trait Supervisor: Send + Sync {
     fn caller(&self, peer: SocketAddr, ends: [SocketAddr; 2]) -> Option<Caller>;
     /// Returns an unconnected TCP socket, and where to connect it to reach the sandbox's server at `address`.
     fn inbound_socket(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)>;
+
+    /// Returns what must be done before an allowed request for a model's next turn is sent, if anything. It
+    /// may block.
+    fn before_turn(&self) -> Option<Box<dyn FnOnce() + Send>> {
+        None
+    }
 }
 
 /// The sockets that the gateway serves.
@@ -110,7 +117,7 @@ pub struct Sockets {
     pub tcp: Vec<TcpListener>,
     pub udp: Vec<UdpSocket>,
     /// These listen on the host's loopback, each for the same port inside the sandbox.
-    pub inbound: Vec<TcpListener>,
+    pub inbound: Vec<InboundPort>,
 }
 
 /// A running gateway. All of its tasks run on one thread of its own.
@@ -199,7 +206,7 @@ impl Gateway {
 
     /// Returns once `plan` is in force. Its lockfiles and secrets must be among the first plan's. `inbound`
     /// has the listeners for its new ports.
-    pub fn reload(&self, plan: Plan, inbound: Vec<TcpListener>) -> io::Result<()> {
+    pub fn reload(&self, plan: Plan, inbound: Vec<InboundPort>) -> io::Result<()> {
         let (done, is_done) = std::sync::mpsc::channel();
         let context = self.context.clone();
         let limit = Arc::clone(&self.inbound_limit);

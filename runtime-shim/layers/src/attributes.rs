@@ -71,8 +71,12 @@ impl Attributes {
 /// Gives `path` the attributes, mode and modification time of `original`, and its owner where that is
 /// permitted. `model` is the metadata of `original`.
 pub fn copy_metadata(path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
-    let file = File::open(path).at("open", path)?;
-    let _ = std::os::unix::fs::fchown(&file, Some(model.uid()), Some(model.gid()));
+    copy_metadata_to(&File::open(path).at("open", path)?, path, original, model)
+}
+
+/// Does as `copy_metadata` for the open `file` at `path`, and follows no link there.
+pub fn copy_metadata_to(file: &File, path: &Path, original: &Path, model: &std::fs::Metadata) -> Result<()> {
+    let _ = std::os::unix::fs::fchown(file, Some(model.uid()), Some(model.gid()));
     Attributes::read(original)?.write_to(path)?;
     let timed = model.modified().and_then(|time| file.set_times(FileTimes::new().set_modified(time)));
     timed.and_then(|()| file.set_permissions(model.permissions())).at("set the mode of", path)

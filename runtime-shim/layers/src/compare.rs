@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use crate::area::Area;
 use crate::attributes::Attributes;
 use crate::bases::{self, Base, Bases};
-use crate::changes::{Change, WHOLE_OR_NOTHING};
+use crate::changes::{Change, ChangeList, WHOLE_OR_NOTHING};
 use crate::git::PackedRefs;
 use crate::namespace::enter_mount_namespace;
 use crate::protection::{Protection, ProtectionChecker, policies_of};
@@ -21,14 +21,18 @@ use crate::{PathContext, Result, connectivity, encoded, git, lstat, names_in, ov
 /// With the store's or the workspace's own, a path must fit the kernel's 4,096.
 const MAX_PATH_BYTES: usize = 3000;
 impl Store {
-    /// Returns the changes of `name`, in the order of their paths. Call it while the process has one thread.
-    pub fn changes(&self, name: &str) -> Result<Vec<Change>> {
-        let locked = self.lock_name(name)?.without_unfinished_apply()?;
+    /// Returns the changes of `name`, in the order of their paths. If `is_running`, they are those that its
+    /// sandbox last captured. Call it while the process has one thread, which then goes on seeing the layers.
+    pub fn changes(&self, name: &str, is_running: bool) -> Result<ChangeList> {
+        let locked = match is_running {
+            true => self.read_captured(name)?,
+            false => self.lock_name(name)?.without_unfinished_apply()?,
+        };
         enter_mount_namespace()?;
         overlay::bind_host(self, &locked.areas())?;
         let (mut changes, _) = locked.compare()?;
         changes.sort_by(|a, b| a.path.cmp(&b.path));
-        Ok(changes)
+        Ok(ChangeList { changes, locked })
     }
 }
 
@@ -186,8 +190,6 @@ impl Comparison<'_> {
             return Ok(());
         }
         let side = |is_there: bool, path| if is_there { lstat(path) } else { Ok(None) };
-        // Pipes and sockets hold no work, so they are not applied.
-        let is_plain = |found: &Metadata| found.is_dir() || found.is_file() || found.is_symlink();
         (change.old, change.new) =
             match (side(above.sides[0], &change.on_host)?, side(above.sides[1], &in_result)?) {
                 (Some(old), Some(new)) if !is_plain(&old) && !is_plain(&new) => return Ok(()),
@@ -358,8 +360,13 @@ impl Comparison<'_> {
     }
 }
 
+/// Whether a file can hold work. Pipes and sockets cannot, so they are not applied.
+pub fn is_plain(found: &Metadata) -> bool {
+    found.is_dir() || found.is_file() || found.is_symlink()
+}
+
 /// Whether two files have the same type, mode, attributes and content, or are both missing.
-fn are_identical(
+pub fn are_identical(
     (old_path, old): (&Path, Option<&Metadata>),
     (new_path, new): (&Path, Option<&Metadata>),
 ) -> Result<bool> {

@@ -1,8 +1,8 @@
 //! Copy-on-write workspaces: an overlay whose layers are kept outside the workspace, under a name.
 //!
 //! A name holds a stack of layers. Runs write to the top one until a snapshot or a fork seals it, and a
-//! sealed layer never changes, so those and a rollback only rewrite the name's small file. `docs/formats.md`
-//! has the format.
+//! sealed layer never changes, so those and a rollback only rewrite the name's small file. `live` does the same
+//! while a sandbox runs. `docs/formats.md` has the format.
 
 mod apply;
 mod area;
@@ -16,9 +16,11 @@ mod encoded;
 mod flatten;
 mod git;
 mod journal;
+mod live;
 mod namespace;
 mod noting;
 mod overlay;
+mod patch;
 mod protection;
 mod run;
 mod store;
@@ -28,7 +30,8 @@ use std::io;
 use std::path::Path;
 
 pub use crate::apply::Applied;
-pub use crate::changes::{Change, ChangeKind};
+pub use crate::changes::{Change, ChangeKind, ChangeList};
+pub use crate::live::MappedFiles;
 pub use crate::protection::Protection;
 pub use crate::run::Layered;
 pub use crate::store::{LayerStack, Store};

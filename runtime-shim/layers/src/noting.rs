@@ -45,8 +45,13 @@ impl LockedName {
     /// Returns the bases of all the name's layers, and first notes those that a run has left unnoted. Call it
     /// after `bind_host`.
     pub fn bases(&self, index: Option<&OpenIndex>) -> Result<Bases> {
+        self.bases_of(&self.stack.layers, index)
+    }
+
+    /// Does as `bases` for these layers.
+    pub fn bases_of(&self, layers: &[String], index: Option<&OpenIndex>) -> Result<Bases> {
         let mut all = Bases::new();
-        for layer in self.stack.layers.iter().map(|id| self.store.layer(id)) {
+        for layer in layers.iter().map(|id| self.store.layer(id)) {
             let LayerNotes { format, unnoted_since, mut bases } = read_json(&layer.join("layer.json"))?;
             if format == 1 {
                 flatten::hide_whiteouts(&layer.join("tree"))?;

@@ -2,7 +2,7 @@
 //!
 //! A run that changes nothing leaves no layer behind.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,8 @@ use crate::attributes::copy_metadata;
 use crate::bases::{Bases, LayerNotes};
 use crate::census::{Census, CensusThread, QueuedDirectory};
 use crate::encoded::Encoded;
-use crate::namespace::enter_mount_namespace;
+use crate::live::LiveState;
+use crate::namespace::{enter_mount_namespace, in_own_mount_namespace};
 use crate::noting::OpenIndex;
 use crate::protection::{Policies, Protection, policies_of};
 use crate::store::{FORMAT, LockedName, Store, read_json};
@@ -21,14 +22,12 @@ use crate::{Error, PathContext, Result, flatten, fresh_id, names_in, overlay, re
 
 /// Each layer slows every lookup, so a stack this deep is merged before the next is added.
 const MAX_LAYERS: usize = 10;
-const THREAD_STACK_BYTES: usize = 8 << 20;
 
 /// A run's hold on a name. From `Store::enter` until `finish`, this process sees the layers in the
 /// workspace's place.
 pub struct Layered {
-    locked: LockedName,
-    areas: Vec<Area>,
-    index: Option<OpenIndex>,
+    pub(crate) state: RefCell<LiveState>,
+    pub(crate) areas: Vec<Area>,
     /// The unfinished census, until a thread may be started to finish it.
     census: Cell<Option<Census>>,
     census_thread: Cell<Option<CensusThread>>,
@@ -75,10 +74,10 @@ impl Store {
         }
         let index = repository.directories().first().and_then(|gitdir| OpenIndex::open(gitdir, workspace));
         let census = Cell::new(Census::begin(&top, since, roots));
-        let layered = Layered { locked, areas, index, census, census_thread: Cell::new(None) };
-        let mount_layers = |area: &Area| {
-            overlay::mount_layers(self, area, &area.layers(self, &layered.locked.stack.layers), true)
-        };
+        let layers = locked.stack.layers.clone();
+        let state = RefCell::new(LiveState::new(locked, index));
+        let layered = Layered { state, areas, census, census_thread: Cell::new(None) };
+        let mount_layers = |area: &Area| overlay::mount_layers(self, area, &area.layers(self, &layers), true);
         match layered.areas.iter().try_for_each(mount_layers) {
             Ok(()) => Ok(layered),
             Err(error) => layered.close(false).and(Err(error)),
@@ -120,7 +119,7 @@ impl LockedName {
         let _no_tidying = self.store.prevent_tidying()?;
         if self.stack.layers.len() >= MAX_LAYERS {
             // If that fails, the deep stack still works.
-            if let Ok(merged) = self.flatten(bases) {
+            if let Ok(merged) = self.flatten(&self.stack.layers, bases) {
                 self.stack.layers = vec![merged];
             }
             self.store.mark_untidy();
@@ -131,25 +130,24 @@ impl LockedName {
         self.save().map(|()| self.store.layer(&id))
     }
 
-    /// Merges all the name's layers into a new one, and returns its ID.
-    fn flatten(&self, bases: Bases) -> Result<String> {
-        let layers = || self.stack.layers.iter().map(|id| self.store.layer(id));
+    /// Merges these layers into a new one, and returns its ID.
+    pub fn flatten(&self, ids: &[String], bases: Bases) -> Result<String> {
         let mut policies = Vec::new();
-        for layer in layers() {
-            let own = policies_of(&layer)?;
+        for id in ids {
+            let own = policies_of(&self.store.layer(id))?;
             policies.extend(own.into_iter().filter(|policy| !policies.contains(policy)).collect::<Vec<_>>());
         }
         let id = self.make_layer(policies, bases)?;
         for area in self.areas() {
             let tree = |id: &str| self.store.layer(id).join(area.tree);
-            for below in area.layers(&self.store, &self.stack.layers) {
+            for below in area.layers(&self.store, ids) {
                 flatten::merge(&tree(below), &tree(&id))?;
             }
         }
         Ok(id)
     }
 
-    fn make_layer(&self, policies: Vec<Protection>, bases: Bases) -> Result<String> {
+    pub fn make_layer(&self, policies: Vec<Protection>, bases: Bases) -> Result<String> {
         let id = fresh_id();
         let layer = self.store.layer(&id);
         let make_tree = |Area { tree, host, .. }: &Area| {
@@ -174,20 +172,8 @@ impl Layered {
 
     /// Runs `work` on a thread that sees the workspace itself.
     pub fn on_the_host<T: Send>(&self, work: &(impl Fn() -> T + Sync)) -> Result<T> {
-        let workspace = &self.locked.stack.workspace;
         let areas = &self.areas;
-        let uncovered = || {
-            aee_sys::unshare_mounts(false).at("look under the overlay on", workspace)?;
-            overlay::unmount_layers(areas).map(|()| work())
-        };
-        std::thread::scope(|scope| {
-            let thread =
-                std::thread::Builder::new().stack_size(THREAD_STACK_BYTES).spawn_scoped(scope, uncovered);
-            thread
-                .at("start a thread for", workspace)?
-                .join()
-                .map_err(|_| Error("a thread failed".to_owned()))?
-        })
+        in_own_mount_namespace(|| overlay::unmount_layers(areas).map(|()| work()))
     }
 
     /// Unmounts the layers once the sandbox is gone. Returns whether the name holds anything. If it does not,
@@ -198,10 +184,11 @@ impl Layered {
     }
 
     fn close(self, is_named: bool) -> Result<bool> {
-        let Self { mut locked, areas, index, census_thread, .. } = self;
+        let Self { state, areas, census_thread, .. } = self;
         if let Some(census_thread) = census_thread.take() {
             census_thread.stop();
         }
+        let (mut locked, index, sealed) = state.into_inner().finish(&areas);
         let Some(top) = locked.stack.layers.last().map(|id| locked.store.layer(id)) else { return Ok(false) };
         let mut has_changes = false;
         for area in &areas {
@@ -210,10 +197,11 @@ impl Layered {
             let _ = remove(&top.join(area.work));
             has_changes |= !names_in(&top.join(area.tree))?.is_empty();
         }
-        if has_changes {
+        if has_changes && sealed.is_none() {
             return locked.bases(index.as_ref()).map(|_| true);
         }
         locked.stack.layers.pop();
+        locked.stack.layers = sealed.unwrap_or(locked.stack.layers);
         locked.stack.open = false;
         let holds_work = !locked.stack.is_empty();
         if holds_work || is_named { locked.save() } else { locked.store.forget(&locked.name) }?;

@@ -53,6 +53,9 @@ pub struct LayerStack {
     pub(crate) open: bool,
     /// The layers of each snapshot, by its label.
     pub snapshots: BTreeMap<String, Vec<String>>,
+    /// While a sandbox runs, these are the sealed layers that hold its files as they were last captured.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) captured: Vec<String>,
     /// The snapshots that lack something which an `apply` has since put in the workspace.
     #[serde(default)]
     pub(crate) outdated: BTreeSet<String>,
@@ -87,6 +90,10 @@ impl Store {
         self.path.join(format!("names/{name}.json"))
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.stack_file(name).exists()
+    }
+
     /// Whether `name` has changes that are not applied. A name whose file cannot be read counts as having
     /// some.
     pub fn holds_work(&self, name: &str) -> bool {
@@ -114,7 +121,7 @@ impl Store {
             }
             std::thread::sleep(LOCK_RETRY_DELAY);
         }
-        Err(Error(format!("{name} is in use; its layer is read and changed between runs")))
+        Err(Error(format!("{name} is in use; this can be done once its sandbox has ended")))
     }
 
     /// Locks `name` and reads its file. A new name gets an empty stack over `workspace`, which is not saved
@@ -128,7 +135,7 @@ impl Store {
         let fresh =
             || LayerStack { format: FORMAT, workspace: workspace.to_owned(), ..LayerStack::default() };
         let stack = if lstat(&file)?.is_some() {
-            LayerStack { format: FORMAT, ..read_json(&file)? }
+            LayerStack { format: FORMAT, captured: Vec::new(), ..read_json(&file)? }
         } else {
             fresh()
         };
@@ -152,14 +159,7 @@ impl Store {
     /// Records the present layers of `name` under `label`, and seals the top one.
     pub fn snapshot(&self, name: &str, label: &str) -> Result<()> {
         let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
-        let is_another =
-            |layers: &Vec<String>| *layers != locked.stack.layers || locked.stack.outdated.contains(label);
-        if locked.stack.snapshots.get(label).is_some_and(is_another) {
-            return Err(Error(format!(
-                "{name} already has another snapshot named {label}; choose a new label"
-            )));
-        }
-        locked.stack.snapshots.insert(label.to_owned(), locked.stack.layers.clone());
+        locked.label(label, locked.stack.layers.clone())?;
         locked.stack.open = false;
         locked.save()
     }
@@ -168,21 +168,8 @@ impl Store {
     /// removed at the next run.
     pub fn rollback(&self, name: &str, label: &str) -> Result<()> {
         let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
-        let Some(layers) = locked.stack.snapshots.get(label) else {
-            let known = list_some(locked.stack.snapshots.keys().cloned().collect());
-            return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
-        };
-        let mut dropped = locked
-            .stack
-            .layers
-            .iter()
-            .filter(|id| !layers.contains(id) && !locked.stack.accounted.contains(*id));
-        if locked.stack.outdated.contains(label) || dropped.any(|id| self.layer(id).join(APPLIED).exists()) {
-            return Err(Error(format!(
-                "cannot go back to {label}: later work of {name} has been applied to the workspace, and a rollback does not take that back"
-            )));
-        }
-        (locked.stack.layers, locked.stack.open) = (layers.clone(), false);
+        (locked.stack.layers, locked.stack.open) =
+            (locked.layers_to_return_to(label, &locked.stack.layers)?, false);
         locked.save()?;
         self.mark_untidy();
         if self.path.join("reserve").exists() {
@@ -194,17 +181,31 @@ impl Store {
 
     /// Makes the name `new`, which shares the layers and snapshots of `name`.
     pub fn fork(&self, name: &str, new: &str) -> Result<()> {
-        let taken =
-            || Error(format!("there is already a layer named {new}; choose another name, or discard that"));
         let mut locked = self.lock_name(name)?.without_unfinished_apply()?;
-        let twin = Some(new).filter(|new| !self.stack_file(new).exists()).ok_or_else(taken)?;
-        let twin = self.lock_or_create_name(twin, Path::new(""))?;
-        if twin.stack.workspace.is_absolute() {
-            return Err(taken());
-        } else if std::mem::take(&mut locked.stack.open) {
+        let twin = self.claim_new_name(new)?;
+        if std::mem::take(&mut locked.stack.open) {
             locked.save()?;
         }
-        LockedName { stack: locked.stack.clone(), ..twin }.save()
+        twin.start_at(&locked.stack, locked.stack.layers.clone())
+    }
+
+    /// Locks a name that must not exist yet.
+    pub(crate) fn claim_new_name(&self, new: &str) -> Result<LockedName> {
+        let taken =
+            || Error(format!("there is already a layer named {new}; choose another name, or discard that"));
+        let twin = Some(new).filter(|new| !self.stack_file(new).exists()).ok_or_else(taken)?;
+        Some(self.lock_or_create_name(twin, Path::new(""))?)
+            .filter(|twin| !twin.stack.workspace.is_absolute())
+            .ok_or_else(taken)
+    }
+
+    /// Returns a name whose sandbox is running, with the layers that were last captured in place of its own.
+    /// They are sealed, and stay for as long as the result does. Nothing may be saved through it.
+    pub(crate) fn read_captured(&self, name: &str) -> Result<LockedName> {
+        let _lock = self.prevent_tidying()?;
+        let mut stack: LayerStack = read_json(&self.stack_file(name))?;
+        stack.layers = std::mem::take(&mut stack.captured);
+        Ok(LockedName { store: self.clone(), name: name.to_owned(), stack, _lock })
     }
 
     /// Removes `name`, even if its file is damaged, and the layers that only it held.
@@ -271,8 +272,10 @@ impl Store {
         let Ok(stacks) = self.list().into_iter().map(|(_, stack)| stack).collect::<Result<Vec<_>>>() else {
             return Ok(());
         };
-        let held: HashSet<_> =
-            stacks.iter().flat_map(|stack| stack.snapshots.values().flatten().chain(&stack.layers)).collect();
+        let held: HashSet<_> = stacks
+            .iter()
+            .flat_map(|stack| stack.snapshots.values().chain([&stack.layers, &stack.captured]).flatten())
+            .collect();
         let mut unheld = names_in(&data)?;
         unheld.retain(|id| id.to_str().is_some_and(|id| !held.contains(&id.to_owned())));
         remove(&self.path.join("untidy"))?;
@@ -307,6 +310,42 @@ impl LayerStack {
 }
 
 impl LockedName {
+    /// Makes `layers` the snapshot `label`. A label is never moved.
+    pub fn label(&mut self, label: &str, layers: Vec<String>) -> Result<()> {
+        let is_another = |known: &Vec<String>| *known != layers || self.stack.outdated.contains(label);
+        if self.stack.snapshots.get(label).is_some_and(is_another) {
+            let name = &self.name;
+            return Err(Error(format!(
+                "{name} already has another snapshot named {label}; choose a new label"
+            )));
+        }
+        self.stack.snapshots.insert(label.to_owned(), layers);
+        Ok(())
+    }
+
+    /// Returns the layers of the snapshot `label`, unless going back there from `present` would drop work that
+    /// has been applied.
+    pub fn layers_to_return_to(&self, label: &str, present: &[String]) -> Result<Vec<String>> {
+        let Self { name, stack, store, .. } = self;
+        let Some(layers) = stack.snapshots.get(label) else {
+            let known = list_some(stack.snapshots.keys().cloned().collect());
+            return Err(Error(format!("{name} has no snapshot named {label}; it has: {known}")));
+        };
+        let mut dropped = present.iter().filter(|id| !layers.contains(id) && !stack.accounted.contains(*id));
+        if stack.outdated.contains(label) || dropped.any(|id| store.layer(id).join(APPLIED).exists()) {
+            return Err(Error(format!(
+                "cannot go back to {label}: later work of {name} has been applied to the workspace, and a rollback does not take that back"
+            )));
+        }
+        Ok(layers.clone())
+    }
+
+    /// Saves this new name as a fork of `original`, with these sealed layers.
+    pub fn start_at(self, original: &LayerStack, layers: Vec<String>) -> Result<()> {
+        let stack = LayerStack { layers, open: false, captured: Vec::new(), ..original.clone() };
+        Self { stack, ..self }.save()
+    }
+
     /// Fails if an interrupted apply may have changed the host, and clears up after any other.
     pub fn without_unfinished_apply(self) -> Result<Self> {
         let name = &self.name;

@@ -28,7 +28,7 @@ use rustix::process::Pid;
 
 pub use crate::cgroup::{CgroupError, Cgroups};
 pub use crate::gpu::{GpuError, Gpus, describe as describe_gpus};
-pub use crate::pause::TraceePauser;
+pub use crate::pause::{OwnProcesses, TraceePauser};
 pub use crate::processes::ProcessRlimit;
 pub use crate::stores::{MemoryStores, TMPFS_MAGIC, TemporaryTree, UnlinkedFiles};
 pub use crate::tree::{ProcessTree, shows_own_processes};
@@ -60,6 +60,8 @@ pub struct Quotas {
     gpus_to_watch: Vec<(Resource, gpu::Driver)>,
     /// The v2 cgroup that pauses the sandbox, and that a GPU driver caps.
     freezer: Option<PathBuf>,
+    /// How many of the sandbox's processes are the shim's own.
+    uncounted: u64,
 }
 
 /// Says in one line which cgroup version would enforce each limit on this host, for `doctor`.
@@ -68,7 +70,7 @@ pub fn describe_cgroups() -> Result<String, CgroupError> {
         Cgroups::new(&BY_CGROUP.map(|resource| cgroup::controller(resource).unwrap_or_default()), false);
     let probe = |(resource, amount): (Resource, u64)| {
         cgroups
-            .set_limit(Quota { resource, amount })
+            .set_limit(Quota { resource, amount }, 0)
             .map(|(_, version)| format!("{} on v{version}", resource.name()))
     };
     Ok(BY_CGROUP.into_iter().zip([1 << 30, 1000, 1]).map(probe).collect::<Result<Vec<_>, _>>()?.join(", "))
@@ -76,8 +78,8 @@ pub fn describe_cgroups() -> Result<String, CgroupError> {
 
 impl Quotas {
     /// Makes the cgroups. With `unified` there is a v2 one, if the host allows, even where no limit needs it.
-    /// With `best_effort`, every limit is optional.
-    pub fn new(plan: &Plan, unified: bool, best_effort: bool) -> Self {
+    /// With `best_effort`, every limit is optional. A launcher does not count toward `limit processes`.
+    pub fn new(plan: &Plan, unified: bool, best_effort: bool, has_launcher: bool) -> Self {
         let all = BY_CGROUP.into_iter().chain([Resource::GpuMemory, Resource::GpuCompute]);
         // The lowest limit on a resource stands for the others, so it is optional only if they all are.
         let with_optional = |(quota, origin): (Quota, &Origin)| {
@@ -106,10 +108,11 @@ impl Quotas {
             watched_limits: Vec::new(),
             gpus_to_watch: Vec::new(),
             freezer,
+            uncounted: has_launcher.into(),
         };
         for resource in BY_CGROUP {
             let Some((quota, _)) = quotas.limits.get(&resource) else { continue };
-            match quotas.cgroups.set_limit(*quota) {
+            match quotas.cgroups.set_limit(*quota, quotas.uncounted) {
                 Ok((meter, version)) => quotas.add(
                     resource,
                     LimitEnforcement::Kernel(format!("by a v{version} cgroup")),
@@ -223,7 +226,7 @@ impl Quotas {
             self.add(
                 Resource::Processes,
                 enforcement,
-                Some(Box::new(processes::ProcessMeter::new(amount, rlimit_binds))),
+                Some(Box::new(processes::ProcessMeter::new(amount, rlimit_binds, self.uncounted))),
             );
         }
     }
@@ -240,7 +243,7 @@ impl Quotas {
     /// Starts the thread that reads the meters. Returns `None` if there is no meter.
     pub fn watch(
         &mut self,
-        init: (Pid, TraceePauser),
+        own: OwnProcesses,
         kill_switch: impl FnOnce() -> io::Result<KillSwitch>,
     ) -> io::Result<Option<Watch>> {
         let needed =
@@ -249,6 +252,6 @@ impl Quotas {
         if watched_limits.is_empty() {
             return Ok(None);
         }
-        Watch::start(watched_limits, init, kill_switch()?, self.freezer.clone(), needed).map(Some)
+        Watch::start(watched_limits, own, kill_switch()?, self.freezer.clone(), needed).map(Some)
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -17,7 +18,16 @@ use crate::tree::{ProcessTree, stat, why_unwatchable};
 const FREEZE: &str = "cgroup.freeze";
 
 /// Asks init to stop its tracees (true) or to resume them (false). Returns whether it did.
-pub type TraceePauser = std::sync::Arc<dyn Fn(bool) -> bool + Send + Sync>;
+pub type TraceePauser = Arc<dyn Fn(bool) -> bool + Send + Sync>;
+
+/// The shim's own processes in a sandbox, as a pause needs to know them.
+#[derive(Clone)]
+pub struct OwnProcesses {
+    pub init: Pid,
+    pub tracee_pauser: TraceePauser,
+    /// The launcher, once it runs. It and its children only wait, and cannot be traced from outside.
+    pub launcher: Arc<OnceLock<Pid>>,
+}
 
 /// A pause in progress. The sandbox runs again when this is dropped.
 pub enum Pause {
@@ -36,28 +46,27 @@ pub fn can_trace(init: Pid) -> bool {
 
 impl Pause {
     /// Pauses the sandbox. Also returns whether every process was stopped.
-    pub fn begin(init: Pid, cgroup: Option<&Path>, tracee_pauser: &TraceePauser) -> (Self, bool) {
+    pub fn begin(own: &OwnProcesses, cgroup: Option<&Path>) -> (Self, bool) {
+        let OwnProcesses { init, tracee_pauser, launcher } = own.clone();
         if let Some(cgroup) = cgroup.filter(|cgroup| write(&cgroup.join(FREEZE), "1").is_ok()) {
             return (Self::Frozen(cgroup.to_owned()), true);
         }
         let are_tracees_paused = tracee_pauser(true);
         let (release, released) = mpsc::channel();
         let (still, is_still) = mpsc::channel();
-        let tracer =
-            std::thread::Builder::new().name("pause".into()).spawn(move || trace(init, still, &released));
+        let tracer = std::thread::Builder::new()
+            .name("pause".into())
+            .spawn(move || trace(init, &launcher, still, &released));
         let is_whole = are_tracees_paused
             && is_still.recv_timeout(Duration::from_secs(1)) == Ok(true)
             && why_unwatchable().is_none();
-        (
-            Self::Traced(TraceePauser::clone(tracee_pauser), tracer.ok().map(|tracer| (release, tracer))),
-            is_whole,
-        )
+        (Self::Traced(tracee_pauser, tracer.ok().map(|tracer| (release, tracer))), is_whole)
     }
 }
 
 /// Stops each of the sandbox's threads, in repeated passes, until `released` closes. Once a pass finds no new
 /// thread, it sends on `still` whether all were stopped. A fork that was under way shows in the next pass.
-fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
+fn trace(init: Pid, launcher: &OnceLock<Pid>, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
     let mut tree = ProcessTree::new(init);
     let mut seen = HashSet::new();
     let mut still = Some(still);
@@ -72,8 +81,10 @@ fn trace(init: Pid, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
         {
             return;
         }
+        let is_launcher = |pid: i32| launcher.get().is_some_and(|launcher| launcher.as_raw_pid() == pid);
         let tasks = members
             .iter()
+            .filter(|pid| !is_launcher(**pid) && !stat(**pid).is_some_and(|found| is_launcher(found.ppid)))
             .filter_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).ok())
             .flatten()
             .flatten();

@@ -46,13 +46,15 @@ pub struct ProcessMeter {
     limit: u64,
     /// RLIMIT_NPROC enforces the limit. The kernel does not report a refusal, so the count only detects one.
     by_kernel: bool,
+    /// How many of the processes are the shim's own.
+    uncounted: u64,
     count: u64,
     unchanged: u32,
 }
 
 impl ProcessMeter {
-    pub fn new(limit: u64, by_kernel: bool) -> Self {
-        Self { limit, by_kernel, count: 0, unchanged: 0 }
+    pub fn new(limit: u64, by_kernel: bool, uncounted: u64) -> Self {
+        Self { limit, by_kernel, uncounted, count: 0, unchanged: 0 }
     }
 }
 
@@ -60,7 +62,8 @@ impl Meter for ProcessMeter {
     fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
         let count = match tree.members() {
             Ok(members) => {
-                members.into_iter().filter_map(stat).map(|process| process.num_threads as u64).sum()
+                let threads = members.into_iter().filter_map(stat).map(|process| process.num_threads as u64);
+                threads.sum::<u64>().saturating_sub(self.uncounted)
             }
             Err(_) if self.by_kernel => return MeterReading::Within,
             Err(error) => return MeterReading::Unreadable(error.to_string()),

@@ -62,6 +62,13 @@ impl ProcessTree {
         Ok(self.known.iter().filter(|(_, (_, inside))| *inside).map(|(pid, _)| *pid).collect())
     }
 
+    /// Returns the members that have not ended.
+    pub fn living(&mut self) -> Vec<Pid> {
+        let is_living =
+            |pid: &i32| stat(*pid).is_some_and(|found| found.state != 'Z' || found.num_threads > 1);
+        self.members().into_iter().flatten().filter(is_living).filter_map(Pid::from_raw).collect()
+    }
+
     /// Sleeps for `during`, and returns how many CPUs the sandbox used meanwhile.
     pub fn cpus_used(&mut self, during: Duration) -> Option<f64> {
         let mut ticks = || {

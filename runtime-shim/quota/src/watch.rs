@@ -12,9 +12,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use aee_plan::{Origin, Quota, Resource};
-use rustix::process::Pid;
 
-use crate::pause::{Pause, TraceePauser};
+use crate::pause::{OwnProcesses, Pause};
 use crate::tree::ProcessTree;
 
 /// After this many failed readings in a row, a limit no longer counts as enforced.
@@ -164,7 +163,7 @@ pub struct Watch {
 impl Watch {
     pub(crate) fn start(
         watched_limits: Vec<WatchedLimit>,
-        (init, tracee_pauser): (Pid, TraceePauser),
+        own: OwnProcesses,
         kill_switch: KillSwitch,
         cgroup: Option<PathBuf>,
         needed: bool,
@@ -173,13 +172,12 @@ impl Watch {
         let (queue, notices) = mpsc::channel();
         let (wakeup_reader, wakeup_writer) = io::pipe()?;
         rustix::fs::fcntl_setfl(&wakeup_writer, rustix::fs::OFlags::NONBLOCK)?;
-        let tree = ProcessTree::new(init);
+        let tree = ProcessTree::new(own.init);
         let readings = LatestUsage::default();
         let watcher = Watcher {
             watched_limits,
             tree,
-            init,
-            tracee_pauser,
+            own,
             kill_switch,
             cgroup,
             pause: None,
@@ -192,8 +190,8 @@ impl Watch {
     }
 
     /// Starts a watch with no meters, which can only pause the sandbox.
-    pub fn idle(init: Pid, tracee_pauser: TraceePauser) -> io::Result<Self> {
-        Self::start(Vec::new(), (init, tracee_pauser), Box::new(|| {}), None, false)
+    pub fn idle(own: OwnProcesses) -> io::Result<Self> {
+        Self::start(Vec::new(), own, Box::new(|| {}), None, false)
     }
 
     pub fn used(&self, resource: Resource) -> Option<u64> {
@@ -235,8 +233,7 @@ impl AsFd for Watch {
 struct Watcher {
     watched_limits: Vec<WatchedLimit>,
     tree: ProcessTree,
-    init: Pid,
-    tracee_pauser: TraceePauser,
+    own: OwnProcesses,
     kill_switch: KillSwitch,
     cgroup: Option<PathBuf>,
     pause: Option<(Pause, bool)>,
@@ -286,7 +283,7 @@ impl Watcher {
 
     fn set_paused(&mut self, paused: bool) {
         if paused != self.pause.is_some() {
-            self.pause = paused.then(|| Pause::begin(self.init, self.cgroup.as_deref(), &self.tracee_pauser));
+            self.pause = paused.then(|| Pause::begin(&self.own, self.cgroup.as_deref()));
         }
     }
 }

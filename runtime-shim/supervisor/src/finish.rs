@@ -13,9 +13,9 @@ use crate::error::{NOT_FOUND, SETUP_FAILED};
 use crate::prepare::Prepared;
 
 /// These statuses are those of `timeout` and of a shell.
-const TIME_LIMIT: u8 = 124;
-const CANNOT_EXECUTE: u8 = 126;
-const SIGNAL_BASE: u8 = 128;
+pub const TIME_LIMIT: u8 = 124;
+pub const CANNOT_EXECUTE: u8 = 126;
+pub const SIGNAL_BASE: u8 = 128;
 
 /// Returns the status that a shell reports for a process that `signal` ended.
 pub const fn killed_by(signal: Signal) -> u8 {
@@ -90,12 +90,14 @@ fn outcome(
         (Ending::Exited(status), _) => (
             status,
             matches!(status, CANNOT_EXECUTE | NOT_FOUND)
-                .then(|| command::explain_not_granted(sandbox, view))
-                .flatten(),
+                .then(|| command::exec_denial(sandbox.command_line(), view))
+                .flatten()
+                .map(|denial| denial.message),
         ),
         (Ending::Signalled(number), _) => (SIGNAL_BASE + number, None),
         (Ending::NotStarted(errno), _) => {
-            let (status, message) = command::explain(sandbox, view, Errno::from_raw_os_error(errno));
+            let (status, message) =
+                command::explain(sandbox.command_line(), view, Errno::from_raw_os_error(errno));
             (status, Some(message))
         }
         (Ending::Aborted(failure), _) => {

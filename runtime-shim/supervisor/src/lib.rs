@@ -7,6 +7,7 @@
 //!
 //! `run` puts the steps in order, and is the place to start reading.
 
+mod commands;
 mod error;
 mod finish;
 mod network;
@@ -16,11 +17,12 @@ mod programs;
 mod run;
 mod serve;
 mod spawn;
+mod turns;
 mod unkept;
 mod workspace;
 
 pub use aee_sys::ErasingAllocator;
 pub use error::{Error, SETUP_FAILED};
-pub use options::{Isolation, Learner, Options, PolicySource, Reloaded};
+pub use options::{Isolation, Learner, Options, PolicySource, Reloaded, Stay};
 pub use run::{Rehearsal, rehearse, run};
 pub use workspace::{home, workspace};

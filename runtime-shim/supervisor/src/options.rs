@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aee_control::Reply;
 use aee_denials::CallLearner;
 use aee_plan::Plan;
+use rustix::process::Pid;
 
 /// Says what keeps the sandbox from the host.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -30,7 +32,10 @@ pub struct Options {
     /// The sandbox shares the host's network, under eBPF programs.
     pub direct: bool,
     pub isolation: Isolation,
+    /// This is empty if `stay` is set.
     pub command: Vec<OsString>,
+    /// The sandbox has no command of its own, and waits for those of `exec`.
+    pub stay: Option<Stay>,
     /// The command is the MCP server of this name, and its messages are filtered.
     pub server: Option<String>,
     /// A probe takes the command's place. The gateway then decides and records as usual, but dials nothing
@@ -43,9 +48,21 @@ pub struct Options {
     pub ask: bool,
     pub approval_timeout: Duration,
     pub copy_on_write: bool,
+    /// A snapshot is taken before each model turn, if files have changed.
+    pub snapshots_turns: bool,
     /// The shim also names the files that are missing inside because no rule grants them.
     pub trace: bool,
     pub learner: Option<Arc<dyn Learner>>,
+}
+
+/// Says how long a sandbox with no command of its own lasts, and who hears that it has started.
+pub struct Stay {
+    /// The sandbox ends when this process does.
+    pub owner: Option<Pid>,
+    /// The sandbox ends when no command has run for this long.
+    pub idle_timeout: Option<Duration>,
+    /// This is given the status once the sandbox takes commands, or the error if it cannot be built.
+    pub announce: Box<dyn Fn(Reply) + Sync>,
 }
 
 impl Options {
@@ -60,6 +77,7 @@ impl Options {
             direct: false,
             isolation: Isolation::Auto,
             command: Vec::new(),
+            stay: None,
             server: None,
             probe: None,
             name: None,
@@ -67,6 +85,7 @@ impl Options {
             ask: false,
             approval_timeout: aee_gateway::USUAL_APPROVAL_TIMEOUT,
             copy_on_write: false,
+            snapshots_turns: false,
             trace: false,
             learner: None,
         }

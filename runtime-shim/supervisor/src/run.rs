@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aee_audit::{Audit, Log, LogSettings};
 use aee_confine::Context;
-use aee_control::{Directory, Listener};
+use aee_control::{Directory, Listener, Reply};
 use aee_enforcement::Host;
 use aee_layers::{Layered, Protection, Store};
 use aee_output::say;
@@ -27,6 +27,9 @@ pub fn run(options: &Options) -> u8 {
     let exit = claim_and_supervise(options).unwrap_or_else(|error| {
         for line in error.lines() {
             say(line);
+        }
+        if let Some(stay) = &options.stay {
+            (stay.announce)(Reply::failed(error.lines().join("\n")));
         }
         Exit { status: error.status(), was_interrupted: false }
     });
@@ -69,7 +72,7 @@ fn claim_and_supervise(options: &Options) -> Result<Exit, Error> {
 fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
     let options = run.options;
     let server = options.server.as_deref();
-    let terminal = aee_terminal::describe().filter(|_| server.is_none());
+    let terminal = aee_terminal::describe().filter(|_| server.is_none() && options.stay.is_none());
     let mut prepared = Prepared::new(options, workspace, terminal)?;
     for notice in prepared.notices.drain(..).chain(mcp::notice(&options.plan.network, server)) {
         say(notice);
@@ -80,6 +83,9 @@ fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
         return Ok(Exit { status, was_interrupted: false });
     }
 
+    if options.stay.is_some() {
+        aee_sys::release_free_memory();
+    }
     let signals = Signals::catch(&CAUGHT_SIGNALS).step("catch signals")?;
     let spawned = Spawned::new(&mut prepared, options)?;
     ErasingAllocator::erase_freed_memory(false);

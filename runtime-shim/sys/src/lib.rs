@@ -26,11 +26,13 @@ pub use metadata::{stat_bytes, statfs_bytes, statx_bytes};
 pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
-    Program, close_others_on_exec, exit, fork, read_memory, seize_and_stop, share_memory,
-    spawn_in_namespaces, unshare_cgroups, unshare_mounts, unshare_network, write_memory,
+    Program, SIBLING_CLONE_FLAGS, close_inherited, close_others_on_exec, exit, finish_with_only, fork,
+    fork_sibling, read_memory, release_free_memory, seize_and_stop, share_memory, spawn_in_namespaces,
+    unshare_cgroups, unshare_mounts, unshare_network, write_memory,
 };
 pub use signal::{
-    Received, Signals, ThreadInterrupter, is_pending, restore_signals, without_signals, yield_to,
+    Received, Signals, ThreadInterrupter, block_all_signals, is_pending, reap_children_unseen,
+    restore_signals, stop_ignoring_signals, without_signals, yield_to,
 };
 pub use socket::{
     INTERFACE_ADDRESS_REQUESTS, bind_as_given, connect_as_given, demand_ttl, interface_address, mark_socket,

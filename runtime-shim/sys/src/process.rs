@@ -4,6 +4,7 @@
 
 use std::ffi::{CString, OsStr, c_char};
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -13,6 +14,9 @@ use crate::check;
 
 /// The exit status of a child that panicked. It means that the sandbox could not be set up.
 const PANICKED: u8 = 125;
+const FIRST_OTHER_DESCRIPTOR: u32 = 3;
+/// The flags with which `fork_sibling` calls `clone`.
+pub const SIBLING_CLONE_FLAGS: u64 = (libc::CLONE_PARENT | libc::SIGCHLD) as u64;
 
 /// Runs `child` in a copy of this process, as PID 1 of new namespaces of every kind but network, cgroup and
 /// time.
@@ -70,6 +74,55 @@ pub fn fork(child: impl FnOnce() -> u8) -> io::Result<Pid> {
     Ok(run_if_child(pid, child))
 }
 
+/// Runs `child` in a copy of this process that has the same parent, so that this one never sees it in `wait`.
+///
+/// No other thread may be running: the copy would wait for ever on a lock that one held.
+pub fn fork_sibling(child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    // SAFETY: without CLONE_VM or a stack this is a fork, so the two share no memory.
+    let pid = check(unsafe {
+        libc::syscall(libc::SYS_clone, SIBLING_CLONE_FLAGS, 0usize, 0usize, 0usize, 0usize)
+    })?;
+    Ok(run_if_child(pid, child))
+}
+
+/// Closes every descriptor but `kept` and the standard streams, runs `rest`, and exits. Since this never
+/// returns, no owner of a closed descriptor is used or dropped. No other thread may be running.
+pub fn finish_with_only<T: AsFd>(kept: T, rest: fn(T) -> u8) -> ! {
+    let fd = kept.as_fd().as_raw_fd().cast_unsigned();
+    let ranges = [(FIRST_OTHER_DESCRIPTOR, fd.saturating_sub(1)), (fd + 1, u32::MAX)];
+    for (first, last) in ranges.into_iter().filter(|(first, last)| first <= last) {
+        // SAFETY: `rest` captures nothing, so it can reach no descriptor but the one that is kept.
+        if check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).is_err() {
+            exit(PANICKED);
+        }
+    }
+    exit(catch_unwind(AssertUnwindSafe(|| rest(kept))).unwrap_or(PANICKED))
+}
+
+/// Closes the descriptors that this process was started with, but for the standard streams. They are known
+/// by not being closed on exec, as each of our own is.
+pub fn close_inherited() -> io::Result<()> {
+    let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+    let open: Vec<u32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|fd| *fd >= FIRST_OTHER_DESCRIPTOR).map(u32::cast_signed) {
+        // SAFETY: the call takes no pointer, and changes nothing.
+        if unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0 {
+            // SAFETY: nothing in this process owns a descriptor that stays open on exec.
+            unsafe { libc::close(fd) };
+        }
+    }
+    Ok(())
+}
+
+/// Gives the allocator's free memory back to the kernel.
+pub fn release_free_memory() {
+    // SAFETY: this touches only blocks that are free.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Takes the result of a fork. The parent returns the child's ID, and the child runs `child` and exits.
 fn run_if_child(pid: i64, child: impl FnOnce() -> u8) -> Pid {
     Pid::from_raw(pid as i32)
@@ -86,7 +139,7 @@ pub fn exit(status: u8) -> ! {
 pub fn close_others_on_exec() -> io::Result<()> {
     // SAFETY: this only sets a flag, so each descriptor stays valid for its owner.
     check(unsafe {
-        libc::syscall(libc::SYS_close_range, libc::STDERR_FILENO + 1, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
+        libc::syscall(libc::SYS_close_range, FIRST_OTHER_DESCRIPTOR, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
     })
     .map(drop)
 }

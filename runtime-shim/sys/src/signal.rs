@@ -64,6 +64,29 @@ pub fn restore_signals() -> io::Result<()> {
     block_only(&[]).map(drop)
 }
 
+/// Blocks every signal that can be blocked.
+pub fn block_all_signals() {
+    let Ok(mut all) = signal_set(&[]) else { return };
+    // SAFETY: `all` is initialised and ours alone.
+    unsafe { libc::sigfillset(&raw mut all) };
+    // SAFETY: `all` is only read, and the old mask may be null.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &raw const all, std::ptr::null_mut()) };
+}
+
+/// Says whether the kernel reaps this process's children by itself, so that none can be waited for.
+pub fn reap_children_unseen(is_on: bool) {
+    // SAFETY: neither action runs any of our code.
+    unsafe { libc::signal(libc::SIGCHLD, if is_on { libc::SIG_IGN } else { libc::SIG_DFL }) };
+}
+
+/// Gives the signals that a shell ignores for a job in the background, and that `nohup` does, their default
+/// action again.
+pub fn stop_ignoring_signals() {
+    for signal in [Signal::HUP, Signal::INT, Signal::QUIT] {
+        default_action(signal);
+    }
+}
+
 /// Runs `work` with every signal blocked, so that no thread that it starts can take one from us.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let Ok((mut all, mut before)) = signal_set(&[]).map(|empty| (empty, empty)) else { return work() };

@@ -19,8 +19,8 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, read, write};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{
-    LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcgetwinsize,
-    tcsetattr, tcsetwinsize,
+    LocalModes, OptionalActions, SpecialCodeIndex, Termios, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr,
+    tcsetwinsize,
 };
 
 use self::clipboard::{ReplyFilter, RequestFilter};
@@ -49,12 +49,7 @@ fn screen() -> Option<BorrowedFd<'static>> {
 pub fn describe() -> Option<aee_confine::Terminal> {
     let screen = screen()?;
     let streams = [stdin(), stdout(), stderr()].map(|stream| stream.is_terminal());
-    let mut modes = tcgetattr(screen).ok()?;
-    if !matches!(streams, [true, true, _]) {
-        // Others write to the caller's terminal too, so that one keeps translating line ends.
-        modes.output_modes -= OutputModes::OPOST;
-    }
-    Some(aee_confine::Terminal { streams, modes, size: tcgetwinsize(screen).ok()? })
+    Some(aee_confine::Terminal::new(streams, tcgetattr(screen).ok()?, tcgetwinsize(screen).ok()?))
 }
 
 /// Copies between the caller's terminal and the sandbox's. A thread copies the output, and the supervisor's
@@ -244,6 +239,18 @@ impl Relay {
     /// ends.
     pub fn finish(self) {
         wait_for_writer(&self.output_done);
+    }
+
+    /// Waits until the command's output has been shown, where a process in the background may still have the
+    /// terminal open. Such a process gets `patience` after the output has paused, and a few times that in all.
+    pub fn finish_within(self, patience: Duration) {
+        for _ in 0..OUTPUT_CHECKS {
+            if self.output_done.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
+                || ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0)
+            {
+                return;
+            }
+        }
     }
 }
 

@@ -116,13 +116,18 @@ impl FileBroker {
     }
 
     pub(super) fn is_unreported(&self, question: &Question) -> bool {
-        !lock(&self.reported).contains(&question_key(question))
+        !lock(&self.reported).contains_key(&question_key(question))
+    }
+
+    /// Has each denial reported again when it next happens.
+    pub fn repeat_denials(&self) {
+        lock(&self.reported).retain(|_, is_denial| !*is_denial);
     }
 
     fn note_reported(&self, question: &Question) {
         let mut reported = lock(&self.reported);
         if reported.len() < MAX_REMEMBERED {
-            reported.insert(question_key(question));
+            reported.insert(question_key(question), matches!(question, Question::Denied(_)));
         }
     }
 }

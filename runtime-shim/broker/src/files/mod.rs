@@ -36,7 +36,7 @@ use aee_confine::Channel;
 use aee_files::{FileId, Places, Regions, Rules, RulesUpdate, facts};
 use aee_plan::Access;
 use aee_sys::Answer;
-use foldhash::HashSet;
+use foldhash::HashMap;
 use rustix::fs::{Mode, OFlags, fcntl_getfl};
 use rustix::io::Errno;
 use rustix::process::Pid;
@@ -115,8 +115,8 @@ pub struct FileBroker {
     checkouts: Checkouts,
     umasks: Umasks,
     pub domains: LandlockDomains,
-    /// The denials and the changes of refs that the supervisor has heard of.
-    reported: Mutex<HashSet<String>>,
+    /// The denials and the changes of refs that the supervisor has heard of, each with whether it is a denial.
+    reported: Mutex<HashMap<String, bool>>,
 }
 
 /// A waiting call, with all that its handler needs.

@@ -7,6 +7,7 @@ mod pool;
 mod program_stack;
 mod redirections;
 mod restarts;
+mod shield;
 mod tracer;
 
 use std::io;
@@ -68,6 +69,8 @@ struct Dispatcher {
     host: Option<Arc<Channel>>,
     files: Option<FileBroker>,
     traced: Arc<SharedTracer>,
+    /// The launcher, if `shield` is to spare it.
+    shielded: Option<Pid>,
 }
 
 impl Service {
@@ -98,12 +101,22 @@ impl aee_confine::Broker for Service {
             tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned()) && !coverage.debuggers;
         let channels = (Arc::clone(&supervisor), host.clone());
         let own_filter = filter(coverage);
+        let shielded = coverage.shields_launcher.then_some(command);
         let traced = Arc::clone(&tracer.shared);
         let files =
             coverage.has_files().then(|| FileBroker::new(files, coverage, channels, (&traced, sees_exits)));
         let files = files.transpose()?;
         self.running = Some((
-            Arc::new(Dispatcher { policy, own_filter, is_observed, supervisor, host, files, traced }),
+            Arc::new(Dispatcher {
+                policy,
+                own_filter,
+                is_observed,
+                supervisor,
+                host,
+                files,
+                traced,
+                shielded,
+            }),
             tracer,
         ));
         Ok(())
@@ -151,6 +164,12 @@ impl aee_confine::Broker for Service {
         });
     }
 
+    fn repeat_denials(&mut self) {
+        if let Some(files) = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref()) {
+            files.repeat_denials();
+        }
+    }
+
     fn finish(&mut self) {
         let files = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref());
         if let Some(root) = files.and_then(|files| files.landlock_only.as_ref()) {
@@ -188,6 +207,13 @@ impl Dispatcher {
         }
         match name {
             "ptrace" => self.traced.make_way_for(caller),
+            "kill" if let Some(launcher) = self.shielded => {
+                let is_restricted = self.files.as_ref().is_none_or(|files| files.domains.any_exist());
+                shield::reply(launcher, caller, is_restricted).unwrap_or_else(|| match &self.host {
+                    Some(host) => forward(Some(host), call, None),
+                    None => CONTINUE,
+                })
+            }
             "landlock_restrict_self" if !self.traced.is_tracing(call.thread) => Err(Errno::OPNOTSUPP),
             name if let Some(reply) = network::without_forwarding(name, caller) => reply,
             name if let Some(reply) =

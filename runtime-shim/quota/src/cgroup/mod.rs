@@ -101,7 +101,11 @@ impl Cgroups {
     }
 
     /// Sets a limit in the cgroup that has its controller. Also returns the cgroup version, 1 or 2.
-    pub(crate) fn set_limit(&mut self, quota: Quota) -> Result<(CgroupLimit, u8), CgroupError> {
+    pub(crate) fn set_limit(
+        &mut self,
+        quota: Quota,
+        uncounted: u64,
+    ) -> Result<(CgroupLimit, u8), CgroupError> {
         let controller = controller(quota.resource).unwrap_or_default();
         let (hierarchy, group) = self.group(controller)?;
         let refused = |error: io::Error| match error.kind() {
@@ -110,7 +114,8 @@ impl Cgroups {
             }
             _ => CgroupError::SetLimit { cgroup: group.path.clone(), reason: error.to_string() },
         };
-        let limit = CgroupLimit::set(&group.path, hierarchy.is_unified(), quota).map_err(refused)?;
+        let limit =
+            CgroupLimit::set(&group.path, hierarchy.is_unified(), quota, uncounted).map_err(refused)?;
         Ok((limit, 1 + u8::from(hierarchy.is_unified())))
     }
 

@@ -33,10 +33,12 @@ pub struct CgroupLimit {
     cgroup: PathBuf,
     unified: bool,
     quota: Quota,
+    /// How many of the cgroup's processes are the shim's own.
+    uncounted: u64,
 }
 
 impl CgroupLimit {
-    pub fn set(cgroup: &Path, unified: bool, quota: Quota) -> io::Result<Self> {
+    pub fn set(cgroup: &Path, unified: bool, quota: Quota, uncounted: u64) -> io::Result<Self> {
         let set = |name: &str, value: &dyn ToString| write(&cgroup.join(name), &value.to_string());
         let unless = |harmless: Errno, result: io::Result<()>| match result {
             Err(error) if Errno::from_io_error(&error) == Some(harmless) => Ok(()),
@@ -59,10 +61,10 @@ impl CgroupLimit {
                 set("cpu.cfs_period_us", &PERIOD_MICROSECONDS)
                     .and(unless(Errno::INVAL, set("cpu.cfs_quota_us", &runtime)))
             }
-            (Resource::Processes, _) => set("pids.max", &amount),
+            (Resource::Processes, _) => set("pids.max", &(amount + uncounted)),
             _ => Err(Errno::INVAL.into()),
         }?;
-        Ok(Self { cgroup: cgroup.to_owned(), unified, quota })
+        Ok(Self { cgroup: cgroup.to_owned(), unified, quota, uncounted })
     }
 
     /// Returns the number after `key` on its line of `file`, or 0 if this kernel does not report it.
@@ -103,7 +105,9 @@ impl Meter for CgroupLimit {
         let file = match self.quota.resource {
             Resource::Memory if self.unified => "memory.current",
             Resource::Memory => "memory.usage_in_bytes",
-            Resource::Processes => "pids.current",
+            Resource::Processes => {
+                return self.count("pids.current", "").ok().map(|count| count.saturating_sub(self.uncounted));
+            }
             _ => return None,
         };
         self.count(file, "").ok()
@@ -135,7 +139,7 @@ mod tests {
         for (resource, amount) in
             [(Resource::Memory, 1 << 30), (Resource::Cpu, 1500), (Resource::Processes, 64)]
         {
-            CgroupLimit::set(group.path(), true, Quota { resource, amount }).unwrap();
+            CgroupLimit::set(group.path(), true, Quota { resource, amount }, 0).unwrap();
         }
         let read = |name| std::fs::read_to_string(group.path().join(name)).unwrap();
         assert_eq!(
@@ -148,11 +152,11 @@ mod tests {
     fn a_missing_controller_is_an_error_and_missing_swap_is_not() {
         let group = cgroup(&["memory.max"]);
         assert!(
-            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 }, 0)
                 .is_ok()
         );
         assert!(
-            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).is_err()
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }, 0).is_err()
         );
     }
 
@@ -160,7 +164,7 @@ mod tests {
     fn a_cpu_controller_that_is_taken_away_is_noticed() {
         let group = cgroup(&["cpu.max", "cpu.stat"]);
         let held =
-            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }).unwrap();
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Cpu, amount: 500 }, 0).unwrap();
         assert!(held.effects().is_ok());
         std::fs::remove_file(group.path().join("cpu.max")).unwrap();
         assert!(held.effects().is_err());
@@ -170,7 +174,7 @@ mod tests {
     fn v2_blames_the_limit_only_for_its_own_kills() {
         let group = cgroup(&["memory.max"]);
         let held =
-            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 })
+            CgroupLimit::set(group.path(), true, Quota { resource: Resource::Memory, amount: 1 << 30 }, 0)
                 .unwrap();
         assert!(held.effects().is_err(), "a controller that was taken away");
         for (events, kills) in

@@ -102,6 +102,11 @@ impl aee_gateway::Supervisor for GatewayLink {
         self.callers.lock().ok()?.as_mut()?.identify(peer, ends)
     }
 
+    fn before_turn(&self) -> Option<Box<dyn FnOnce() + Send>> {
+        let turns = self.recorder.turns.get()?.clone();
+        Some(Box::new(move || turns.announce()))
+    }
+
     fn inbound_socket(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
         if let Redirection::Broker(routes) = &self.redirection {
             return routes.way_in(address);

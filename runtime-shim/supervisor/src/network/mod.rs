@@ -6,19 +6,19 @@
 mod callers;
 mod direct;
 mod link;
+mod ports;
 mod record;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use aee_broker::Routes;
 use aee_confine::{Channel, GatewaySocket};
 use aee_files::Unenforced;
-use aee_gateway::{Gateway, Inspection, Sockets};
-use aee_plan::{LOCALHOST, Origin, Plan, Protocol};
+use aee_gateway::{Gateway, InboundPort, Inspection, Sockets};
+use aee_plan::{Origin, Plan, Protocol};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 
@@ -38,18 +38,15 @@ pub struct GatewaySetup {
 
 impl GatewaySetup {
     /// Opens the `listen` ports on the host's loopback. The rule of a port that cannot be opened is added to
-    /// `unenforced`.
-    pub fn listen(ports: BTreeMap<u16, &Origin>, unenforced: &mut Vec<Unenforced>) -> Self {
+    /// `unenforced`. With `may_move`, a port that is taken gets another on the host's side.
+    pub fn listen(ports: BTreeMap<u16, &Origin>, may_move: bool, unenforced: &mut Vec<Unenforced>) -> Self {
         let mut gateway_setup = Self::default();
         for (port, origin) in ports {
-            let no_such_family = |error: &io::Error| {
-                matches!(Errno::from_io_error(error), Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
-            };
-            let bound = LOCALHOST.into_iter().map(|address| (address, TcpListener::bind((address, port))));
-            let bound = bound
-                .filter(|(address, bound)| address.is_ipv4() || !bound.as_ref().is_err_and(no_such_family));
-            match bound.map(|(_, bound)| bound).collect::<io::Result<Vec<_>>>() {
-                Ok(listeners) => gateway_setup.sockets.inbound.extend(listeners),
+            match ports::open(port, may_move) {
+                Ok(listeners) => {
+                    let leading_inside = listeners.into_iter().map(|listener| InboundPort { listener, port });
+                    gateway_setup.sockets.inbound.extend(leading_inside);
+                }
                 Err(error) => {
                     let reason = format!(
                         "cannot listen on the host's port {port}: {error}; choose one that is free and above 1023"
@@ -59,6 +56,12 @@ impl GatewaySetup {
             }
         }
         gateway_setup
+    }
+
+    /// Returns the host's port for each `listen` port that is open.
+    pub fn host_ports(&self) -> BTreeMap<u16, u16> {
+        let pair = |open: &InboundPort| Some((open.port, open.listener.local_addr().ok()?.port()));
+        self.sockets.inbound.iter().filter_map(pair).collect()
     }
 
     /// Takes the sockets that init has opened in the sandbox's network namespace.
@@ -90,7 +93,8 @@ impl GatewaySetup {
     /// Returns the gateway's sockets. When one becomes readable, the gateway is needed.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let Sockets { dns, tcp, udp, inbound } = &self.sockets;
-        dns.iter().chain(udp).map(AsFd::as_fd).chain(tcp.iter().chain(inbound).map(AsFd::as_fd))
+        let listeners = tcp.iter().chain(inbound.iter().map(|open| &open.listener));
+        dns.iter().chain(udp).map(AsFd::as_fd).chain(listeners.map(AsFd::as_fd))
     }
 
     /// Starts the gateway. `pid` is init's, and `init` is the channel over which it makes sockets on request.

@@ -4,7 +4,7 @@
 //! then refuses the request.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
 use aee_gateway::{Approvals, Event, Question, RequestDecision, USUAL_APPROVAL_TIMEOUT, connect_remedy};
@@ -13,6 +13,7 @@ use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
 
 use crate::options::{Learner, Options};
+use crate::turns::TurnAnnouncer;
 
 const SSH_PORT: u16 = 22;
 const HTTPS_PORT: u16 = 443;
@@ -33,6 +34,8 @@ pub struct Recorder {
     pub approvals: Arc<Approvals>,
     pub asks_when_undecided: bool,
     pub learner: Option<Arc<dyn Learner>>,
+    /// Under `--snapshot-turns`, this tells the main loop of each turn.
+    pub turns: OnceLock<TurnAnnouncer>,
     history: Option<Arc<History>>,
     /// The sandbox's name.
     name: String,
@@ -52,6 +55,7 @@ impl Recorder {
             approvals: Arc::new(Approvals::new(options.approval_timeout)),
             asks_when_undecided: options.ask,
             learner: options.learner.clone(),
+            turns: OnceLock::new(),
             history,
             name: name.to_owned(),
         };
@@ -275,7 +279,7 @@ impl Recorder {
             && !rule.is_some_and(|rule| rule.quiet)
             && let Some(refusal) = refusal
         {
-            self.audit.denials.note(request, refusal, would_allow);
+            self.audit.denials.note(request, refusal, rule, would_allow);
             self.notices.say(refusal.to_owned());
         }
         recorded
@@ -289,7 +293,7 @@ impl Recorder {
         log: impl FnOnce(&Audit, &Decision<'_>) -> bool,
     ) -> bool {
         let message = format!("denied {request}{why}");
-        self.audit.denials.note(&request, &message, None);
+        self.audit.denials.note(&request, &message, None, None);
         let recorded =
             log(&self.audit, &Decision { action: Action::Denied, request, rule: None, message: &message });
         self.notices.say(message);

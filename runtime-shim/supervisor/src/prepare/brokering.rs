@@ -73,7 +73,9 @@ impl Prepared {
         // A probe opens refs, and writes nothing.
         scope.history &= options.probe.is_none();
         let connects = !is_landlock_only && landlock_abi < SOCKET_ABI;
-        let mut coverage = Coverage { landlock_abi, is_landlock_only, scope, connects, debuggers: false };
+        let shields_launcher = options.stay.is_some();
+        let mut coverage =
+            Coverage { landlock_abi, is_landlock_only, scope, connects, debuggers: false, shields_launcher };
         let allows_ptrace = options
             .plan
             .seccomp

@@ -7,6 +7,7 @@ mod brokering;
 mod inspection;
 mod installed_programs;
 mod landlock_only;
+mod launcher;
 mod presentation;
 
 use std::borrow::Cow;
@@ -27,6 +28,7 @@ pub use self::brokering::BrokerChannels;
 use self::inspection::{Environment, is_file, literal_path};
 pub use self::installed_programs::resolve as resolve_programs;
 pub use self::landlock_only::LandlockOnlyMode;
+pub use self::launcher::NoLauncher;
 use crate::error::Error;
 use crate::network::{self, AttachedEbpf, GatewaySetup, NamedPrograms};
 use crate::options::Options;
@@ -41,6 +43,8 @@ const BYTES_FOR_A_FILE: u64 = 1024;
 /// Dropping it removes the cgroups and the private directories, so it must outlive the sandbox's processes.
 pub struct Prepared {
     pub sandbox: Sandbox,
+    /// This says why the sandbox has no launcher, if it has none.
+    pub launcher: Result<(), NoLauncher>,
     pub host: Host,
     pub gateway_setup: GatewaySetup,
     /// In direct mode, these are the eBPF programs.
@@ -77,7 +81,11 @@ impl Prepared {
         let mut rules = Cow::Borrowed(&plan.files);
         let program_notices = installed_programs::resolve(&mut rules, &places)?;
         let mut gpus = Gpus::expose(&plan.gpu, &mut rules);
-        let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
+        let launcher = launcher::check(options);
+        if let (Err(why), Some(_)) = (launcher, &options.stay) {
+            return Err(Error::Refused(format!("the sandbox could take no command: {why}")));
+        }
+        let mut quotas = Quotas::new(plan, options.direct, options.best_effort, launcher.is_ok());
         let (network, mut gateway_setup, ebpf) = open_network(options, &mut host, &mut quotas)?;
 
         let mut environment = environment(plan, &places);
@@ -118,12 +126,14 @@ impl Prepared {
             piped: options.server.is_some(),
             directory,
             command: options.command.clone(),
+            has_launcher: launcher.is_ok(),
             environment,
             probe: options.probe.clone(),
         };
         let view = Arc::new(view);
         Ok(Self {
             sandbox,
+            launcher,
             host,
             gateway_setup,
             ebpf,
@@ -163,7 +173,8 @@ fn open_network(
     quotas: &mut Quotas,
 ) -> Result<(Network, GatewaySetup, Option<AttachedEbpf>), Error> {
     let plan = &options.plan;
-    let listening = GatewaySetup::listen(plan.network.listening(), &mut host.unenforced);
+    let may_move = options.stay.is_some() && !options.direct;
+    let listening = GatewaySetup::listen(plan.network.listening(), may_move, &mut host.unenforced);
     if !options.direct {
         return Ok((Network::Own(plan.network.host_loopback()), listening, None));
     }

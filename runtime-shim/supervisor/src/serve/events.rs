@@ -22,6 +22,12 @@ pub struct Ready {
     pub terminal: bool,
     /// The broker has asked its first question.
     pub question: bool,
+    /// The launcher has said that it runs, or has failed to.
+    pub launcher: bool,
+    /// The process that owns the sandbox has ended.
+    pub owner: bool,
+    /// A model turn waits for its snapshot.
+    pub turn: bool,
 }
 
 /// The descriptors of one `poll` call, in a group for each part.
@@ -56,7 +62,11 @@ impl Session<'_> {
         let network = polled.add_readable(self.network.idle_sockets());
         let terminal = polled.add(terminal);
         let question = polled.add_readable(self.broker.idle_questions());
-        let timeout = tick.and_then(|tick| Timespec::try_from(tick).ok());
+        let launcher = polled.add_readable(self.commands.awaited_launcher());
+        let owner = polled.add_readable(self.lifetime.owner());
+        let turn = polled.add_readable(self.turns.as_ref().map(AsFd::as_fd));
+        let wait = tick.into_iter().chain(self.lifetime.time_left(self.commands.idle_time())).min();
+        let timeout = wait.and_then(|tick| Timespec::try_from(tick).ok());
         rustix::io::retry_on_intr(|| poll(&mut polled.0, timeout.as_ref())).step("wait for events")?;
         Ok(Ready {
             report: polled.is_ready(report),
@@ -66,6 +76,9 @@ impl Session<'_> {
             network: polled.is_ready(network),
             terminal: polled.is_ready(terminal),
             question: polled.is_ready(question),
+            launcher: polled.is_ready(launcher),
+            owner: polled.is_ready(owner),
+            turn: polled.is_ready(turn),
         })
     }
 }

@@ -62,6 +62,12 @@ impl Session<'_> {
             }
         }
         match (signal, &self.job.relay) {
+            // There is no command to pass a signal on to.
+            _ if self.run.options.stay.is_some() => {
+                if ENDING_SIGNALS.contains(&signal) {
+                    self.order(&Order::Kill);
+                }
+            }
             (Signal::WINCH, Some(relay)) => relay.resize(),
             (Signal::TSTP, _) => self.suspend(),
             (Signal::TTIN | Signal::TTOU, _) => {}

@@ -3,14 +3,14 @@
 //! The limits themselves are enforced by the kernel, by init, or by the watch thread of `aee_quota`.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use aee_audit::{Action, Audit, Decision};
 use aee_confine::Channel;
 use aee_output::{Notices, stop_waiting_for_readers};
 use aee_plan::Resource;
-use aee_quota::{Notice, PauseGuard, ProcessRlimit, Quotas, TraceePauser, Watch};
+use aee_quota::{Notice, OwnProcesses, PauseGuard, ProcessRlimit, Quotas, TraceePauser, Watch};
 use rustix::process::Pid;
 
 use crate::spawn::Init;
@@ -38,9 +38,8 @@ pub struct LimitMonitor<'a> {
     processes_started: Option<u64>,
     /// The notice of the limit that ended the sandbox.
     fatal_notice: Option<Notice>,
-    init_pid: Pid,
     /// This is kept so that a pause can start a watch where no limit needed one.
-    tracee_pauser: TraceePauser,
+    own: OwnProcesses,
     /// The pause that is in force, and when it began.
     pause: Option<(PauseGuard, Instant)>,
     launched: Instant,
@@ -55,20 +54,21 @@ impl<'a> LimitMonitor<'a> {
         quotas: &mut Quotas,
         init: &Init,
         pause_requests: Channel,
+        launcher: Arc<OnceLock<Pid>>,
         audit: &'a Audit,
     ) -> std::io::Result<Self> {
         let tracee_pauser: TraceePauser = Arc::new(move |should_stop| {
             pause_requests.send(&should_stop, &[]).and_then(|()| pause_requests.receive::<()>()).is_ok()
         });
+        let own = OwnProcesses { init: init.pid, tracee_pauser, launcher };
         Ok(Self {
-            watch: quotas.watch((init.pid, Arc::clone(&tracee_pauser)), || init.kill_switch())?,
+            watch: quotas.watch(own.clone(), || init.kill_switch())?,
             audit,
             notices: Notices::default(),
             process_rlimit: quotas.by_rlimit(),
             processes_started: None,
             fatal_notice: None,
-            init_pid: init.pid,
-            tracee_pauser,
+            own,
             pause: None,
             launched: Instant::now(),
             paused_for: Duration::ZERO,
@@ -111,13 +111,20 @@ impl<'a> LimitMonitor<'a> {
 
     /// Stops every process of the sandbox. If some cannot be stopped, all are left running.
     pub fn pause(&mut self) -> Result<(), PauseError> {
-        let watch = match self.watch.take() {
-            Some(watch) => watch,
-            None => Watch::idle(self.init_pid, Arc::clone(&self.tracee_pauser))?,
-        };
-        let guard = self.watch.insert(watch).pause();
+        let guard = self.stop_processes()?;
         self.pause = guard.is_whole.then(|| (guard, Instant::now()));
         if self.is_paused() { Ok(()) } else { Err(PauseError::Incomplete) }
+    }
+
+    /// Runs `work` with the sandbox's processes stopped, as far as they can be. Its clock goes on.
+    pub fn while_still<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let _guard = (!self.is_paused()).then(|| self.stop_processes());
+        work()
+    }
+
+    fn stop_processes(&mut self) -> std::io::Result<PauseGuard> {
+        let watch = self.watch.take().map_or_else(|| Watch::idle(self.own.clone()), Ok)?;
+        Ok(self.watch.insert(watch).pause())
     }
 
     pub fn resume(&mut self) {

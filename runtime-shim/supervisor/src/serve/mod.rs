@@ -9,13 +9,16 @@ mod answers;
 mod approval;
 mod broker;
 mod events;
+mod exec;
 mod file_rules;
 mod job_control;
+mod lifetime;
 mod limits;
 pub mod mcp;
 mod networking;
 mod orders;
 mod reload;
+mod snapshots;
 mod sources;
 mod status;
 
@@ -40,15 +43,18 @@ use rustix::process::{Pid, Signal};
 use self::broker::BrokerLink;
 pub use self::job_control::CAUGHT_SIGNALS;
 use self::job_control::Job;
+use self::lifetime::Lifetime;
 use self::limits::LimitMonitor;
 use self::networking::Networking;
 use self::sources::PolicyFiles;
+use crate::commands::{Commands, Surroundings};
 use crate::error::Error;
 use crate::finish::Ended;
 use crate::network::{Recorder, history_error_notice};
 use crate::options::Options;
 use crate::prepare::Prepared;
 use crate::spawn::{Init, Spawned};
+use crate::turns::Turns;
 use crate::unkept::Unkept;
 
 /// `ps` shows how many CPUs a sandbox used over this long.
@@ -78,6 +84,10 @@ pub struct Session<'a> {
     network: Networking,
     broker: BrokerLink,
     control_server: Option<ControlServer<'a>>,
+    commands: Commands,
+    lifetime: Lifetime,
+    /// Under `--snapshot-turns`, the model turns that wait for a snapshot.
+    turns: Option<Turns>,
     unkept: Unkept,
     init_pid: Pid,
     /// Dropping this ends whatever still runs inside.
@@ -101,7 +111,7 @@ impl<'a> Session<'a> {
         signals: Signals,
     ) -> Result<Self, Error> {
         let Spawned { init, handle, broker, mut streams, unkept } = spawned;
-        let SandboxHandle { control, sockets, holds, .. } = handle;
+        let SandboxHandle { control, sockets, holds, launches, .. } = handle;
         let plan = &run.options.plan;
         if !run.audit.launch(init.pid.as_raw_pid()) {
             return Err(Error::Refused("not starting".to_owned()));
@@ -109,14 +119,27 @@ impl<'a> Session<'a> {
         let terminal = prepared.sandbox.terminal.as_ref();
         let relay = terminal.and_then(|terminal| Some(Relay::start(streams.pop()?, terminal)));
         let job = Job::new(signals, relay.transpose().step("relay the terminal")?);
-        let limits =
-            LimitMonitor::start(&mut prepared.quotas, &init, holds, run.audit).step("watch the limits")?;
+        let lifetime = Lifetime::new(run.options.stay.as_ref())?;
         let views = Arc::new(Views::new(Arc::clone(&prepared.view)));
+        let steps = Arc::clone(&prepared.sandbox.steps);
+        let commands = Commands::new(
+            launches,
+            Surroundings { views: Arc::clone(&views), steps, audit: Arc::clone(run.audit) },
+        );
+        let limits =
+            LimitMonitor::start(&mut prepared.quotas, &init, holds, commands.launcher_pid(), run.audit)
+                .step("watch the limits")?;
         let history = prepared.host.coverage.scope.history.then(|| history(&views));
         let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone()));
         if run.listener.is_none() {
             recorder.approvals.close();
         }
+        let turns =
+            run.options.snapshots_turns.then(Turns::new).transpose().step("follow the model's turns")?;
+        let turns = turns.map(|(turns, announcer)| {
+            recorder.turns.get_or_init(|| announcer);
+            turns
+        });
         let network = Networking::start(run.options, prepared, recorder, sockets, streams)?;
         let control_server =
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
@@ -136,6 +159,9 @@ impl<'a> Session<'a> {
             network,
             broker,
             control_server,
+            commands,
+            lifetime,
+            turns,
             unkept,
             init_pid: init.pid,
             init: Some(init),
@@ -170,11 +196,18 @@ impl<'a> Session<'a> {
             if ready.network {
                 self.start_gateway()?;
             }
+            if ready.launcher {
+                self.greet_launcher();
+            }
+            if ready.turn {
+                self.snapshot_turn();
+            }
             if ready.control_socket {
                 for call in Vec::from_iter(self.control_server.iter().flat_map(ControlServer::calls)) {
                     self.answer(&call);
                 }
             }
+            self.end_if_abandoned(ready.owner);
             if let Some(relay) = &mut self.job.relay {
                 relay.pump(ready.terminal);
             }
@@ -221,6 +254,7 @@ impl<'a> Session<'a> {
 
     /// Ends each part, once nothing inside is left running.
     fn close(mut self) {
+        self.turns = None;
         self.broker.stop_on_host();
         self.network.recorder.approvals.close();
         // Without namespaces, init now removes the private directories.
@@ -233,6 +267,7 @@ impl<'a> Session<'a> {
         }
         self.network.stop();
         self.init = None;
+        self.commands.finish();
         if let Some(relay) = self.job.relay.take() {
             relay.finish();
         }

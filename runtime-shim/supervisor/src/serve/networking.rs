@@ -1,5 +1,6 @@
 //! Holds the parts of a session that decide traffic: the gateway, the eBPF programs and the MCP relay.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -23,6 +24,8 @@ pub struct Networking {
     /// In direct mode, these are the eBPF programs.
     pub ebpf: Option<RunningEbpf>,
     pub mcp_server: Option<mcp::Server>,
+    /// The host's port for each `listen` port that has been opened.
+    pub host_ports: BTreeMap<u16, u16>,
 }
 
 impl Networking {
@@ -42,8 +45,9 @@ impl Networking {
         let ebpf =
             prepared.ebpf.take().map(|attached| RunningEbpf::start(attached, rules, Arc::clone(&recorder)));
         let ebpf = ebpf.transpose().step("read the eBPF programs' reports")?;
+        let host_ports = prepared.gateway_setup.host_ports();
         let idle = Some((std::mem::take(&mut prepared.gateway_setup), socket_requests));
-        Ok(Self { recorder, idle, gateway: None, ebpf, mcp_server })
+        Ok(Self { recorder, idle, gateway: None, ebpf, mcp_server, host_ports })
     }
 
     /// Returns the sockets of a gateway that has not started. When one can be read, the gateway is needed.

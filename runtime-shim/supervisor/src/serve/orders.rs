@@ -1,7 +1,7 @@
 //! Carries out the orders that come over the control socket.
 
 use aee_audit::{Action, ControlActivity, Decision};
-use aee_confine::Order;
+use aee_confine::{Order, Task};
 use aee_control::{ControlCall, Reply, Request};
 
 use aee_output::{say, stop_waiting_for_readers};
@@ -12,6 +12,23 @@ use super::limits::PauseError;
 impl Session<'_> {
     pub(super) fn answer(&mut self, call: &ControlCall) {
         call.reply(&match &call.request {
+            Ok(Request::Exec { argv, options }) => {
+                return self.run_task(
+                    call,
+                    Task::Program(argv.iter().cloned().map(Into::into).collect()),
+                    options,
+                );
+            }
+            Ok(Request::ReadFile { path, options }) => {
+                return self.run_task(call, Task::ReadFile(path.clone().into()), options);
+            }
+            Ok(Request::WriteFile { path, options }) => {
+                return self.run_task(call, Task::WriteFile(path.clone().into()), options);
+            }
+            Ok(Request::Snapshot { label }) => self.snapshot(label).into(),
+            Ok(Request::Rollback { label }) => self.rollback(label).into(),
+            Ok(Request::Fork { name }) => self.fork(name).into(),
+            Ok(Request::Capture) => self.capture().into(),
             Ok(Request::Status) => {
                 Reply { ok: true, sandbox: self.status(call.cpus_used), ..Reply::default() }
             }
@@ -32,14 +49,18 @@ impl Session<'_> {
     /// These orders give the sandbox nothing new, so they are carried out even if they cannot be recorded.
     fn announce(&self, activity: ControlActivity, done: &str) -> String {
         let message = &format!("{done} over the control socket");
-        let request = activity.name().to_lowercase();
+        self.record(activity, activity.name().to_lowercase(), message);
+        say(format!("the sandbox was {message}"));
+        done.to_owned()
+    }
+
+    /// Records something that was done to the sandbox. Returns false if it had to be recorded and was not.
+    pub(super) fn record(&self, activity: ControlActivity, request: String, message: &str) -> bool {
         self.run.audit.control(
             activity,
             &Decision { action: Action::Observed, request, rule: None, message },
             None,
-        );
-        say(format!("the sandbox was {message}"));
-        done.to_owned()
+        )
     }
 
     fn pause(&mut self) -> Result<String, PauseError> {
@@ -48,11 +69,13 @@ impl Session<'_> {
         }
         self.limits.pause()?;
         self.order(&Order::Clock(false));
+        self.commands.set_paused(true);
         Ok(self.announce(ControlActivity::Pause, "paused"))
     }
 
     pub(super) fn resume(&mut self) -> String {
         self.order(&Order::Clock(true));
+        self.commands.set_paused(false);
         self.limits.resume();
         self.announce(ControlActivity::Resume, "resumed")
     }

@@ -186,6 +186,7 @@ impl Session<'_> {
         }
         let switched =
             written_maps.map_or(Ok(()), |(ebpf, maps)| ebpf.switch(maps, &plan.network, self.init_pid));
+        network.host_ports.extend(additions.host_ports());
         let swapped = switched.map_err(io::Error::other).and_then(|()| running.reload(&plan, additions));
         let swapped = swapped.and_then(|()| self.replace_file_rules(file_rules));
         self.policy.plan = Cow::Owned(plan);
@@ -218,7 +219,8 @@ impl Session<'_> {
         ports.retain(|port, _| !open.contains(port) && self.network.ebpf.is_none());
         let host = &mut self.prepared.host;
         host.unenforced.clear();
-        let mut additions = GatewaySetup::listen(ports, &mut host.unenforced);
+        let mut additions =
+            GatewaySetup::listen(ports, self.run.options.stay.is_some(), &mut host.unenforced);
         let shortfall =
             aee_enforcement::shortfall(&host.enforcement_of_rules(plan), self.run.options.best_effort);
         if shortfall.stops {

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use aee_audit::{RememberedDenial, policy_hash};
-use aee_control::{RecentDenial, SandboxState, Status, Usage, VERSION, Waiting};
+use aee_control::{Port, RecentDenial, SandboxState, Status, Usage, VERSION, Waiting};
 use aee_gateway::Question;
+use aee_layers::Layered;
 use aee_plan::{Limit, Resource};
 
 use super::Session;
@@ -37,7 +38,19 @@ impl Session<'_> {
                 .collect(),
             denials: self.run.audit.denials.all().into_iter().map(recent_denial).collect(),
             waiting: self.waiting_requests(),
+            ports: self.ports(),
+            commands: self.commands.running(),
+            snapshots: self.run.layered.map(Layered::labels).unwrap_or_default(),
         })
+    }
+
+    fn ports(&self) -> Vec<Port> {
+        let on_host = |inside| match self.network.ebpf {
+            Some(_) => Some(inside),
+            None => self.network.host_ports.get(&inside).copied(),
+        };
+        let listening = self.policy.plan.network.listening().into_keys();
+        listening.filter_map(|inside| Some(Port { inside, host: on_host(inside)? })).collect()
     }
 
     fn usage(&self, limit: &Limit, cpus_used: Option<f64>) -> Usage {
@@ -78,7 +91,7 @@ impl Session<'_> {
 }
 
 fn recent_denial(
-    RememberedDenial { request, message, would_allow, count, last }: RememberedDenial,
+    RememberedDenial { request, message, would_allow, count, last, .. }: RememberedDenial,
 ) -> RecentDenial {
     RecentDenial { request, message, would_allow, count, seconds_ago: last.elapsed().as_secs_f64() }
 }

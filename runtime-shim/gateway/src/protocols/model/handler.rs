@@ -95,6 +95,9 @@ impl Handler for InferenceHandler {
         let wanted = lock(&self.retry).unwrap_or(first);
         Box::pin(async move {
             let supervisor = &connection.rules.supervisor;
+            if let Some(before_turn) = supervisor.before_turn() {
+                let _ = tokio::task::spawn_blocking(before_turn).await;
+            }
             let opened =
                 TokenReservation::open(supervisor, &self.budget, &self.call, operation.to_string(), wanted);
             Ok(opened.await?.map(|reservation| Box::new(reservation) as _))
