@@ -19,5 +19,6 @@ mod manual;
 mod network;
 mod observing;
 mod process;
+mod programs;
 mod support;
 mod web;

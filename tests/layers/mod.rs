@@ -8,10 +8,11 @@ mod model;
 use aee_lab::User;
 use serde_json::json;
 
+pub use self::model::edit;
 use crate::support::{AGENT, Lab, Run, needs};
 
 /// Every name, kind, mode, link target and content in the workspace.
-const SURVEY: &str = r"find . -mindepth 1 -printf '%p %y %m %l\n' -type f -readable -exec cksum {} \; 2>/dev/null | LC_ALL=C sort | cat -v";
+pub const SURVEY: &str = r"find . -mindepth 1 -printf '%p %y %m %l\n' -type f -readable -exec cksum {} \; 2>/dev/null | LC_ALL=C sort | cat -v";
 
 impl Lab {
     #[track_caller]

@@ -9,7 +9,7 @@ use proptest::test_runner::TestRunner;
 use super::SURVEY;
 use crate::support::{AGENT, Lab, scaled};
 
-fn edit() -> impl Strategy<Value = String> {
+pub fn edit() -> impl Strategy<Value = String> {
     let path = || vec(select(&["a", "b", "c"][..]), 1..4).prop_map(|names| names.join("/"));
     let actions = [
         "echo N >> P",

@@ -193,11 +193,12 @@ fn the_sandbox_cannot_raise_its_limit_or_leave_its_cgroup() {
     let rules = format!("{WORK}allow write \"/sys\", \"/sys/fs/cgroup\", \"/sys/fs/cgroup/*/*\"\n");
     let script = "for file in /sys/fs/cgroup/{,pids/,unified/}{cgroup.procs,pids.max}; do test -f $file && test -w $file && echo opened; done | sort -u";
     lab.shell(&rules, script).prints("opened\n");
+    // The cgroup has room for the launcher too.
     lab.shell(
         &format!("{rules}limit processes 50"),
         &format!("{script}; cat /sys/fs/cgroup/{{,pids/}}pids.max"),
     )
-    .prints("50\n");
+    .prints("51\n");
 }
 
 #[test]

@@ -17,7 +17,7 @@ const SITE: &str = "echo.test:443";
 
 /// A table row with the RSS and PSS of one idle sandbox, not counting its command.
 #[derive(Serialize)]
-struct IdleMemory {
+pub struct IdleMemory {
     name: String,
     resident_kib: Option<u64>,
     proportional_kib: Option<u64>,
@@ -83,7 +83,7 @@ fn crowd(
 }
 
 /// Returns `pid` and its descendants, leaving out the `cat` that is the sandboxed command.
-fn sandbox_processes(pid: u32) -> io::Result<Vec<u32>> {
+pub fn sandbox_processes(pid: u32) -> io::Result<Vec<u32>> {
     let read = |name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}"));
     let mut all = Vec::from_iter((read("comm")? != "cat\n").then_some(pid));
     for task in std::fs::read_dir(format!("/proc/{pid}/task"))? {
@@ -97,7 +97,7 @@ fn sandbox_processes(pid: u32) -> io::Result<Vec<u32>> {
 
 impl IdleMemory {
     /// Adds up the memory of `processes`, and divides it by the number of `sandboxes`.
-    fn measure(name: String, processes: &[u32], sandboxes: u64) -> io::Result<Self> {
+    pub fn measure(name: String, processes: &[u32], sandboxes: u64) -> io::Result<Self> {
         let read = |id| std::fs::read_to_string(format!("/proc/{id}/smaps_rollup"));
         let reports = processes.iter().map(read).collect::<io::Result<Vec<_>>>()?;
         let mean = |label| {

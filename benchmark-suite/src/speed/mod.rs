@@ -17,7 +17,9 @@ pub mod load;
 mod memory;
 mod network;
 mod policy_diff;
+mod record;
 mod sandboxes;
+mod started;
 mod startup;
 mod tables;
 mod tcp;
@@ -65,6 +67,8 @@ enum SpeedPart {
     Inspection,
     Agents,
     Layers,
+    Started,
+    Record,
     Direct,
     Cpu,
 }
@@ -95,6 +99,8 @@ impl SpeedOptions {
                 SpeedPart::Inspection => inspection::measure,
                 SpeedPart::Agents => agents::measure,
                 SpeedPart::Layers => layers::measure,
+                SpeedPart::Started => started::measure,
+                SpeedPart::Record => record::measure,
                 SpeedPart::Direct => direct::measure,
                 SpeedPart::Cpu => cpu::measure,
             };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use aee_audit::DenialFeed;
-use aee_control::{ClientEvent, CommandDenial, CommandEvent, Data};
+use aee_control::{ClientEvent, CommandDenial, CommandEvent, Data, Reply};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::Signal;
@@ -40,7 +40,7 @@ pub fn run(command: &NewCommand, mut client: Client, running: Running) {
     let shared = Arc::clone(&running.0);
     let (process, streams, denials) = match start(command, &mut client, &shared) {
         Ok(started) => started,
-        Err(error) => return client.refuse(error),
+        Err(error) => return client.refuse(&Reply { errno: error.errno(), ..Reply::failed(error) }),
     };
     let mut attendant = Attendant {
         shared: &shared,
@@ -56,13 +56,13 @@ pub fn run(command: &NewCommand, mut client: Client, running: Running) {
     let Attendant { mut process, streams, last_denial, interruption, .. } = attendant;
     let end = process.end.take().unwrap_or(End::Unreported);
     let exit = outcome::describe(&command.launch, (end, interruption), last_denial, &shared.surroundings);
-    let leftovers = streams.into_leftovers();
+    let mut leftovers = streams.into_leftovers();
     client.send(&CommandEvent::Exit(exit));
     drop(process);
     client.wait_while(Client::has_unsent);
     drop(running);
     client.wait_while(|client| client.takes_descriptors);
-    drop(client);
+    leftovers.extend(client.finish());
     streams::discard_output(leftovers);
 }
 

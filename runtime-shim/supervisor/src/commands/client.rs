@@ -2,7 +2,8 @@
 //! is attended to whatever it does.
 
 use std::io::{self, Write};
-use std::os::fd::BorrowedFd;
+use std::net::Shutdown;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -52,8 +53,15 @@ impl Client {
         }
     }
 
-    pub fn refuse(self, why: impl std::fmt::Display) {
-        let _ = self.write_reply(&Reply::failed(why));
+    pub fn refuse(self, reply: &Reply) {
+        let _ = self.write_reply(reply);
+    }
+
+    /// Says that nothing more will be sent. Returns the socket, which must still be read, so that a client that
+    /// is sending input gets as far as reading the command's end.
+    pub fn finish(self) -> Option<OwnedFd> {
+        self.socket.shutdown(Shutdown::Write).ok()?;
+        (!self.is_gone).then(|| self.socket.try_clone().ok()).flatten().map(Into::into)
     }
 
     /// Says that the command has started, and hands over its streams if there are any to hand over.

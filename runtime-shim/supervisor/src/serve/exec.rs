@@ -95,7 +95,11 @@ impl Session<'_> {
             Task::ReadFile(path) | Task::WriteFile(path) => std::slice::from_ref(path),
         };
         let directory = directory.into_os_string();
-        let has_nul = words.iter().chain(environment.values()).chain([&directory]).any(|text| text.as_encoded_bytes().contains(&0));
+        let has_nul = words
+            .iter()
+            .chain(environment.values())
+            .chain([&directory])
+            .any(|text| text.as_encoded_bytes().contains(&0));
         if words.is_empty() {
             return Err(Refusal::NoProgram);
         } else if has_nul {
