@@ -43,6 +43,22 @@ def test_a_command_has_its_own_streams_status_directory_and_variables(box: Sandb
     assert box.exec('cat; pwd; echo "[$WORD]"').text == f"{workspace}\n[]\n"
 
 
+def test_merged_output_keeps_its_order(box: Sandbox) -> None:
+    result = box.exec("echo 1; echo 2 >&2; echo 3", merge_output=True)
+    assert (result.stdout, result.stderr) == (b"1\n2\n3\n", b"")
+
+
+def test_a_program_that_no_rule_grants_is_denied(box: Sandbox, tmp_path: Path) -> None:
+    for script in tmp_path / "outside", tmp_path / "project/inside":
+        script.write_text("#!/bin/sh\necho ran")
+        script.chmod(0o755)
+    assert box.exec(["./inside"]).text == "ran\n"
+    with pytest.raises(Denied) as caught:
+        box.exec([tmp_path / "outside"])
+    assert caught.value.rule == "default"
+    assert "allow exec" in str(caught.value)
+
+
 def test_words_that_are_not_utf8_arrive_unchanged(box: Sandbox, workspace: Path) -> None:
     assert box.exec(["sh", "-c", 'printf %s "$0$V"', b"\xff"], env={"V": b"\xfe"}).stdout == b"\xff\xfe"
     box.write_file(b"\xfd", "x")
@@ -95,7 +111,7 @@ def test_what_cannot_start_raises_the_matching_error(box: Sandbox, workspace: Pa
         box.exec(["no-such-program"])
     with pytest.raises(PermissionError):
         box.exec(["./plain"])
-    with pytest.raises(FileNotFoundError, match="nowhere"):
+    with pytest.raises(Refused, match="nowhere"):
         box.exec(["true"], cwd="nowhere")
     with pytest.raises(ValueError, match="empty"):
         box.exec([])
@@ -193,6 +209,8 @@ def test_a_signal_reaches_the_command(box: Sandbox) -> None:
         "trap 'echo caught; exit 7' USR1; echo ready; while :; do sleep 1 & wait; done"
     ) as process:
         read_until(process, b"ready")
+        with pytest.raises(ValueError, match="no signal"):
+            process.signal(1000)
         process.signal(signal.SIGUSR1)
         result = process.wait()
         process.signal(signal.SIGUSR1)

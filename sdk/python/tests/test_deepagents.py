@@ -1,5 +1,6 @@
 """The deepagents adapter, under the conformance suite of `langchain-tests` and under a real agent."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,15 @@ from langchain_tests.integration_tests.sandboxes import SandboxIntegrationTests
 from aee import Sandbox
 from aee.adapters.deepagents import AeeBackend
 
+ABSOLUTE_PATHS = "the suite wants relative paths, and deepagents' own `BaseSandbox.glob` gives absolute ones"
 EXPECTED_FAILURES = {
-    "test_write_existing_file_fails": "since deepagents 0.7, `BaseSandbox.write` itself overwrites",
+    "test_glob": ABSOLUTE_PATHS,
+    "test_glob_basic_pattern": ABSOLUTE_PATHS,
+    "test_glob_hidden_files_explicitly": ABSOLUTE_PATHS,
+    "test_glob_with_character_class": ABSOLUTE_PATHS,
+    "test_glob_with_question_mark": ABSOLUTE_PATHS,
+    "test_glob_with_directories": "deepagents' own `BaseSandbox.glob` lists only files",
+    "test_write_existing_file_fails": "deepagents' own `BaseSandbox.write` overwrites",
 }
 
 
@@ -22,7 +30,10 @@ class TestConformance(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod
     def sandbox(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[AeeBackend]:
-        with Sandbox(workspace=tmp_path_factory.mktemp("project")) as box:
+        workspace = tmp_path_factory.mktemp("project")
+        # The suite runs `python`, which Debian does not have.
+        (workspace / "python").symlink_to("/usr/bin/python3")
+        with Sandbox(workspace=workspace, env={"PATH": f"{os.environ['PATH']}:{workspace}"}) as box:
             yield AeeBackend(box)
 
     @pytest.fixture(autouse=True)
@@ -40,7 +51,7 @@ def test_the_whole_suite_is_there() -> None:
 def test_timeouts_caps_and_bad_commands_are_reported(box: Sandbox) -> None:
     backend = AeeBackend(box, max_output=4)
     late = backend.execute("printf hi; sleep 600", timeout=1)
-    assert (late.exit_code, late.output) == (124, "hi\naee: the command timed out after 1 seconds\n")
+    assert (late.exit_code, late.output) == (124, "hi\naee: the timeout of 1 s was reached\n")
     long = backend.execute("echo 1 >&2; [[ -n $BASH ]] && seq 2 9")
     assert (long.output, long.truncated) == ("1\n2\n", True)
     assert backend.execute("echo \0").exit_code == 126

@@ -106,7 +106,9 @@ def test_a_kill_ends_the_commands_that_run(box: Sandbox) -> None:
         assert process.read() == Output("stdout", b"ready\n")
         assert box.status().commands == 1
         box.kill()
-        assert process.wait().status == 137
+        result = process.wait()
+    assert result.status == 137
+    assert "the sandbox ended" in (result.error or "")
 
 
 def test_the_shims_variables_pass_only_as_the_policy_says(tmp_path: Path, workspace: Path) -> None:
@@ -114,7 +116,7 @@ def test_the_shims_variables_pass_only_as_the_policy_says(tmp_path: Path, worksp
     with Sandbox(policy, workspace=workspace, env={"PASSED": "yes", "OTHER": "no"}) as box:
         assert box.exec('echo "$PASSED,$OTHER"').text == "yes,\n"
         assert [limit.limit for limit in box.status().limits] == [3600]
-        with pytest.raises((Refused, Denied), match="BANNED"):
+        with pytest.raises(Refused, match="BANNED"):
             box.exec("true", env={"BANNED": "1"})
 
 

@@ -48,8 +48,7 @@ class CommandFailed(Error):
 
     def __str__(self) -> str:
         result = self.result
-        ending = "the command timed out" if result.timed_out else f"the command ended with {result.status}"
-        lines = [ending, *(denial.message for denial in result.denials)]
+        lines = [f"the command ended with {result.status}", *reasons(result)]
         return "\n".join([*lines, result.stderr[-QUOTED_BYTES:].decode(errors="replace")]).rstrip()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,6 +65,12 @@ class CommandDenied(CommandFailed, Denied):
     def __init__(self, result: Result) -> None:
         Denied.__init__(self, result.denials[-1])
         self.result = result
+
+
+def reasons(result: Result) -> list[str]:
+    """Returns what the shim said of a command, each thing once."""
+    said = [*(denial.message for denial in result.denials), result.error]
+    return [reason for reason in dict.fromkeys(said) if reason]
 
 
 def check_result(result: Result) -> None:

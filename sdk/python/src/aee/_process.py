@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import socket
 import threading
 import time
@@ -19,7 +20,7 @@ from io import FileIO
 from typing import Literal
 
 from ._control import STANDARD_STREAMS, Connection, encode_message
-from ._errors import Denied, Error, Refused, Unavailable, check_result
+from ._errors import Denied, Error, Unavailable, check_result
 from ._steps import Steps, Wait, awaitable, blocking
 from ._types import Denial, Json, Output, Result, from_json
 
@@ -73,6 +74,8 @@ class BaseProcess:
 
     def signal(self, number: int) -> None:
         """Sends a signal to the command's process group, unless the command has ended."""
+        if not 0 < number < signal.NSIG:
+            raise ValueError(f"there is no signal {number}")
         self._send_event({"event": "signal", "number": int(number)})
 
     def resize(self, rows: int, columns: int) -> None:
@@ -140,6 +143,7 @@ class BaseProcess:
             timed_out=self._exit["timed_out"],
             truncated=max_output is not None and max(self._sizes.values()) > max_output,
             denials=tuple(self._denials),
+            error=self._exit["error"],
         )
         if check:
             check_result(result)
@@ -182,11 +186,16 @@ class BaseProcess:
             if event["event"] == "exit":
                 self._exit = event
                 self._linger_until = time.monotonic() + LINGER_SECONDS
+                # A script can start, and then fail because the policy hides its interpreter.
+                if event["denial"] and not event["errno"]:
+                    self._note(from_json(Denial, event["denial"]))
             elif event["event"] == "denial":
-                denial = from_json(Denial, event)
-                self._events.append(denial)
-                others = [earlier for earlier in self._denials if earlier != denial]
-                self._denials = [*others, denial][-MAX_DENIALS:]
+                self._note(from_json(Denial, event))
+
+    def _note(self, denial: Denial) -> None:
+        self._events.append(denial)
+        others = [earlier for earlier in self._denials if earlier != denial]
+        self._denials = [*others, denial][-MAX_DENIALS:]
 
     def _read_some(self, stream: _Stream) -> bool:
         """Queues what the stream holds, and returns whether to read it again.
@@ -214,12 +223,10 @@ class BaseProcess:
         return self._has_terminal and error.errno == errno.EIO
 
     def _raise_if_not_run(self, exit: Json) -> None:
-        if exit["denial"]:
+        if exit["errno"] and exit["denial"]:
             raise Denied(from_json(Denial, exit["denial"]), self._subject)
         if exit["errno"]:
-            raise OSError(exit["errno"], exit["error"], self._subject)
-        if exit["error"]:
-            raise Refused(exit["error"])
+            raise OSError(exit["errno"], os.strerror(exit["errno"]), self._subject)
 
     def _raise_if_closed(self) -> None:
         if self._is_closed:

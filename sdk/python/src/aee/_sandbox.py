@@ -154,16 +154,20 @@ class BaseSandbox(Generic[ProcessT]):
         env: Mapping[str, Word] | None = None,
         stdin: str | bytes | None = None,
         timeout: float | None = None,
+        merge_output: bool = False,
         check: bool = False,
         max_output: int | None = DEFAULT_MAX_OUTPUT,
     ) -> Steps[Result]:
         """Runs a command to its end. A string is run by `sh -c`.
 
         A program that cannot be started raises `Denied` or the matching `OSError`. With `check`, one that
-        fails raises `CommandFailed`. Of each stream, the first `max_output` bytes are kept. If the call is
-        interrupted or cancelled, the command ends.
+        fails raises `CommandFailed`. Of each stream, the first `max_output` bytes are kept. With
+        `merge_output`, standard error goes to standard output. If the call is interrupted or cancelled, the
+        command ends.
         """
-        spawning = self._spawn(command, cwd=cwd, env=env, stdin=stdin is not None, timeout=timeout)
+        spawning = self._spawn(
+            command, cwd=cwd, env=env, stdin=stdin is not None, timeout=timeout, merge_output=merge_output
+        )
         with closing((yield from spawning)) as process:
             if stdin is not None:
                 process._give(stdin)
@@ -177,6 +181,7 @@ class BaseSandbox(Generic[ProcessT]):
         env: Mapping[str, Word] | None = None,
         stdin: bool = False,
         timeout: float | None = None,
+        merge_output: bool = False,
         terminal: Terminal | None = None,
     ) -> Steps[ProcessT]:
         """Starts a command, and returns while it runs. With `stdin` or a `terminal`, it can be written to."""
@@ -190,6 +195,7 @@ class BaseSandbox(Generic[ProcessT]):
             "env": {name: encode_word(value) for name, value in (env or {}).items()},
             "stdin": stdin or terminal is not None,
             "timeout": timeout,
+            "merge_output": merge_output,
             "terminal": terminal and terminal._asdict(),
         }
         return (yield from self._launch(request, argv[0]))
@@ -307,7 +313,9 @@ def _check_copied(result: Result, path: Word) -> None:
     """Raises if a copy was cut short. The denials in `result` may be those of other commands."""
     if not result.ok:
         number = errno.ETIMEDOUT if result.timed_out else errno.EIO
-        raise OSError(number, f"the copy ended with status {result.status}", os.fsdecode(path))
+        raise OSError(
+            number, result.error or f"the copy ended with status {result.status}", os.fsdecode(path)
+        )
 
 
 def _kill_unwanted(reply: Json) -> None:

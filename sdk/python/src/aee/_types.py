@@ -34,7 +34,7 @@ class Denial:
     rule: str
     """The `file:line` of the rule, or `default` if nothing allows the request."""
     would_allow: str | None = None
-    """The narrowest statement that would allow it, if there is one."""
+    """The narrowest statement that would allow it, if one can be added to the running sandbox."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Result:
     """Whether a stream passed `max_output`, and only its start was kept."""
     denials: tuple[Denial, ...]
     """What was denied while the command ran. This includes the requests of other commands."""
+    error: str | None
+    """What the shim has to say of the ending, as when the sandbox ended under the command."""
 
     @property
     def ok(self) -> bool:

@@ -5,23 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 
-from .._types import Denial, Result
+from .._errors import reasons
+from .._types import Result
 
 # These are a shell's exit statuses for a program that cannot be run, and for one that is not found.
 CANNOT_RUN = 126
 NOT_FOUND = 127
 
 
-def explain(denials: Iterable[Denial]) -> str:
-    return "".join(f"aee: {denial.message}\n" for denial in denials)
-
-
 def explain_failure(result: Result) -> str:
-    """Says what was denied while a command failed. Frameworks parse the output of those that succeed."""
-    return "" if result.ok else explain(result.denials)
+    """Says what the shim knows of a command that failed. Frameworks parse the output of the others."""
+    return "" if result.ok else "".join(f"aee: {reason}\n" for reason in reasons(result))
 
 
 def remove_workspace(root: str) -> None:

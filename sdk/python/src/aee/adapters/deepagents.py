@@ -35,9 +35,15 @@ class AeeBackend(BaseSandbox):
     """
 
     def __init__(
-        self, sandbox: Sandbox | AsyncSandbox, *, timeout: int = 120, max_output: int = 4 << 20
+        self,
+        sandbox: Sandbox | AsyncSandbox,
+        *,
+        shell: str = "bash",
+        timeout: int = 120,
+        max_output: int = 4 << 20,
     ) -> None:
         self._sandbox = sandbox
+        self._shell = shell
         self._timeout = timeout
         self._max_output = max_output
 
@@ -65,18 +71,15 @@ class AeeBackend(BaseSandbox):
 
     def _execute(self, command: str, timeout: int | None) -> Steps[ExecuteResponse]:
         seconds = (self._timeout if timeout is None else timeout) or None
-        # The outer shell joins the streams, so that their order is kept. Models write for bash.
-        join = 'exec "$(command -v bash || echo sh)" -c "$0" 2>&1'
-        argv = ["sh", "-c", join, command]
         try:
-            result = yield from self._sandbox._exec(argv, timeout=seconds, max_output=self._max_output)
+            result = yield from self._sandbox._exec(
+                [self._shell, "-c", command], timeout=seconds, merge_output=True, max_output=self._max_output
+            )
         except (OSError, Refused) as error:
             # The model can mend a command that is too long, or has a NUL in it.
             return ExecuteResponse(f"aee: {error}\n", CANNOT_RUN)
         notes = explain_failure(result)
-        if result.timed_out:
-            notes += f"aee: the command timed out after {seconds} seconds\n"
-        output = (result.stdout + result.stderr).decode(errors="replace")
+        output = result.text
         if notes and output and not output.endswith("\n"):
             output += "\n"
         return ExecuteResponse(output + notes, result.status, result.truncated)

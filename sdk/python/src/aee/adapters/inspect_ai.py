@@ -105,10 +105,17 @@ class AeeSandboxEnvironment(SandboxEnvironment):
         _check_user(user)
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         try:
+            result = await self.sandbox.exec(
+                cmd, cwd=cwd, env=env, stdin=input, timeout=timeout, max_output=limit
+            )
+        except Unavailable as error:
+            raise SandboxUnavailableError(str(error)) from error
+        except Refused as error:
             with _availability():
-                result = await self.sandbox.exec(
-                    cmd, cwd=cwd, env=env, stdin=input, timeout=timeout, max_output=limit
-                )
+                if (await self.sandbox.status()).state != "running":
+                    raise
+            # The fault is the command's own, such as a directory that is not there.
+            return ExecResult(False, CANNOT_RUN, "", f"{error}\n")
         except PermissionError:
             raise
         except OSError as error:

@@ -42,7 +42,7 @@ from .._errors import Denied, Error, Unavailable
 from .._process import DEFAULT_MAX_OUTPUT, AsyncProcess
 from .._sandbox import AsyncSandbox
 from .._types import HostPath, Output, Terminal
-from ._common import CANNOT_RUN, NOT_FOUND, explain, explain_failure, remove_workspace
+from ._common import CANNOT_RUN, NOT_FOUND, explain_failure, remove_workspace
 
 # Reading a named pipe would otherwise never end.
 FILE_TIMEOUT_SECONDS = 600
@@ -366,7 +366,7 @@ def _check_user(user: str | User | None) -> None:
 
 
 def _describe(error: Exception) -> str:
-    return explain([error.denial]) if isinstance(error, Denied) else f"aee: {error}\n"
+    return f"aee: {error.denial.message if isinstance(error, Denied) else error}\n"
 
 
 def _status_for(error: Exception) -> int:
