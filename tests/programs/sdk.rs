@@ -23,17 +23,21 @@ fn copy_sources(lab: &Lab, from: &Path, to: &Path) {
     }
 }
 
-/// Runs `tests/test_SUITE.py` in the closed network, with the packages in `packages`.
+/// Returns a networked lab with the SDK's sources as its workspace, and their wheel in `~/installed`.
+fn lab_with_sdk() -> Lab {
+    let lab = Lab::new().networked();
+    copy_sources(&lab, &Path::new(env!("CARGO_MANIFEST_DIR")).join("sdk/python"), &lab.workspace());
+    lab.host(&format!("PYTHONPATH={PYTEST} /usr/bin/python3 -m flit_core.wheel"));
+    lab.host("/usr/bin/python3 -m zipfile -e dist/*.whl ~/installed");
+    lab
+}
+
+/// Runs `tests/test_SUITE.py` with the packages in the directory `packages`.
 fn passes(suite: &str, packages: &str) {
     needs_network!();
     needs!(PYTEST, packages, "pgrep");
-    let lab = Lab::new().networked();
-    copy_sources(&lab, &Path::new(env!("CARGO_MANIFEST_DIR")).join("sdk/python"), &lab.workspace());
-    let run = lab.try_host(&format!(
-        "set -e
-         PYTHONPATH={PYTEST} /usr/bin/python3 -m flit_core.wheel
-         /usr/bin/python3 -m zipfile -e dist/*.whl ~/installed
-         export PYTHONPATH=~/installed:{packages} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+    let run = lab_with_sdk().try_host(&format!(
+        "export PYTHONPATH=~/installed:{packages} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
          timeout 600 /usr/bin/python3 -m pytest -q -p pytest_asyncio.plugin --basetemp ../../scratch tests/test_{suite}.py"
     ));
     assert!(run.status == 0 && run.stdout.contains(" passed"), "{}\n{}", run.stdout, run.stderr);
@@ -68,4 +72,18 @@ in_both_modes!(
 #[test]
 fn snapshots() {
     passes("snapshots", PYTEST);
+}
+
+#[test]
+fn the_examples_in_the_docs_run() {
+    needs_network!();
+    needs!(PYTEST);
+    let lab = lab_with_sdk();
+    let mut printed = String::new();
+    for block in include_str!("../../docs/sdk.md").split("```python\n").skip(1) {
+        lab.write("example.py", block.split_once("```").unwrap().0).unwrap();
+        printed += &lab.host("PYTHONPATH=~/installed /usr/bin/python3 example.py");
+    }
+    assert!(printed.starts_with("hello\n\ndefault allow "), "{printed}");
+    assert!(printed.ends_with("b'a\\nb\\n'\n0\n"), "{printed}");
 }

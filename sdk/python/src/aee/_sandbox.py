@@ -72,6 +72,9 @@ class BaseSandbox(Generic[ProcessT]):
         - `shim` is the program's name or path.
         """
         policies = [policy] if isinstance(policy, str | os.PathLike) else policy
+        if not policies and not any(word.startswith(("-p", "--policy")) for word in options):
+            # The shim has the same default, but would warn of it at every start.
+            policies = ["std.agent"]
         values = {"workspace": workspace, "within": within, "audit": audit}
         flags = {"copy-on-write": copy_on_write, "snapshot-turns": snapshot_turns, "ask": ask}
         self._options = [
