@@ -29,7 +29,7 @@ thread_local! {
     pub static RIG: Rig = {
         let inspection = Inspection {
             authority: Authority::new().unwrap(),
-            secrets: Secrets::new(vec![Secret::new("token", SECRET.as_bytes(), aee_gateway::Supply::Fixed).unwrap()]),
+            secrets: Secrets::new(vec![Secret::new("token", SECRET.as_bytes(), aee_gateway::Supply::Fixed).unwrap()]).into(),
             lockfiles: Vec::new(),
             workspace: places().workspace,
             home: places().home,

@@ -111,7 +111,7 @@ fn describe(record: &StoredRecord) -> String {
     };
     let word =
         verdict(record).to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-    let omitted = record.omitted().map(|count| format!(" (after {count} denials that were only counted)"));
+    let omitted = record.omitted().map(|count| format!(" (after {count} records that were only counted)"));
     printable(&format!("{:.3} {word:5} {what}{}", time.unwrap_or_default(), omitted.unwrap_or_default()))
 }
 

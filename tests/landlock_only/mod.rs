@@ -8,6 +8,9 @@ mod sockets;
 #[path = "../access/mod.rs"]
 mod access;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../observing/activity.rs"]
+mod activity;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../network/connections.rs"]
 mod connections;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]

@@ -294,7 +294,7 @@ fn the_audit_log_records_each_decision_in_ocsf() {
         "a repeated denial is said once"
     );
 
-    let events: Vec<Value> = lab.events("../audit.jsonl");
+    let events: Vec<Value> = lab.events_but_activity("../audit.jsonl");
     for event in &events {
         let number = |name: &str| event[name].as_u64().unwrap();
         assert_eq!(number("type_uid"), number("class_uid") * 100 + number("activity_id"));

@@ -20,7 +20,7 @@ fn verify_finds_each_kind_of_tampering_and_names_the_line() {
     );
     let per_run = count / 3;
     for (edit, line) in [
-        (r#"sed '2s/"action_id":2/"action_id":1/'"#.to_owned(), 2),
+        (r#"sed '2s/"action_id":./"action_id":1/'"#.to_owned(), 2),
         ("sed '$s/exit_code\":0/exit_code\":1/'".to_owned(), count),
         ("sed 3d".to_owned(), 3),
         ("sed 1d".to_owned(), 1),
@@ -55,10 +55,11 @@ fn runs_can_share_a_log_at_once_and_go_on_from_an_earlier_releases() {
 fn a_run_that_lay_inside_another_cannot_be_removed() {
     let lab = Lab::new();
     let mut outer = lab.live_with(WORK, &["--audit", "../log"], "pause");
+    eventually("the shell's record", || lab.events("../log").len() == 2);
     lab.shell_with(WORK, &["--audit", "../log"], "true").ok();
     outer.finish();
     assert_eq!(lab.json("log --verify ../log")["runs"], 2);
-    lab.try_host("sed 2,3d ../log > edited; aee-shim log --verify edited").exits(1).says("line 2:");
+    lab.try_host("sed 3,6d ../log > edited; aee-shim log --verify edited").exits(1).says("line 3:");
 }
 
 #[test]
@@ -98,6 +99,7 @@ fn a_rotated_log_is_followed_and_its_files_verify_in_order() {
 fn a_truncation_is_noticed_though_other_runs_have_filled_the_file_again() {
     let (lab, flags) = (Lab::new(), ["--audit", "../log"]);
     let mut live = lab.live_with(WORK, &flags, "pause");
+    eventually("the shell's record", || lab.events("../log").len() == 2);
     lab.host("cp ../log ../log.1; : > ../log");
     lab.shell_with(WORK, &flags, "true").exits(0);
     live.go();
@@ -138,7 +140,7 @@ fn a_dash_is_no_files_name_and_a_pipe_takes_the_records() {
     }
     lab.try_host("echo 'aee 1' > p.aee; aeepc build p.aee -o -").exits(2);
     assert!(!lab.has("-"));
-    assert!(lab.host("aee-shim run --audit >(aee-shim log --verify -) -- true | cat").contains("records: 2"));
+    assert!(lab.host("aee-shim run --audit >(aee-shim log --verify -) -- true | cat").contains("records: 4"));
 }
 
 #[test]
@@ -149,7 +151,7 @@ fn every_kind_of_record_is_valid_ocsf() {
     let rules = format!(
         "{AGENT}ask http GET \"http://api.test/*\"\nallow listen 3000\nlimit upload 1KiB\nallow connect \"api.test:7001\""
     );
-    let inside = "cat ~/ocsf.py; unshare -U true; touch .envrc; curl -s -X PROPFIND api.test api.test; head -c 2k /dev/zero > /dev/tcp/api.test/7001; curl -s api.test/a; sleep 99";
+    let inside = "cat ~/ocsf.py; unshare -U true; touch .envrc a; mv a b; ln -s b c; chmod +x b; rm b; curl -s -X PROPFIND api.test api.test; head -c 2k /dev/zero > /dev/tcp/api.test/7001; curl -s api.test/a; sleep 99";
     let mut live = lab.live_with(
         &rules,
         &["--name", "box", "--trace", "--audit", "../log"],

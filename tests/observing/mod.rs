@@ -1,5 +1,6 @@
 //! Watching and steering a sandbox: the audit log, the control socket, `--trace`, `learn` and `verify`.
 
+mod activity;
 mod audit;
 mod file_reload;
 pub mod learn;

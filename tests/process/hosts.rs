@@ -180,6 +180,8 @@ sys.exit(os.spawnvp(os.P_WAIT, sys.argv[1], sys.argv[1:]))",
     assert!(verified.exits(1).stdout.contains("by its hard link \"./other\" (p.aee:3)"), "{verified:#?}");
     assert!(!run("--best-effort").exits(0).says(".envrc: Read-only").stderr.contains("in place"));
     assert_eq!(lab.host("cat .envrc; git log -1 --format=%s"), "old\nsecond\n");
+    run("--best-effort --audit ../log").says("the log will name no programs and no changes of files");
+    assert_eq!(lab.events("../log")[1]["activity_name"], "Gap");
 }
 
 #[test]

@@ -159,7 +159,7 @@ fn root_with_no_cgroup_is_watched_since_rlimit_nproc_does_not_bind_it() {
         )
     };
     run("5").exits(137).prints("").says("limit processes 5 was reached");
-    let events = lab.events("../audit.jsonl");
+    let events = lab.events_but_activity("../audit.jsonl");
     let brief = |event: &Value| {
         format!("{} {} {}", event["type_uid"], event["action_id"], event["unmapped"]["aee"]["rule"])
     };

@@ -208,6 +208,11 @@ impl Lab {
         self.read(log).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
+    /// A log's records, but for those of programs and of changes to files.
+    pub fn events_but_activity(&self, log: &str) -> Vec<serde_json::Value> {
+        self.events(log).into_iter().filter(|event| !is_activity(event)).collect()
+    }
+
     /// Runs a script with no sandbox.
     pub fn try_host(&self, script: &str) -> Run {
         Run::of(self.command("bash").args(["-c", script]))
@@ -357,6 +362,11 @@ pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
         assert!(started.elapsed() < Duration::from_secs(30), "never happened: {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// Whether a record is about a program inside, or about a change that one made to a file.
+pub fn is_activity(event: &serde_json::Value) -> bool {
+    event["unmapped"]["aee"]["kind"] == "program" || (event["class_uid"] == 1001 && event["action_id"] == 3)
 }
 
 pub fn allow(targets: &str) -> String {

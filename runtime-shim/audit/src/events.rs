@@ -37,7 +37,8 @@ pub struct Audit {
 
 impl Audit {
     pub fn new(log: Option<Log>, command: &[std::ffi::OsString]) -> Self {
-        let command = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let command =
+            crate::redact_command(&Vec::from_iter(command.iter().map(|word| word.to_string_lossy())), &[]);
         Self { log, denials: RecentDenials::default(), command, init: OnceLock::new() }
     }
 

@@ -1,9 +1,11 @@
 //! Writes, reads and checks the audit log. It holds one OCSF 1.8 event for each thing that happens, in JSON
 //! Lines, and each is chained to an earlier one by its hash.
 
+mod activity;
+mod budget;
 mod chain;
+mod command_line;
 mod decision;
-mod denial_budget;
 mod events;
 mod file;
 mod log;
@@ -15,11 +17,13 @@ mod stream;
 mod verify;
 mod writer;
 
+pub use crate::activity::{ActivityLog, ChangedFile, ProgramRef, ProgramStart};
 pub use crate::chain::hash;
+pub use crate::command_line::{command_line, redact_command};
 pub use crate::decision::Decision;
 pub use crate::events::{Audit, InspectedRequest};
 pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
-pub use crate::ocsf::{Action, ControlActivity, FileActivity};
+pub use crate::ocsf::{Action, ControlActivity, FileActivity, FileType};
 pub use crate::reader::Tail;
 pub use crate::stored::{RecordKind, StoredRecord};
 pub use crate::verify::{ReadError, Verification, verify};

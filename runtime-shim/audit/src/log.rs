@@ -3,7 +3,6 @@
 //! Under `--audit` the log is required: what cannot be recorded is refused, and a flood of denials is only
 //! counted. Otherwise a named sandbox keeps its recent records, and a failed write only leaves a gap.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -14,9 +13,9 @@ use std::time::Instant;
 use aee_plan::Plan;
 use serde::Serialize;
 
+use crate::budget::{BudgetKind, Budgets};
 use crate::chain::hash;
 use crate::decision::Decision;
-use crate::denial_budget::DenialBudget;
 use crate::file::LogFile;
 use crate::ocsf::{Action, EventType, OCSF_VERSION};
 use crate::stream::Stream;
@@ -56,21 +55,29 @@ pub struct Log {
     run: String,
     write_error_notice: Once,
     flood_notice: Once,
+    activity_flood_notice: Once,
 }
 
 struct LogState {
     writer: Writer,
     /// The hash of the policy that is in force.
     policy: String,
-    /// Each OCSF class has its own budget, so that a flood of one kind of denial hides no other.
-    denial_budgets: HashMap<u32, DenialBudget>,
-    /// The number of denials since the last record that the budget had no room for.
+    budgets: Budgets,
+    /// The number of records since the last one that a budget had no room for.
     omitted: u64,
 }
 
 /// The fields of `unmapped.aee` that only some events have.
 #[derive(Default, Serialize)]
 pub struct ExtraFields<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<&'a str>,
+    /// For a record that is written after its event, the time of that, in milliseconds since 1970.
+    #[serde(skip)]
+    pub time: Option<u64>,
+    /// The budget that pays for a record that `Log::admit` has let in.
+    #[serde(skip)]
+    pub budget: Option<BudgetKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -119,7 +126,7 @@ impl Log {
         let state = LogState {
             writer,
             policy: policy_hash(settings.plan),
-            denial_budgets: HashMap::new(),
+            budgets: Budgets::new(!is_required),
             omitted: 0,
         };
         Ok(Self {
@@ -130,7 +137,30 @@ impl Log {
             run: format!("{:016x}", RandomState::new().hash_one(())),
             write_error_notice: Once::new(),
             flood_notice: Once::new(),
+            activity_flood_notice: Once::new(),
         })
+    }
+
+    /// Returns whether the budget has room for a program or a file. If not, the record is counted.
+    pub(crate) fn admit(&self, kind: BudgetKind) -> bool {
+        let has_room = self.state.lock().is_ok_and(|mut state| state.budgets.has_room(kind, Instant::now()));
+        if !has_room {
+            self.count_omitted(1);
+        }
+        has_room
+    }
+
+    /// Counts records of programs and files that were left out.
+    pub(crate) fn count_omitted(&self, count: u64) {
+        if let Ok(mut state) = self.state.lock() {
+            state.omitted += count;
+        }
+        // Any build overflows a named sandbox's recent records, which nobody asked for.
+        if self.is_required {
+            self.activity_flood_notice.call_once(|| {
+                say("so many programs start or files change that the audit log now counts some, and records the rest")
+            });
+        }
     }
 
     /// Appends a record. Returns false if it is required and missing, so that what it is about must not
@@ -143,11 +173,10 @@ impl Log {
         extra: ExtraFields<'_>,
     ) -> bool {
         let Ok(mut guard) = self.state.lock() else { return false };
-        let LogState { writer, policy, denial_budgets, omitted } = &mut *guard;
+        let LogState { writer, policy, budgets, omitted } = &mut *guard;
         let is_bounded = self.is_required && matches!(decision.action, Action::Denied);
-        let mut budget = is_bounded
-            .then(|| denial_budgets.entry(event.class).or_insert_with(|| DenialBudget::new(Instant::now())));
-        if budget.as_mut().is_some_and(|budget| !budget.has_room(Instant::now())) {
+        let denials = is_bounded.then_some(BudgetKind::Denials(event.class));
+        if denials.is_some_and(|kind| !budgets.has_room(kind, Instant::now())) {
             *omitted += 1;
             drop(guard);
             self.flood_notice.call_once(|| {
@@ -173,8 +202,8 @@ impl Log {
             Record::new(event, decision, fields, metadata, aee).serialize(out)
         });
         if let Ok(bytes) = written {
-            if let Some(budget) = budget {
-                budget.spend(bytes);
+            if let Some(kind) = denials.or(extra.budget) {
+                budgets.spend(kind, bytes);
             }
             *omitted = 0;
         }
@@ -238,7 +267,10 @@ impl<'a, F> Record<'a, F> {
             class_uid: event.class,
             activity_id: event.activity,
             type_uid: event.type_uid(),
-            time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            time: aee
+                .extra
+                .time
+                .unwrap_or_else(|| std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64),
             severity_id: decision.action.severity(),
             action_id: decision.action as u8,
             message: decision.message,

@@ -72,6 +72,30 @@ pub enum FileActivity {
     Create = 1,
     Read = 2,
     Update = 3,
+    Delete = 4,
+    Rename = 5,
+}
+
+impl FileActivity {
+    pub(crate) fn past_tense(self) -> &'static str {
+        match self {
+            Self::Create => "created",
+            Self::Read => "read",
+            Self::Update => "changed",
+            Self::Delete => "deleted",
+            Self::Rename => "renamed",
+        }
+    }
+}
+
+/// A file's `type_id`.
+#[derive(Clone, Copy)]
+pub enum FileType {
+    Regular = 1,
+    Folder = 2,
+    LocalSocket = 5,
+    NamedPipe = 6,
+    SymbolicLink = 7,
 }
 
 /// A connection's `direction_id`.
@@ -89,6 +113,8 @@ pub const UNKNOWN_TYPE: u8 = 0;
 pub enum ControlActivity {
     /// A limit or a rule on system calls has acted.
     Restrain,
+    /// Some programs or changes of files cannot be recorded.
+    Gap,
     Pause,
     Resume,
     Kill,
@@ -104,6 +130,7 @@ impl ControlActivity {
     pub fn name(self) -> &'static str {
         match self {
             Self::Restrain => "Restrain",
+            Self::Gap => "Gap",
             Self::Pause => "Pause",
             Self::Resume => "Resume",
             Self::Kill => "Kill",

@@ -73,7 +73,7 @@ impl StoredRecord {
         self.number("/exit_code")
     }
 
-    /// Returns how many denials before this record were only counted.
+    /// Returns how many records before this one were only counted.
     pub fn omitted(&self) -> Option<u64> {
         self.number("/unmapped/aee/omitted")
     }

@@ -153,6 +153,7 @@ impl ChainChecker {
             self.verification.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
         self.verification.last_hash = Some(own_hash.to_owned());
         let has_ended = number("/type_uid") == Some(EventType::TERMINATE.type_uid().into())
+            && text("/unmapped/aee/kind").is_none()
             || self.runs.get(run).is_some_and(|(_, ended)| *ended);
         let before = self.runs.insert(run.to_owned(), (own_hash.to_owned(), has_ended));
         let follows = match (number("/metadata/sequence"), before, text("/unmapped/aee/previous")) {

@@ -13,6 +13,8 @@ pub struct Coverage {
     pub connects: bool,
     /// The policy allows `ptrace`, so the broker's own tracer must make way.
     pub debuggers: bool,
+    /// The run has a log, for which the broker reports each program and each write. `scope` has the writes.
+    pub records_activity: bool,
 }
 
 impl Coverage {

@@ -188,7 +188,7 @@ impl Table {
     }
 
     /// Adds the calls that a rule on files can deny inside a grant.
-    fn narrowed_files(&mut self, Coverage { scope, debuggers, .. }: Coverage) {
+    fn narrowed_files(&mut self, Coverage { scope, debuggers, records_activity, .. }: Coverage) {
         for (name, flags) in [("open", 1), ("openat", 2)] {
             // An `O_PATH` descriptor cannot be given to a caller. It opens nothing, and is decided when it is used.
             self.when(name, &[has(flags, OFlags::PATH.bits())], ALLOW);
@@ -226,6 +226,8 @@ impl Table {
         }
         if !debuggers {
             self.when("clone", &[has(0, CLONE_UNTRACED)], fails(Errno::INVAL));
+        } else if records_activity {
+            self.when("clone", &[has(0, CLONE_UNTRACED)], NOTIFY);
         }
     }
 

@@ -10,10 +10,12 @@
 //! | `service` | The sandbox's init | Receives every call, and keeps signals from failing one |
 //! | `files` | The same, with the sandbox's view and rights | Decides what narrows the file grants |
 //! | `files::root`, `ipc` | The same | Stand in for the mount, PID and IPC namespaces, where there are none |
+//! | `activity` | The same | Collects the programs started and the files changed, for the log |
 //! | `host` | The supervisor | Stands in for the network namespace, and keeps signals inside |
 //!
 //! The parts in init use `questions` to ask the supervisor for what they cannot see.
 
+mod activity;
 mod caller;
 mod coverage;
 mod files;
@@ -32,6 +34,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use aee_sys::Answer;
 use rustix::io::Errno;
 
+pub use crate::activity::{ActivityEvent, EntryType, FileChange, Gap, ProgramId, TimedEvent};
 pub use crate::coverage::Coverage;
 pub use crate::files::{FileSetup, RootSetup};
 pub use crate::filter::{BYPASSING, filter, filter_without_broker};

@@ -37,6 +37,9 @@ pub trait Broker {
     /// Reads new file rules from `stream`, and answers there once they are in force.
     fn replace_rules(&mut self, stream: OwnedFd);
 
+    /// Hears what `wait` reported about a process while init was emptying the sandbox.
+    fn note_reaped(&mut self, process: Pid, status: WaitStatus);
+
     /// Cleans up, once no process of the sandbox is left.
     fn finish(&mut self);
 }

@@ -58,7 +58,7 @@ pub fn run(sandbox: &Sandbox, ids: (Uid, Gid), channels: Channels<'_>, broker: &
         Err(failure) => Ending::SetupFailed(failure),
     };
     channels.holds.hang_up();
-    signal_scope.kill_and_reap();
+    signal_scope.kill_and_reap(|process, status| broker.note_reaped(process, status));
     broker.finish();
     let sent = control.send(&Report::Ended(ending), &[]);
     if let Some(landlock_only) = &sandbox.landlock_only {

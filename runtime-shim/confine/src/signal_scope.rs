@@ -5,8 +5,8 @@
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{
-    Pid, Signal, WaitOptions, getpid, getppid, kill_process, kill_process_group, set_child_subreaper,
-    test_kill_process, wait,
+    Pid, Signal, WaitOptions, WaitStatus, getpid, getppid, kill_process, kill_process_group,
+    set_child_subreaper, test_kill_process, wait,
 };
 
 use crate::{Context, Failure, SCOPE_ABI, grants};
@@ -56,9 +56,12 @@ impl SignalScope {
         }
     }
 
-    /// Kills every process of the sandbox. Returns when init has no child left.
-    pub fn kill_and_reap(self) {
-        let reap = |options| retry_on_intr(|| wait(WAIT_FOR_ALL | options));
+    /// Kills every process of the sandbox. Returns when init has no child left. `note` gets each status.
+    pub fn kill_and_reap(self, mut note: impl FnMut(Pid, WaitStatus)) {
+        let mut reap = |options| {
+            retry_on_intr(|| wait(WAIT_FOR_ALL | options))
+                .map(|child| child.map(|(pid, status)| note(pid, status)))
+        };
         let mut reaped = 0;
         loop {
             match reap(WaitOptions::NOHANG) {

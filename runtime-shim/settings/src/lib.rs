@@ -8,4 +8,4 @@ mod redaction;
 
 pub use document::{Document, DocumentError, MAX_DOCUMENT_BYTES};
 pub use names::names_credential;
-pub use redaction::{WITHHELD, redact};
+pub use redaction::{TOKEN_PREFIXES, WITHHELD, is_credential, redact};

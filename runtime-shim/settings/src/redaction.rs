@@ -23,8 +23,29 @@ const SURE_ENDINGS: [&str; 8] =
 /// So does a variable with a long value and one of these words anywhere, such as `API_KEY_PROD`.
 const VARIABLE_WORDS: [&str; 4] = ["API_KEY_", "PASSWORD_", "SECRET_", "TOKEN_"];
 
+/// Issuers start their tokens with these.
+pub const TOKEN_PREFIXES: [&str; 17] = [
+    "AIza",
+    "AKIA",
+    "gho_",
+    "ghp_",
+    "ghr_",
+    "ghs_",
+    "ghu_",
+    "github_pat_",
+    "glpat-",
+    "hf_",
+    "npm_",
+    "sk-",
+    "xoxa-",
+    "xoxb-",
+    "xoxp-",
+    "xoxr-",
+    "xoxs-",
+];
+
 /// Each pattern has a `value`. If it also has a `name`, that must be a credential's.
-const PATTERNS: [&str; 11] = [
+const PATTERNS: [&str; 10] = [
     // TOML's strings of several lines.
     r#"(?s)(?<name>[\w-]+)["']?[ \t]*=[ \t]*"""(?<value>.*?)""""#,
     r#"(?s)(?<name>[\w-]+)["']?[ \t]*=[ \t]*'''(?<value>.*?)'''"#,
@@ -42,12 +63,13 @@ const PATTERNS: [&str; 11] = [
     r#"--(?<name>[\w-]+)(?:["'],\s*["']| )(?<value>[^\s"'\\-][^\s"'\\]*)"#,
     // The password of a URL, or a token in the place of its user.
     r#"://(?:[^\s/:@"']*:(?<value>[^\s/@"']+)|(?<token>[\w-]{20,}))@"#,
-    r"\b(?<value>(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza|AKIA|npm_|hf_)[\w-]{16,})",
 ];
 
 /// A launch redacts several files, and compiles the patterns only for the first.
-static COMPILED: LazyLock<Option<Vec<Regex>>> =
-    LazyLock::new(|| PATTERNS.into_iter().map(|pattern| Regex::new(pattern).ok()).collect());
+static COMPILED: LazyLock<Option<Vec<Regex>>> = LazyLock::new(|| {
+    let token = format!(r"\b(?<value>(?:{})[\w-]{{16,}})", TOKEN_PREFIXES.join("|"));
+    PATTERNS.into_iter().chain([token.as_str()]).map(|pattern| Regex::new(pattern).ok()).collect()
+});
 
 /// Returns the text with each credential replaced by [`WITHHELD`].
 pub fn redact(bytes: &[u8]) -> Result<String, DocumentError> {
@@ -68,24 +90,30 @@ pub fn redact(bytes: &[u8]) -> Result<String, DocumentError> {
 /// Returns where the match has a credential, if it has one.
 fn credential(found: &Captures<'_>) -> Option<std::ops::Range<usize>> {
     let value = found.name("value").or(found.name("token"))?;
-    let text = value.as_str().trim_end();
+    is_credential(found.name("name").map(|name| name.as_str()), value.as_str()).then(|| value.range())
+}
+
+/// Whether the value of a setting with this name is a credential. With no name, its place has said so, and
+/// only a switch or a reference is none.
+pub fn is_credential(name: Option<&str>, value: &str) -> bool {
+    let text = value.trim_end();
     let uncommented = text.split(" #").next().unwrap_or(text).trim_end();
     let is_switch = ["", "true", "false", "null"].contains(&uncommented);
     let is_count =
         uncommented.len() < MIN_NUMERIC_TOKEN_DIGITS && uncommented.bytes().all(|byte| byte.is_ascii_digit());
-    let is_named = found.name("name").is_none_or(|name| match name.as_str().to_ascii_lowercase().as_str() {
+    let is_named = name.is_none_or(|name| match name.to_ascii_lowercase().as_str() {
         "key" => text.len() >= MIN_BARE_KEY_BYTES && !text.contains([' ', '+']),
         // These name a variable and a public key.
         "env_key" | "signingkey" => false,
         lower if is_count && !lower.contains("pass") => false,
         lower => {
             let is_opaque = text.len() >= MIN_BARE_KEY_BYTES && !text.contains("://");
-            names_credential(name.as_str())
+            names_credential(name)
                 || SURE_ENDINGS.iter().any(|end| lower.ends_with(end))
-                || (is_opaque && VARIABLE_WORDS.iter().any(|word| name.as_str().contains(word)))
+                || (is_opaque && VARIABLE_WORDS.iter().any(|word| name.contains(word)))
         }
     });
-    (is_named && !is_reference(uncommented) && !is_switch).then(|| value.range())
+    is_named && !is_reference(uncommented) && !is_switch
 }
 
 /// Whether a value only says where a credential is. A password may start with `$`, and Base64 with `/`.

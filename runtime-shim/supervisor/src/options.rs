@@ -71,6 +71,11 @@ impl Options {
             learner: None,
         }
     }
+
+    /// Whether the run has a log: the file of `--audit`, or a named sandbox's recent records.
+    pub(crate) fn has_log(&self) -> bool {
+        self.audit.is_some() || (self.name.is_some() && self.source.is_some())
+    }
 }
 
 /// The files and modules that a sandbox's policy came from.

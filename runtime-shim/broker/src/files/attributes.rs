@@ -106,6 +106,9 @@ pub fn change(request: &Request<'_>) -> Outcome {
             permitted?;
             request.decider.run_as_caller(&found.path, || attribute.set(request.decider.files, file))?;
             request.files().other_names.note_change(file);
+            if !keeps_mode {
+                request.decider.log_update(&found);
+            }
             SUCCESS
         }
     }

@@ -135,14 +135,20 @@ impl Decider<'_> {
     fn take_back(&self, CheckoutStep { path, what, was_excused }: CheckoutStep) -> Result<(), Errno> {
         let found = self.files.find_plain(&path)?;
         let (directory, name) = found.directory_entry().map(|entry| (&*entry.directory, &*entry.name))?;
-        match what {
-            StepKind::Created(id) if found.existing_file()?.facts.id == id => fs::unlinkat(
-                directory,
-                name,
-                if found.is(FileType::Directory) { AtFlags::REMOVEDIR } else { AtFlags::empty() },
-            ),
+        let restored = match what {
+            StepKind::Created(id) if found.existing_file()?.facts.id == id => {
+                let kind = found.existing_file()?.facts.kind;
+                fs::unlinkat(
+                    directory,
+                    name,
+                    if kind.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() },
+                )?;
+                self.log_deletion(&path, kind);
+                return Ok(());
+            }
             StepKind::RemovedProtected(file, bytes) => {
-                put_copy(&file, &bytes, (directory, name), RenameFlags::NOREPLACE)
+                put_copy(&file, &bytes, (directory, name), RenameFlags::NOREPLACE)?;
+                file
             }
             StepKind::Removed(file)
                 if was_excused || self.applicable_denials(&path, Access::WRITE).is_empty() =>
@@ -157,9 +163,12 @@ impl Decider<'_> {
                         (directory, name),
                         RenameFlags::NOREPLACE,
                     ),
-                }
+                }?;
+                file
             }
-            _ => Ok(()),
-        }
+            _ => return Ok(()),
+        };
+        self.log_creation(&path, restored.facts.kind);
+        Ok(())
     }
 }

@@ -17,6 +17,7 @@ mod overlay;
 mod paths;
 mod procfs;
 mod programs;
+mod recording;
 mod repository;
 mod resolve;
 mod root;
@@ -53,6 +54,7 @@ use self::root::{VirtualRoot, listings, lookups, redirect};
 pub use self::staging::DUPLICATING_COMMANDS;
 use self::staging::Staging;
 use self::umask::Umasks;
+use crate::activity::ActivityRecorder;
 use crate::caller::{Caller, O_PATH_FLAGS};
 use crate::coverage::Coverage;
 use crate::procfs::procfs_root;
@@ -117,6 +119,7 @@ pub struct FileBroker {
     pub domains: LandlockDomains,
     /// The denials and the changes of refs that the supervisor has heard of.
     reported: Mutex<HashSet<String>>,
+    activity: Option<Arc<ActivityRecorder>>,
 }
 
 /// A waiting call, with all that its handler needs.
@@ -140,6 +143,7 @@ impl FileBroker {
         coverage: Coverage,
         (supervisor, host): (Arc<Channel>, Option<Arc<Channel>>),
         (traced, sees_exits): (&Arc<SharedTracer>, bool),
+        activity: Option<Arc<ActivityRecorder>>,
     ) -> io::Result<Self> {
         let descriptors = rustix::fs::openat(procfs_root()?, "self/fd", O_PATH_FLAGS, Mode::empty())?;
         rustix::process::fchdir(&descriptors)?;
@@ -175,6 +179,7 @@ impl FileBroker {
             umasks: Umasks::new(coverage.scope.writes, sees_exits),
             domains: LandlockDomains::default(),
             reported: Mutex::default(),
+            activity,
         })
     }
 

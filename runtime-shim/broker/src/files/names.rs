@@ -69,6 +69,7 @@ pub fn make_directory(request: &Request<'_>) -> Outcome {
     files.umasks.apply(decider.thread, || {
         decider.run_as_caller(&found.path, || fs::mkdirat(&entry.directory, &entry.name, mode))
     })??;
+    decider.log_creation(&found.path, FileType::Directory);
     if decider.is_host_path(&found.path) {
         lock(&files.creations).files.extend(facts(&entry.directory, &entry.name).map(|made| made.id));
     }
@@ -97,7 +98,9 @@ pub fn make_node(request: &Request<'_>) -> Outcome {
     let entry = found.directory_entry()?;
     let make =
         || fs::mknodat(&entry.directory, &entry.name, kind, Mode::from_raw_mode(mode & !S_IFMT), device);
-    files.umasks.apply(decider.thread, || decider.run_as_caller(&found.path, make))?.and(SUCCESS)
+    files.umasks.apply(decider.thread, || decider.run_as_caller(&found.path, make))??;
+    decider.log_creation(&found.path, kind);
+    SUCCESS
 }
 
 pub fn make_symlink(request: &Request<'_>) -> Outcome {
@@ -118,6 +121,7 @@ pub fn make_symlink(request: &Request<'_>) -> Outcome {
     let alias = decider.permit_link(&found.path, &target, denials.first())?;
     decider.record_ref_write(&found.path)?;
     decider.run_as_caller(&found.path, || fs::symlinkat(&target, &entry.directory, &entry.name))?;
+    decider.log_creation(&found.path, FileType::Symlink);
     if let Some(alias) = alias {
         request.files().other_names.add_alias(alias);
     }
@@ -183,6 +187,7 @@ pub fn link(request: &Request<'_>) -> Outcome {
     decider.record_ref_write(&old.path)?;
     decider.record_ref_write(&new.path)?;
     make_link(file)?;
+    decider.log_creation(&new.path, file.facts.kind);
     files.other_names.note_link(file);
     if let Some(alias) = alias {
         files.other_names.add_alias(alias);
@@ -246,6 +251,7 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     // so nothing is put back.
     decider.note_removed(&found, !denials.is_empty());
     decider.run_as_caller(&found.path, || fs::unlinkat(&entry.directory, &entry.name, flags))?;
+    decider.log_deletion(&found.path, file.facts.kind);
     request.keep_counting(&found, file);
     decider.note_gone(&found, false);
     files.other_names.note_change(file);
@@ -331,13 +337,12 @@ fn judge_and_rename(
     if !arriving.is_empty() && !file.facts.kind.is_dir() {
         decider.publish(file, new, &arriving, flags)?;
         decider.end_checkout(&old.path);
-        return if old.path == new.path {
-            SUCCESS
-        } else {
+        if old.path != new.path {
             decider
-                .run_as_caller(&old.path, || fs::unlinkat(&from.directory, &from.name, AtFlags::empty()))
-                .and(SUCCESS)
-        };
+                .run_as_caller(&old.path, || fs::unlinkat(&from.directory, &from.name, AtFlags::empty()))?;
+            decider.log_deletion(&old.path, file.facts.kind);
+        }
+        return SUCCESS;
     }
 
     // This comes first, so that a directory that takes the place of one of the user's is not judged as new.
@@ -364,6 +369,10 @@ fn judge_and_rename(
     });
     files.directory_moves.fetch_add(moves_directory, Ordering::SeqCst);
     renamed?;
+    decider.log_rename(old, new);
+    if exchanges {
+        decider.log_rename(new, old);
+    }
     files.other_names.note_change(file);
     for alias in aliases {
         files.other_names.add_alias(alias);

@@ -292,6 +292,9 @@ impl Request<'_> {
         if by_name.is_some() && facts(&opened, "")?.id != found.existing_file()?.facts.id {
             return Err(EarlyExit::Retry);
         }
+        if opening.writes() && file.facts.kind.is_file() {
+            decider.log_update(found);
+        }
         if !truncates_last {
             return match files.landlock_only {
                 Some(_) if found.path.starts_with("/proc") || found.path.starts_with("/dev/pts") => {
@@ -392,8 +395,12 @@ impl Request<'_> {
             lock(&files.creations).files.insert(facts(&file, "")?.id);
         }
         decider.note_made(found, false);
-        self.give(file, opening)
-            .inspect_err(|_| _ = fs::unlinkat(&entry.directory, &entry.name, fs::AtFlags::empty()))
+        decider.log_creation(&found.path, FileType::RegularFile);
+        self.give(file, opening).inspect_err(|_| {
+            if fs::unlinkat(&entry.directory, &entry.name, fs::AtFlags::empty()).is_ok() {
+                decider.log_deletion(&found.path, FileType::RegularFile);
+            }
+        })
     }
 
     /// Serves `O_TMPFILE`. The file can get a name only by a `linkat`, which is judged in its turn.

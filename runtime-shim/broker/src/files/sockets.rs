@@ -148,6 +148,7 @@ pub fn bind(request: &Request<'_>) -> Outcome {
         fchdir(&files.descriptors).unwrap_or_else(|_| aee_sys::exit(1));
     }
     bound??;
+    decider.log_creation(&found.path, FileType::Socket);
     let Some(file) = files.look_up(&entry.directory, &found.path)? else { return SUCCESS };
     lock(&files.creations).files.insert(file.facts.id);
     if let Some(host) = &files.host {

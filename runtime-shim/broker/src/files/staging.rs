@@ -243,6 +243,10 @@ impl Decider<'_> {
                 put_copy(source, &bytes, (&entry.directory, &entry.name), flags)
             })?;
             self.note_made(to, true);
+            match to.file {
+                Some(_) => self.log_update(to),
+                None => self.log_creation(&to.path, FileType::RegularFile),
+            }
         }
         Ok(())
     }

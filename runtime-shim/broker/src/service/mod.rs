@@ -11,6 +11,7 @@ mod tracer;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use aee_confine::{Channel, ChildEvent};
 use aee_plan::{Architecture, Instruction};
 use aee_sys::{Call, Notifications};
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, WaitStatus, getrlimit, setrlimit};
 use syscalls::Sysno;
 
 use self::pool::Pool;
@@ -26,6 +27,7 @@ pub use self::pool::Worker;
 pub use self::redirections::{Redirection, TemporaryLink};
 pub use self::tracer::SharedTracer;
 use self::tracer::Tracer;
+use crate::activity::{ActivityRecorder, Gap};
 use crate::caller::Caller;
 use crate::coverage::Coverage;
 use crate::files::{FileBroker, FileSetup};
@@ -49,6 +51,8 @@ pub struct Setup {
     pub supervisor: Channel,
     /// In `landlock_only` mode, the channel to the `HostBroker`, which stands in for namespaces.
     pub host: Option<Channel>,
+    /// If `coverage` records activity, the stream on which the supervisor takes that.
+    pub activity: Option<UnixStream>,
 }
 
 /// The broker as init runs it, through `aee_confine::Broker`.
@@ -57,6 +61,7 @@ pub struct Service {
     setup: Option<Setup>,
     running: Option<(Arc<Dispatcher>, Tracer)>,
     pool: Option<Pool>,
+    activity: Option<Arc<ActivityRecorder>>,
 }
 
 /// Routes each call to its handler. All workers share it.
@@ -68,11 +73,13 @@ struct Dispatcher {
     host: Option<Arc<Channel>>,
     files: Option<FileBroker>,
     traced: Arc<SharedTracer>,
+    activity: Option<Arc<ActivityRecorder>>,
 }
 
 impl Service {
-    pub fn new(setup: Setup) -> Self {
-        Self { setup: Some(setup), running: None, pool: None }
+    pub fn new(mut setup: Setup) -> Self {
+        let activity = setup.activity.take().map(|supervisor| Arc::new(ActivityRecorder::new(supervisor)));
+        Self { setup: Some(setup), running: None, pool: None, activity }
     }
 }
 
@@ -82,7 +89,7 @@ impl aee_confine::Broker for Service {
     }
 
     fn adopt(&mut self, command: Pid, procfs: Option<OwnedFd>) -> io::Result<()> {
-        let Setup { coverage, policy, is_observed, files, supervisor, host } =
+        let Setup { coverage, policy, is_observed, files, supervisor, host, .. } =
             self.setup.take().ok_or(Errno::ALREADY)?;
         if let Some(procfs) = procfs {
             set_procfs_root(procfs);
@@ -92,18 +99,34 @@ impl aee_confine::Broker for Service {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let supervisor = Arc::new(supervisor);
         let host = host.map(Arc::new);
-        let stops_at_exec = coverage.scope.execs || coverage.is_landlock_only;
+        let stops_at_exec = coverage.scope.execs || coverage.is_landlock_only || coverage.records_activity;
         let tracer = Tracer::new((coverage.has_files() || is_observed).then_some(command), stops_at_exec)?;
-        let sees_exits =
-            tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned()) && !coverage.debuggers;
+        let is_traced = tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned());
+        let sees_exits = is_traced && !coverage.debuggers;
+        let activity = self.activity.clone();
+        match &activity {
+            Some(activity) if is_traced => activity.adopted(command),
+            Some(activity) => activity.note_gap(Gap::TracingRefused),
+            None => {}
+        }
         let channels = (Arc::clone(&supervisor), host.clone());
         let own_filter = filter(coverage);
         let traced = Arc::clone(&tracer.shared);
-        let files =
-            coverage.has_files().then(|| FileBroker::new(files, coverage, channels, (&traced, sees_exits)));
+        let files = coverage
+            .has_files()
+            .then(|| FileBroker::new(files, coverage, channels, (&traced, sees_exits), activity.clone()));
         let files = files.transpose()?;
         self.running = Some((
-            Arc::new(Dispatcher { policy, own_filter, is_observed, supervisor, host, files, traced }),
+            Arc::new(Dispatcher {
+                policy,
+                own_filter,
+                is_observed,
+                supervisor,
+                host,
+                files,
+                traced,
+                activity,
+            }),
             tracer,
         ));
         Ok(())
@@ -113,17 +136,26 @@ impl aee_confine::Broker for Service {
         let (dispatcher, _) = self.running.as_ref().ok_or(Errno::SRCH)?;
         let own = Arc::clone(dispatcher);
         let listener = Arc::new(Notifications(listener));
-        let serve = move |caller: &Caller<'_>, worker: &Worker| caller.answer(own.reply(caller, worker));
+        let serve = move |caller: &Caller<'_>, worker: &Worker| {
+            caller.answer(own.reply(caller, worker));
+            own.flush_activity();
+        };
         let pool =
             self.pool.insert(Pool::new(listener, Arc::clone(&dispatcher.traced.wakeup), Box::new(serve)));
         if starts_now { pool.start() } else { Ok(()) }
     }
 
     fn interest(&self) -> (Option<BorrowedFd<'_>>, Option<Duration>) {
-        self.pool.as_ref().map_or((None, None), |pool| (Some(pool.as_fd()), pool.next_inspection()))
+        // An inspection follows every call, so what a worker could not send is noticed here.
+        let flush = self.activity.as_ref().and_then(|activity| activity.next_flush());
+        let inspection = self.pool.as_ref().and_then(Pool::next_inspection);
+        (self.pool.as_ref().map(Pool::as_fd), inspection.into_iter().chain(flush).min())
     }
 
     fn pump(&mut self, is_ready: bool) -> io::Result<()> {
+        if let Some(activity) = &self.activity {
+            activity.flush();
+        }
         let Some(((_, tracer), pool)) = self.running.as_mut().zip(self.pool.as_mut()) else { return Ok(()) };
         pool.pump(is_ready)?;
         tracer.serve_workers(pool.listener());
@@ -132,7 +164,15 @@ impl aee_confine::Broker for Service {
 
     fn next_change(&mut self) -> Option<ChildEvent> {
         let (dispatcher, tracer) = self.running.as_mut()?;
-        tracer.next_change(dispatcher, self.pool.as_ref().map(Pool::listener))
+        let change = tracer.next_change(dispatcher, self.pool.as_ref().map(Pool::listener));
+        dispatcher.flush_activity();
+        change
+    }
+
+    fn note_reaped(&mut self, process: Pid, status: WaitStatus) {
+        if let Some(activity) = &self.activity {
+            activity.ended(process, status);
+        }
     }
 
     fn hold_still(&mut self, is_held: bool) {
@@ -156,10 +196,19 @@ impl aee_confine::Broker for Service {
         if let Some(root) = files.and_then(|files| files.landlock_only.as_ref()) {
             root.ipc.remove_all();
         }
+        if let Some(activity) = &self.activity {
+            activity.finish();
+        }
     }
 }
 
 impl Dispatcher {
+    fn flush_activity(&self) {
+        if let Some(activity) = &self.activity {
+            activity.flush();
+        }
+    }
+
     fn verdict(program: &[Instruction], number: u32, arguments: [u64; 6]) -> Option<u32> {
         aee_plan::verdict(program, Architecture::NATIVE.audit_number(), number, arguments)
     }
@@ -188,6 +237,11 @@ impl Dispatcher {
         }
         match name {
             "ptrace" => self.traced.make_way_for(caller),
+            // Only a `clone` with `CLONE_UNTRACED` comes this far.
+            "clone" if let Some(activity) = &self.activity => {
+                activity.note_gap(Gap::Debugged);
+                CONTINUE
+            }
             "landlock_restrict_self" if !self.traced.is_tracing(call.thread) => Err(Errno::OPNOTSUPP),
             name if let Some(reply) = network::without_forwarding(name, caller) => reply,
             name if let Some(reply) =

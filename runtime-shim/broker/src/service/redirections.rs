@@ -109,6 +109,12 @@ impl PendingRedirection {
         Ok(true)
     }
 
+    /// For the `execve` of a script, returns the words of its `#!` lines and the name that it was called by.
+    pub fn script(&self) -> Option<(&[OsString], &Path)> {
+        let Redirection::Path { program: Some((name, words)), .. } = &self.redirection else { return None };
+        (self.has_started && !words.is_empty()).then_some((words, name))
+    }
+
     /// Gives the program the name and the arguments that the kernel would have. Call it at the stop after
     /// `execve`.
     pub fn finish_execution(&self, thread: Tracee) -> Result<(), Errno> {

@@ -21,6 +21,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, kill_proc
 use super::Dispatcher;
 use super::redirections::{PendingRedirection, Redirection};
 use super::restarts::{ERESTARTNOINTR, result_after_signal};
+use crate::activity::{Gap, StartedProgram};
 use crate::caller::Caller;
 use crate::{CONTINUE, Reply, lock};
 
@@ -185,6 +186,9 @@ impl Tracer {
         let thread = Tracee(pid);
         let event = status.as_raw() >> EVENT_SHIFT;
         let Some(signal) = status.stopping_signal() else {
+            if let Some(activity) = &broker.activity {
+                activity.ended(pid, status);
+            }
             self.forget(thread, broker, listener);
             return Some(ChildEvent::Ended(pid, status));
         };
@@ -240,6 +244,9 @@ impl Tracer {
         if let Some(files) = &broker.files {
             files.domains.inherit(parent.0, child.0);
         }
+        if let Some(activity) = &broker.activity {
+            activity.forked(parent.0, child.0);
+        }
         lock(&self.shared.threads).insert(child);
         if self.early.remove(&child) {
             self.resume(child, Resume::Run(0), broker, listener);
@@ -252,14 +259,22 @@ impl Tracer {
         let former = thread.other_thread().unwrap_or(thread);
         let under_way = lock(&self.shared.redirected).remove(&former);
         lock(&self.shared.redirected).remove(&thread);
-        let is_whole = under_way.is_none_or(|under_way| under_way.finish_execution(thread).is_ok());
+        let is_whole = under_way.as_ref().is_none_or(|under_way| under_way.finish_execution(thread).is_ok());
+        let files = broker.files.as_ref().filter(|files| is_whole && files.may_run(thread.0));
+        if let Some((files, activity)) = files.zip(broker.activity.as_ref()) {
+            let mut started = StartedProgram::read(thread.0, |real| files.shown(real));
+            if let Some((interpreter, script)) = under_way.as_ref().and_then(PendingRedirection::script) {
+                started.insert_interpreter(interpreter, script);
+            }
+            activity.executed(thread.0, former.0, started);
+        }
         if former != thread {
             if let Some(files) = &broker.files {
                 files.domains.inherit(former.0, thread.0);
             }
             self.forget(former, broker, listener);
         }
-        if !is_whole || !broker.files.as_ref().is_some_and(|files| files.may_run(thread.0)) {
+        if files.is_none() {
             let _ = kill_process(thread.0, Signal::KILL);
         }
     }
@@ -281,6 +296,9 @@ impl Tracer {
             Some(paused) => paused.push((thread, how)),
             None if self.detaching.contains_key(&thread) && !matches!(how, Resume::RunToSyscall(_)) => {
                 let _ = thread.resume(Resume::Detach(if let Resume::Run(signal) = how { signal } else { 0 }));
+                if let Some(activity) = &broker.activity {
+                    activity.note_gap(Gap::Debugged);
+                }
                 self.forget(thread, broker, listener);
             }
             None => drop(thread.resume(how)),
@@ -294,6 +312,9 @@ impl Tracer {
         self.suspended.remove(&thread);
         if let Some(files) = &broker.files {
             files.forget(thread.0);
+        }
+        if let Some(activity) = &broker.activity {
+            activity.forget(thread.0);
         }
         for call in self.detaching.remove(&thread).into_iter().flatten() {
             let _ = listener.map(|listener| listener.answer(&call, Answer::GoOn));

@@ -57,7 +57,7 @@ use crate::{Authority, Secrets, TaskContext};
 /// What inspection needs besides the rules and the protocols.
 pub struct InspectorSettings {
     pub authority: Authority,
-    pub secrets: Secrets,
+    pub secrets: Arc<Secrets>,
     /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
@@ -92,7 +92,7 @@ impl Inspector {
         let authorizer = Authorizer::new(network.inspect.clone(), workspace, home);
         Self {
             authority: Arc::new(authority),
-            secrets: Arc::new(secrets),
+            secrets,
             protocols,
             ask_authorizer: authorizer.with_rules(network.ask.inspect.clone()),
             authorizer,

@@ -1,5 +1,7 @@
 //! Joins the core of inspection to the protocols, none of which the core names.
 
+use std::sync::Arc;
+
 use aee_plan::Plan;
 
 use super::Lockfile;
@@ -10,7 +12,7 @@ use crate::secret::Secrets;
 /// What the supervisor prepared for inspected rules, before the launch.
 pub struct Inspection {
     pub authority: Authority,
-    pub secrets: Secrets,
+    pub secrets: Arc<Secrets>,
     pub lockfiles: Vec<Lockfile>,
     /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,

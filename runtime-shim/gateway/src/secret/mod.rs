@@ -160,6 +160,13 @@ impl Secrets {
         Self { all, searched: Mutex::default() }
     }
 
+    /// Returns every value that the secrets are known to have or to have had, for keeping them out of the log.
+    pub fn values(&self) -> Vec<String> {
+        let searched = lock(&self.searched);
+        let current = self.all.iter().flat_map(|secret| lock(&secret.values).clone());
+        current.chain(searched.retired.iter().cloned()).collect()
+    }
+
     pub(crate) fn is_token_url(&self, url: &impl std::fmt::Display, name: &str) -> bool {
         let mut urls =
             self.all.iter().filter(|secret| secret.name == name).flat_map(|secret| &secret.token_urls);

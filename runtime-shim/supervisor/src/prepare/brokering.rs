@@ -1,5 +1,6 @@
 //! Chooses which system calls wait for the broker, and sets the broker up to run in the sandbox's init.
 
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use aee_bpf::{Instruction, MAX_INSTRUCTIONS, followed_by, replace_verdict};
@@ -17,6 +18,8 @@ pub struct BrokerChannels {
     pub questions: Channel,
     /// Without namespaces, the broker forwards the calls that concern the host over this channel.
     pub forwarded: Option<Channel>,
+    /// With a log, the broker reports programs and changes of files on this stream.
+    pub activity: Option<UnixStream>,
 }
 
 impl Prepared {
@@ -65,6 +68,9 @@ impl Prepared {
         let mut scope = self.view.scope(regions);
         // Only the broker can rename a directory of an overlay.
         scope.writes |= options.copy_on_write || is_landlock_only;
+        // The log has only the changes that the broker makes.
+        let records_activity = options.has_log();
+        scope.writes |= records_activity;
         // Landlock would let the command open what a mount should cover, so the broker decides that too.
         for (_, surplus) in self.landlock_only_mode.iter().flat_map(|mode| &mode.root.covered) {
             scope.reads |= surplus.contains(Access::READ);
@@ -73,7 +79,8 @@ impl Prepared {
         // A probe opens refs, and writes nothing.
         scope.history &= options.probe.is_none();
         let connects = !is_landlock_only && landlock_abi < SOCKET_ABI;
-        let mut coverage = Coverage { landlock_abi, is_landlock_only, scope, connects, debuggers: false };
+        let mut coverage =
+            Coverage { landlock_abi, is_landlock_only, scope, connects, debuggers: false, records_activity };
         let allows_ptrace = options
             .plan
             .seccomp
@@ -143,9 +150,18 @@ impl Prepared {
         };
         let coverage = self.host.coverage;
         let policy = options.plan.seccomp.program.clone();
-        let service =
-            Service::new(Setup { coverage, policy, is_observed: options.trace, files, supervisor, host });
-        Ok((service, BrokerChannels { questions, forwarded }))
+        let streams = coverage.records_activity.then(UnixStream::pair).transpose();
+        let (reported, activity) = streams.step("create the broker's channel")?.unzip();
+        let service = Service::new(Setup {
+            coverage,
+            policy,
+            is_observed: options.trace,
+            files,
+            supervisor,
+            host,
+            activity,
+        });
+        Ok((service, BrokerChannels { questions, forwarded, activity: reported }))
     }
 }
 

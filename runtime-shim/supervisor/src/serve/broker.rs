@@ -1,4 +1,4 @@
-//! Holds the supervisor's side of the broker, whose two threads each start when they are first needed.
+//! Holds the supervisor's side of the broker, whose threads each start when they are first needed.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,12 +7,14 @@ use std::sync::Arc;
 use aee_broker::{HostBroker, Serving};
 use aee_confine::Channel;
 use aee_denials::{DenialReporter, DenialSettings, Tracer};
-use aee_files::Views;
+use aee_files::{NO_LISTENER, Views};
+use aee_gateway::Secrets;
 use aee_history::History;
 use aee_output::Notices;
 use rustix::process::Pid;
 
 use super::Run;
+use super::activity::{ActivityWriter, announce_gap};
 use super::answers::Answerer;
 use crate::network::raise_descriptor_limit;
 use crate::prepare::{BrokerChannels, Prepared};
@@ -24,6 +26,7 @@ pub struct BrokerLink {
     /// Without namespaces, this waits for the command's seccomp listener.
     idle_host_broker: Option<HostBroker>,
     host_broker: Option<Serving>,
+    activity: Option<ActivityWriter>,
     pub history: Option<Arc<History>>,
     pub views: Arc<Views>,
 }
@@ -35,8 +38,17 @@ impl BrokerLink {
         channels: BrokerChannels,
         views: Arc<Views>,
         history: Option<Arc<History>>,
-    ) -> Self {
+        secrets: Arc<Secrets>,
+    ) -> io::Result<Self> {
         let options = run.options;
+        let start_writer = |init| ActivityWriter::start(init, Arc::clone(run.audit), secrets);
+        let activity = channels.activity.map(start_writer).transpose()?;
+        if activity.is_none() && options.has_log() {
+            announce_gap(
+                run.audit,
+                &format!("the log will name no programs and no changes of files: {NO_LISTENER}"),
+            );
+        }
         let mode = prepared.landlock_only_mode.as_ref();
         let settings = DenialSettings {
             syscall_rules: options.plan.seccomp.rules.clone(),
@@ -58,15 +70,16 @@ impl BrokerLink {
             history: history.clone(),
             notices: Notices::default(),
         };
-        Self {
+        Ok(Self {
             idle_answerer: Some((answerer, channels.questions, tracer)),
             idle_host_broker: mode
                 .zip(channels.forwarded)
                 .map(|(mode, forwarded)| mode.host_broker(forwarded)),
             host_broker: None,
+            activity,
             history,
             views,
-        }
+        })
     }
 
     /// Returns the channel of the broker's questions, for as long as no thread reads it.
@@ -87,6 +100,13 @@ impl BrokerLink {
             self.host_broker = Some(broker.start(listener, init)?);
         }
         Ok(())
+    }
+
+    /// Returns once all that the sandbox did is in the log. Call it when init has ended.
+    pub fn finish_activity(&mut self) {
+        if let Some(writer) = self.activity.take() {
+            writer.finish();
+        }
     }
 
     pub fn stop_on_host(&mut self) {

@@ -4,6 +4,7 @@
 //! `Session`. The gateway and the answers to the broker have threads of their own, which start when they are
 //! first needed.
 
+mod activity;
 mod additions;
 mod answers;
 mod approval;
@@ -117,11 +118,13 @@ impl<'a> Session<'a> {
         if run.listener.is_none() {
             recorder.approvals.close();
         }
+        let secrets = prepared.gateway_setup.inspection.as_ref().map(|found| Arc::clone(&found.secrets));
         let network = Networking::start(run.options, prepared, recorder, sockets, streams)?;
         let control_server =
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
         let control_server = control_server.transpose().step("serve the control socket")?;
-        let broker = BrokerLink::new(run, prepared, broker, views, history);
+        let broker = BrokerLink::new(run, prepared, broker, views, history, secrets.unwrap_or_default())
+            .step("start writing the log")?;
         let sources = PolicyFiles::open(&run.options.controls, run.layered.is_some());
         control.send(&Order::Start, &[]).step("start the command")?;
         // This comes last because reading the mount table would contend with init's mounting.
@@ -236,6 +239,7 @@ impl<'a> Session<'a> {
         if let Some(relay) = self.job.relay.take() {
             relay.finish();
         }
+        self.broker.finish_activity();
         let history = self.broker.history.take();
         let mcp_server = self.network.mcp_server.take();
         drop(self);

@@ -135,7 +135,7 @@ impl FileBroker {
 
     /// Returns the sandbox's name for a real path. Programs find real paths in /proc/self/maps, and may use
     /// them.
-    pub(super) fn shown(&self, real: PathBuf) -> PathBuf {
+    pub fn shown(&self, real: PathBuf) -> PathBuf {
         self.landlock_only.as_ref().and_then(|root| root.table.shown(&real)).unwrap_or(real)
     }
 

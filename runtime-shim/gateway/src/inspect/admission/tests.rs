@@ -91,7 +91,7 @@ fn connection(lines: &[&str], supervisor: Arc<TestSupervisor>) -> Connection {
     let plan = aee_backends::lower(&checked.policy, Architecture::X86_64).unwrap();
     let settings = InspectorSettings {
         authority: Authority::starting_at(SystemTime::UNIX_EPOCH).unwrap(),
-        secrets: Secrets::default(),
+        secrets: Secrets::default().into(),
         workspace: "/workspace".to_owned(),
         home: "/home".to_owned(),
     };

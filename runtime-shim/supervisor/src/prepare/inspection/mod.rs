@@ -50,7 +50,7 @@ pub fn prepare(
     Ok((
         Inspection {
             authority,
-            secrets: Secrets::new(secrets),
+            secrets: Secrets::new(secrets).into(),
             lockfiles,
             workspace: text(&places.workspace),
             home: text(&places.home),
