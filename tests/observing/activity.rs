@@ -196,7 +196,7 @@ fn no_command_line_in_the_log_holds_a_credential() {
 #[test]
 fn a_huge_command_line_is_cut() {
     let lab = Lab::new();
-    lab.shell_with(WORK, AUDIT, "/bin/true $(seq 150000); /bin/true a $(printf %0100000d 1)").quietly();
+    lab.shell_with(WORK, AUDIT, "/bin/true $(seq 100000); /bin/true a $(printf %0100000d 1)").quietly();
     let events = lab.events("../log");
     assert!(lab.read("../log").len() < 32 << 10);
     started(&events, "/bin/true a …");

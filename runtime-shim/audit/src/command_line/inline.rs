@@ -68,8 +68,11 @@ fn named_value(text: &str, at: usize) -> Option<Range<usize>> {
         Some(quote) => {
             quoted_value(text, text.len() - unescaped.len() + 1, quote, value.len() - unescaped.len())
         }
-        None if is_header => until(text, start, |c| c == '\n' || QUOTES.contains(&c)),
-        None => until(text, start, |c| c.is_whitespace() || c == '&' || QUOTES.contains(&c)),
+        None if is_header => {
+            let ends = if name.to_ascii_lowercase().ends_with("cookie") { "\n" } else { "\n;" };
+            until(text, start, |c| ends.contains(c) || QUOTES.contains(&c))
+        }
+        None => until(text, start, |c| c.is_whitespace() || "&;".contains(c) || QUOTES.contains(&c)),
     };
     is_credential(name, slice(text, range.clone())).then_some(range)
 }
