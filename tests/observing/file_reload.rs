@@ -196,15 +196,22 @@ fn a_new_file_of_the_policy_becomes_read_only() {
 #[test]
 fn a_new_file_of_the_policy_that_no_broker_could_protect_is_refused() {
     let lab = Lab::new().file("more.aee", "aee 1\nallow connect \"a.test:1\"\n");
-    let mut agent = Agent::start(&lab, WORK);
-    let reloaded = agent.confirm(&format!("{WORK}use \"./home/project/more.aee\""));
-    // Without namespaces the broker makes every write.
-    if is_landlock_only() {
-        reloaded.exits(0);
-        assert!(!agent.can("echo >> more.aee"));
-    } else {
-        reloaded.exits(1).says("\"./more.aee\" would have to become read-only").says("takes a restart");
+    let extended = format!("{WORK}use \"./home/project/more.aee\"");
+    // The broker makes every write of a sandbox that has a log, as a named one does, or has no namespaces.
+    if !is_landlock_only() {
+        let mut unnamed = lab.live(WORK, "pause");
+        let reload = format!("aee-shim reload {}", lab.json("ps")["sandboxes"][0]["name"]);
+        lab.policy(&extended);
+        let refused = lab.try_host(&reload);
+        lab.try_host(&format!("{reload} {}", refused.stderr.split_once("with: ").unwrap().1))
+            .exits(1)
+            .says("\"./more.aee\" would have to become read-only")
+            .says("takes a restart");
+        unnamed.finish();
     }
+    let mut agent = Agent::start(&lab, WORK);
+    agent.confirm(&extended).exits(0);
+    assert!(!agent.can("echo >> more.aee"));
 }
 
 #[test]
