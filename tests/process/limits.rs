@@ -160,12 +160,13 @@ fn root_with_no_cgroup_is_watched_since_rlimit_nproc_does_not_bind_it() {
     };
     run("5").exits(137).prints("").says("limit processes 5 was reached");
     let events = lab.events_but_activity("../audit.jsonl");
+    assert_eq!(events[2]["activity_name"], "Gap", "the limit kills init, which reports the programs");
     let brief = |event: &Value| {
         format!("{} {} {}", event["type_uid"], event["action_id"], event["unmapped"]["aee"]["rule"])
     };
     assert_eq!(
         events[1..].iter().map(brief).collect::<Vec<_>>(),
-        ["100799 2 \"policy.aee:4\"", "100702 3 \"policy.aee:4\""]
+        ["100799 2 \"policy.aee:4\"", "100799 3 \"default\"", "100702 3 \"policy.aee:4\""]
     );
     assert_eq!(events[1]["unmapped"]["aee"]["request"], "limit processes 5");
     run("20").exits(0).prints("all\n");
