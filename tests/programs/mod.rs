@@ -3,6 +3,7 @@
 mod exec;
 mod lifetime;
 mod protocol;
+mod sdk;
 mod snapshots;
 
 /// The same tests, where there are no namespaces.

@@ -15,6 +15,8 @@ pub struct Coverage {
     pub debuggers: bool,
     /// The sandbox lasts only as long as its launcher, which must therefore be spared SIGKILL and SIGSTOP.
     pub shields_launcher: bool,
+    /// The run has a log, for which the broker reports each program and each write. `scope` has the writes.
+    pub records_activity: bool,
 }
 
 impl Coverage {

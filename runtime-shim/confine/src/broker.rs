@@ -40,6 +40,9 @@ pub trait Broker {
     /// Forgets which denials have been reported, so that each is reported again when it next happens.
     fn repeat_denials(&mut self);
 
+    /// Hears what `wait` reported about a process while init was emptying the sandbox.
+    fn note_reaped(&mut self, process: Pid, status: WaitStatus);
+
     /// Cleans up, once no process of the sandbox is left.
     fn finish(&mut self);
 }
