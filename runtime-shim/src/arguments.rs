@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use aee_audit::PublicKey;
 use aee_cli::{Format, Manual};
 use aee_control::check_name;
+use aee_supervisor::Collector;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
@@ -190,9 +192,13 @@ pub struct LogArgs {
     /// Show only these
     #[arg(long, value_enum, value_delimiter = ',')]
     pub verdict: Vec<Verdict>,
-    /// Check an audit log's chain of hashes; give the files of a rotated log oldest first, or `-` for standard input
+    /// Check an audit log's hashes and signatures; give the files of a rotated log oldest first, or `-` for standard input
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["name", "follow", "verdict"])]
     pub verify: Vec<PathBuf>,
+    /// Trust this public key in place of your own, and require signatures
+    #[arg(long = "key", value_name = "HEX|FILE", conflicts_with_all = ["name", "follow", "verdict"],
+        value_parser = PathBufValueParser::new().try_map(|given| PublicKey::from_argument(&given)))]
+    pub keys: Vec<PublicKey>,
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
 }
@@ -234,6 +240,9 @@ pub struct LaunchArgs {
     /// Append each decision to this file, as OCSF in JSON Lines
     #[arg(long, value_name = "FILE", value_parser = output_file())]
     pub audit: Option<PathBuf>,
+    /// Send each record to this OpenTelemetry collector, with the headers in OTEL_EXPORTER_OTLP_HEADERS
+    #[arg(long, value_name = "URL")]
+    pub otlp: Option<Collector>,
     /// Start even if this host cannot enforce every rule, and list those
     #[arg(long)]
     pub best_effort: bool,

@@ -1,10 +1,10 @@
-//! Implements `aee-shim log`, which shows a sandbox's records or checks a log's chain of hashes.
+//! Implements `aee-shim log`, which shows a sandbox's records or checks a log's hashes and signatures.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aee_audit::{RecordKind, StoredRecord, Tail, Verification};
+use aee_audit::{RecordKind, StoredRecord, Tail, Trust, Verification};
 use aee_cli::Format;
 use aee_control::{Client, Directory};
 use aee_output::SafeJson;
@@ -20,7 +20,7 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 pub fn log(log: &LogArgs) -> u8 {
     let Some(name) = &log.name else {
-        return verify(&log.verify, log.format);
+        return verify(&log.verify, &Trust { home: home(), keys: log.keys.clone() }, log.format);
     };
     match show_records(name, log) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -115,21 +115,38 @@ fn describe(record: &StoredRecord) -> String {
     printable(&format!("{:.3} {word:5} {what}{}", time.unwrap_or_default(), omitted.unwrap_or_default()))
 }
 
-fn verify(files: &[PathBuf], format: Format) -> u8 {
+fn verify(files: &[PathBuf], trust: &Trust, format: Format) -> u8 {
     let name = printable(&Vec::from_iter(files.iter().map(|file| file.to_string_lossy())).join(", "));
-    let found = match aee_audit::verify(files) {
+    let found = match aee_audit::verify(files, trust) {
         Ok(found) => found,
         Err(error) => {
             say(error.to_string());
             return BAD_USAGE;
         }
     };
-    let Verification { ok, records, runs, unfinished, begun_earlier, unchained, lost, last_hash, problems } =
-        &found;
+    let Verification {
+        ok,
+        records,
+        runs,
+        signed,
+        unconfirmed,
+        unfinished,
+        begun_earlier,
+        unchained,
+        lost,
+        last_hash,
+        problems,
+        ..
+    } = &found;
     for problem in problems {
         say(format!("{}, line {}: {}", problem.file, problem.line, problem.message));
     }
     let notes = [
+        (
+            runs.saturating_sub(*signed) as u64,
+            "runs that are unsigned, so that anyone could have written them",
+        ),
+        (*unconfirmed, "records after their run's last signature, which could have been changed"),
         (*begun_earlier as u64, "runs whose start is in an earlier file, which was not given"),
         (*unfinished as u64, "runs with no exit record, being live, killed or cut off"),
         (*unchained, "records of an earlier release, with no hash to check"),
@@ -141,7 +158,9 @@ fn verify(files: &[PathBuf], format: Format) -> u8 {
         }
     }
     let human = match last_hash.as_ref().filter(|_| *ok) {
-        Some(last) => format!("{name}: ok (records: {records}, runs: {runs}, last hash: {last})\n"),
+        Some(last) => {
+            format!("{name}: ok (records: {records}, runs: {runs}, signed: {signed}, last hash: {last})\n")
+        }
         None => format!("{name}: the chain does not hold\n"),
     };
     report(format, human, SafeJson::line(&found), *ok)

@@ -5,12 +5,13 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use aee_plan::{Dial, Origin, Protocol, Quota, quote};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::caller::Caller;
 use crate::decision::Decision;
 use crate::log::{ExtraFields, Log};
 use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
@@ -33,21 +34,36 @@ pub struct Audit {
     command: Vec<String>,
     /// The process ID of the sandbox's init, once it has been launched.
     init: OnceLock<i32>,
+    /// The user and process IDs of the peer whose order is being carried out.
+    ordering_peer: Mutex<Option<(u32, Option<i32>)>>,
 }
 
 impl Audit {
     pub fn new(log: Option<Log>, command: &[std::ffi::OsString]) -> Self {
         let command = command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
-        Self { log, denials: RecentDenials::default(), command, init: OnceLock::new() }
+        Self {
+            log,
+            denials: RecentDenials::default(),
+            command,
+            init: OnceLock::new(),
+            ordering_peer: Mutex::default(),
+        }
     }
 
+    /// Records the launch. The signing key is loaded here, so init must have been forked already.
     pub fn launch(&self, init: i32) -> bool {
         self.init.get_or_init(|| init);
+        if let Some(log) = &self.log {
+            log.begin_signing();
+        }
         self.write_lifecycle(EventType::LAUNCH, None, "launched", None)
     }
 
     /// Records the end of the run, with the limit that caused it, if one did.
     pub fn exit(&self, status: u8, limit: Option<(Quota, &Origin)>) -> bool {
+        if let Some(log) = &self.log {
+            log.sign_every_record();
+        }
         let reached = limit.map(|(quota, _)| format!("reached its {} limit", quota.resource.name()));
         self.write_lifecycle(
             EventType::TERMINATE,
@@ -60,6 +76,14 @@ impl Audit {
     /// Records that a limit or a rule on system calls has acted on the sandbox.
     pub fn restraint(&self, decision: &Decision<'_>) -> bool {
         self.write_control(ControlActivity::Restrain, decision, ExtraFields::default())
+    }
+
+    /// Says whose orders are recorded from now on, by the user and process IDs of the connection's peer. Set it
+    /// back to `None` once the order has been carried out.
+    pub fn set_ordering_peer(&self, peer: Option<(u32, Option<i32>)>) {
+        if let Ok(mut ordering_peer) = self.ordering_peer.lock() {
+            *ordering_peer = peer;
+        }
     }
 
     /// Records an order from the control socket, or a request that waits for one. `id` is that request's.
@@ -83,9 +107,18 @@ impl Audit {
         extra: ExtraFields<'_>,
     ) -> bool {
         let fields = || json!({ "activity_name": activity.name(), "actor": actor(), "device": device(), "process": self.process_object() });
-        self.log
-            .as_ref()
-            .is_none_or(|log| log.write(EventType::CONTROL, decision, &without_nulls(fields()), extra))
+        let Some(log) = &self.log else { return true };
+        // Other threads record these three, at any time.
+        let is_order =
+            !matches!(activity, ControlActivity::Restrain | ControlActivity::Ask | ControlActivity::Withdraw);
+        let peer = self.ordering_peer.lock().ok().and_then(|peer| *peer).filter(|_| is_order);
+        let by = peer.map(|(uid, pid)| Caller::of_peer(uid, pid));
+        log.write(
+            EventType::CONTROL,
+            decision,
+            &without_nulls(fields()),
+            ExtraFields { by: by.as_ref(), ..extra },
+        )
     }
 
     fn process_object(&self) -> Value {
@@ -109,18 +142,20 @@ impl Audit {
             rule,
             message,
         };
-        self.write(event,
+        let Some(log) = &self.log else { return true };
+        let fields = json!({ "actor": actor(), "device": device(), "process": self.process_object(), "exit_code": status });
+        let workspace = (event == EventType::LAUNCH).then_some(&*log.workspace);
+        log.write(
+            event,
             &decision,
-            || json!({ "actor": actor(), "device": device(), "process": self.process_object(), "exit_code": status }),
+            &without_nulls(fields),
+            ExtraFields { workspace, ..ExtraFields::default() },
         )
     }
 
     // `outbound` and `request` run for every request, so they serialise structs and build no `Value`.
     pub fn outbound(&self, decision: &Decision<'_>, dial: Dial<'_>) -> bool {
-        let fields = ConnectionFields {
-            dst_endpoint: dial.into(),
-            connection_info: ConnectionInfo::new(dial.protocol, Direction::Outbound),
-        };
+        let fields = ConnectionFields::outbound(dial);
         self.log.as_ref().is_none_or(|log| {
             log.write(EventType::OPEN_CONNECTION, decision, &fields, ExtraFields::default())
         })
@@ -132,9 +167,7 @@ impl Audit {
         InspectedRequest { dial, method, url, secret }: InspectedRequest<'_>,
     ) -> bool {
         let event = EventType::of_request(method);
-        let http_request =
-            HttpRequest { http_method: (!event.is_other()).then_some(method), url: Url { url_string: url } };
-        let fields = HttpFields { activity_name: method, dst_endpoint: dial.into(), http_request };
+        let fields = HttpFields::new(dial, method, url);
         let extra = ExtraFields {
             secret,
             program: dial.caller.map(|caller| &*caller.executable),
@@ -204,16 +237,33 @@ fn device() -> Value {
 }
 
 #[derive(Serialize)]
-struct ConnectionFields<'a> {
+pub struct ConnectionFields<'a> {
     dst_endpoint: Endpoint<'a>,
     connection_info: ConnectionInfo,
 }
 
+impl<'a> ConnectionFields<'a> {
+    pub fn outbound(dial: Dial<'a>) -> Self {
+        Self {
+            dst_endpoint: dial.into(),
+            connection_info: ConnectionInfo::new(dial.protocol, Direction::Outbound),
+        }
+    }
+}
+
 #[derive(Serialize)]
-struct HttpFields<'a> {
+pub struct HttpFields<'a> {
     activity_name: &'a str,
     dst_endpoint: Endpoint<'a>,
     http_request: HttpRequest<'a>,
+}
+
+impl<'a> HttpFields<'a> {
+    pub fn new(dial: Dial<'a>, method: &'a str, url: &'a str) -> Self {
+        let http_method = (!EventType::of_request(method).is_other()).then_some(method);
+        let http_request = HttpRequest { http_method, url: Url { url_string: url } };
+        Self { activity_name: method, dst_endpoint: dial.into(), http_request }
+    }
 }
 
 #[derive(Serialize)]
@@ -244,13 +294,13 @@ impl<'a> From<Dial<'a>> for Endpoint<'a> {
 }
 
 #[derive(Serialize)]
-struct ConnectionInfo {
+pub struct ConnectionInfo {
     protocol_name: &'static str,
     direction_id: u8,
 }
 
 impl ConnectionInfo {
-    fn new(protocol: Protocol, direction: Direction) -> Self {
+    pub fn new(protocol: Protocol, direction: Direction) -> Self {
         Self { protocol_name: protocol.name(), direction_id: direction as u8 }
     }
 }

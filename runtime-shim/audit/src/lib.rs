@@ -1,25 +1,36 @@
 //! Writes, reads and checks the audit log. It holds one OCSF 1.8 event for each thing that happens, in JSON
-//! Lines, and each is chained to an earlier one by its hash.
+//! Lines, and each is chained to an earlier one by its hash. Signatures and a ledger show who wrote the chain.
 
+mod authenticity;
+mod caller;
 mod chain;
 mod decision;
 mod denial_budget;
 mod events;
 mod file;
+mod key;
+mod ledger;
 mod log;
 mod ocsf;
+mod outcomes;
 mod reader;
 mod recent_denials;
+mod signature;
+mod store;
 mod stored;
 mod stream;
 mod verify;
 mod writer;
 
+pub use crate::authenticity::Trust;
+pub use crate::caller::Caller;
 pub use crate::chain::hash;
 pub use crate::decision::Decision;
 pub use crate::events::{Audit, InspectedRequest};
+pub use crate::key::{KeyError, PublicKey};
 pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
 pub use crate::ocsf::{Action, ControlActivity, FileActivity};
+pub use crate::outcomes::{PushedRef, Response, ResponseDetails, Tokens, Traffic};
 pub use crate::reader::Tail;
 pub use crate::stored::{RecordKind, StoredRecord};
 pub use crate::verify::{ReadError, Verification, verify};

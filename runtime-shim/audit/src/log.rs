@@ -2,6 +2,7 @@
 //!
 //! Under `--audit` the log is required: what cannot be recorded is refused, and a flood of denials is only
 //! counted. Otherwise a named sandbox keeps its recent records, and a failed write only leaves a gap.
+//! Under `--otlp` alone the records are made for the collector, and no file keeps them.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,13 +15,19 @@ use std::time::Instant;
 use aee_plan::Plan;
 use serde::Serialize;
 
+use crate::caller::Caller;
 use crate::chain::hash;
 use crate::decision::Decision;
 use crate::denial_budget::DenialBudget;
 use crate::file::LogFile;
+use crate::key::SigningKey;
+use crate::ledger::LedgerWriter;
 use crate::ocsf::{Action, EventType, OCSF_VERSION};
+use crate::outcomes::ResponseDetails;
+use crate::signature::Signer;
+use crate::store::SigningStore;
 use crate::stream::Stream;
-use crate::writer::{Sink, Writer};
+use crate::writer::{Export, Sink, Writer, ledger_error_notice};
 use aee_output::say;
 
 /// A named sandbox's recent records are kept in two files, which are rotated at this size.
@@ -32,6 +39,10 @@ pub struct LogSettings<'a> {
     pub audit: Option<&'a Path>,
     /// For a named sandbox, the file of its recent records. With `--audit`, it becomes a link to that log.
     pub recent: Option<PathBuf>,
+    /// The records go to a collector, so they are made even if no file keeps them.
+    pub is_exported: bool,
+    /// The signing key is in this home's state directory.
+    pub home: &'a Path,
     pub workspace: &'a Path,
     pub sandbox_name: &'a str,
     pub plan: &'a Plan,
@@ -48,7 +59,9 @@ pub struct OpenError {
 /// The destination of one run's records. Any thread may write to it.
 pub struct Log {
     state: Mutex<LogState>,
-    pub path: PathBuf,
+    /// This is `None` if the records only go to a collector.
+    pub path: Option<PathBuf>,
+    pub(crate) workspace: String,
     /// `--audit` asked for this log, so nothing may be let through that is not recorded in it.
     is_required: bool,
     name: String,
@@ -60,12 +73,20 @@ pub struct Log {
 
 struct LogState {
     writer: Writer,
+    /// Until the launch, this is what signing needs. Recent records are not signed: they lie beside the key.
+    signing: Option<SigningSetup>,
     /// The hash of the policy that is in force.
     policy: String,
     /// Each OCSF class has its own budget, so that a flood of one kind of denial hides no other.
     denial_budgets: HashMap<u32, DenialBudget>,
     /// The number of denials since the last record that the budget had no room for.
     omitted: u64,
+}
+
+struct SigningSetup {
+    store: io::Result<SigningStore>,
+    /// The real path of the log, if that is a regular file.
+    real_path: Option<PathBuf>,
 }
 
 /// The fields of `unmapped.aee` that only some events have.
@@ -77,6 +98,12 @@ pub struct ExtraFields<'a> {
     pub program: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<&'a Caller>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<&'a str>,
+    #[serde(flatten)]
+    pub response: Option<&'a ResponseDetails<'a>>,
     /// For a reload, the hash of the policy that takes effect with this record.
     #[serde(skip)]
     pub new_policy: Option<&'a str>,
@@ -89,9 +116,13 @@ pub fn policy_hash(plan: &Plan) -> String {
 
 impl Log {
     /// Opens the file of `--audit`, or else a named sandbox's recent records. Returns `None` if there is
-    /// neither.
+    /// neither, and no collector.
     pub fn open(settings: &LogSettings<'_>) -> Result<Option<Self>, OpenError> {
-        let Some(given) = settings.audit.or(settings.recent.as_deref()) else { return Ok(None) };
+        let Some(given) = settings.audit.or(settings.recent.as_deref()) else {
+            return Ok(settings
+                .is_exported
+                .then(|| Self::new(Sink::Stream(Box::new(io::sink())), None, None, settings)));
+        };
         Self::open_at(given, settings).map(Some).map_err(|cause| OpenError { path: given.to_owned(), cause })
     }
 
@@ -110,27 +141,80 @@ impl Log {
         }
         // The recent records may have been a link, which is gone by now.
         let target = if is_required { found.path } else { aee_files::try_resolve(&path)?.path };
-        let writer = Writer::new(open_sink(&path, &target, is_required, settings.workspace)?);
+        let sink = open_sink(&path, &target, is_required, settings.workspace)?;
         if let Some(link) = &settings.recent
             && let Some(real) = path.canonicalize().ok().filter(|real| is_required && real.is_file())
         {
             std::os::unix::fs::symlink(real, link)?;
         }
+        let real_path = matches!(sink, Sink::File(_)).then_some(target);
+        Ok(Self::new(sink, Some(path), real_path, settings))
+    }
+
+    fn new(
+        sink: Sink,
+        path: Option<PathBuf>,
+        real_path: Option<PathBuf>,
+        settings: &LogSettings<'_>,
+    ) -> Self {
+        let is_required = settings.audit.is_some();
+        let is_signed = is_required || settings.is_exported;
         let state = LogState {
-            writer,
+            writer: Writer::new(sink),
+            signing: is_signed
+                .then(|| SigningSetup { store: SigningStore::create(settings.home), real_path }),
             policy: policy_hash(settings.plan),
             denial_budgets: HashMap::new(),
             omitted: 0,
         };
-        Ok(Self {
+        Self {
             state: Mutex::new(state),
             path,
+            workspace: settings.workspace.to_string_lossy().into_owned(),
             is_required,
             name: settings.sandbox_name.to_owned(),
             run: format!("{:016x}", RandomState::new().hash_one(())),
             write_error_notice: Once::new(),
             flood_notice: Once::new(),
-        })
+        }
+    }
+
+    /// Gives each later record to `export` too.
+    pub fn export_to(&self, export: Export) {
+        if let Ok(mut state) = self.state.lock() {
+            state.writer.export = Some(export);
+        }
+    }
+
+    /// Loads the key, and enters the run in the ledger. A host with no state directory can still keep a log, so
+    /// a failure is only reported.
+    pub(crate) fn begin_signing(&self) {
+        let Ok(mut state) = self.state.lock() else { return };
+        let Some(SigningSetup { store, real_path }) = state.signing.take() else { return };
+        let store = match store.and_then(|store| Ok((SigningKey::load_or_make(&store)?, store))) {
+            Ok((key, store)) => {
+                state.writer.signer = Some(Signer::new(key));
+                store
+            }
+            Err(error) => {
+                return say(format!(
+                    "the audit log is not signed, since no key can be kept in $XDG_STATE_HOME/aee/audit: {error}"
+                ));
+            }
+        };
+        if self.is_required {
+            let ledger = LedgerWriter::create(store, &self.run, real_path.as_deref());
+            state.writer.ledger = ledger.inspect_err(|error| say(ledger_error_notice(error))).ok();
+        }
+    }
+
+    /// Has the run's exit signed, and any record that comes after it.
+    pub(crate) fn sign_every_record(&self) {
+        if let Ok(mut state) = self.state.lock()
+            && let Some(signer) = &mut state.writer.signer
+        {
+            signer.sign_every_record();
+        }
     }
 
     /// Appends a record. Returns false if it is required and missing, so that what it is about must not
@@ -143,7 +227,7 @@ impl Log {
         extra: ExtraFields<'_>,
     ) -> bool {
         let Ok(mut guard) = self.state.lock() else { return false };
-        let LogState { writer, policy, denial_budgets, omitted } = &mut *guard;
+        let LogState { writer, policy, denial_budgets, omitted, .. } = &mut *guard;
         let is_bounded = self.is_required && matches!(decision.action, Action::Denied);
         let mut budget = is_bounded
             .then(|| denial_budgets.entry(event.class).or_insert_with(|| DenialBudget::new(Instant::now())));
@@ -154,6 +238,9 @@ impl Log {
                 say("there are so many denials that the audit log now counts most of them, and records a few")
             });
             return true;
+        }
+        if let Some(signer) = writer.signer.as_mut().filter(|_| extra.by.is_some()) {
+            signer.sign_next_record();
         }
         let written = writer.append(|link, out| {
             let aee = AeeFields {

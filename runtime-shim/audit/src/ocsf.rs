@@ -26,6 +26,7 @@ impl EventType {
     /// Something was done to the sandbox as a whole. A [`ControlActivity`] says what.
     pub const CONTROL: Self = Self { class: PROCESS_ACTIVITY, activity: OTHER };
     pub const OPEN_CONNECTION: Self = Self { class: NETWORK_ACTIVITY, activity: 1 };
+    pub const CLOSE_CONNECTION: Self = Self { class: NETWORK_ACTIVITY, activity: 2 };
     pub const MCP_MESSAGE: Self = Self { class: API_ACTIVITY, activity: OTHER };
 
     pub fn of_file(activity: FileActivity) -> Self {

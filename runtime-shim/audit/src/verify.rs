@@ -1,4 +1,5 @@
-//! Checks each record's hash, and that no record is missing between two others.
+//! Checks each record's hash, and that no record is missing between two others. `authenticity` then checks
+//! who wrote them.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::authenticity::{AuthenticityChecker, AuthenticityError, ChainedRecord, LinePosition, Trust};
 use crate::chain::{hash, reference_to, split_hash};
 use crate::ocsf::EventType;
 use crate::reader::{LineReader, trim_line};
@@ -19,6 +21,12 @@ pub struct Verification {
     pub ok: bool,
     pub records: u64,
     pub runs: usize,
+    /// The number of runs that are signed. The others come from an earlier release, or had no key to use.
+    pub signed: usize,
+    /// The public keys that have signed them.
+    pub keys: Vec<String>,
+    /// The number of records that come after their run's last signature, and that no ledger confirms.
+    pub unconfirmed: u64,
     /// The number of runs with no record of their exit, which are live, killed or cut off.
     pub unfinished: usize,
     /// The number of runs that began in a file which was rotated away, and was not given.
@@ -64,11 +72,15 @@ enum ChainError {
         "it does not follow the record before it: one was removed, added, moved or rewritten, or the files of a rotated log are not all given, oldest first"
     )]
     BrokenLink,
+    #[error(transparent)]
+    NotAuthentic(#[from] AuthenticityError),
 }
 
-#[derive(Default)]
-struct ChainChecker {
+struct ChainChecker<'a> {
     verification: Verification,
+    authenticity: AuthenticityChecker<'a>,
+    /// The last line that was not blank.
+    position: LinePosition,
     /// Each run's last hash, and whether it has ended.
     runs: HashMap<String, (String, bool)>,
     /// The hashes that a record may refer to: those of the last unchained line, and of each chained one.
@@ -78,23 +90,43 @@ struct ChainChecker {
 }
 
 /// Checks the files of one log, given oldest first.
-pub fn verify(paths: &[PathBuf]) -> Result<Verification, ReadError> {
-    let mut checker = ChainChecker::default();
-    for path in paths {
-        checker.check_file(path).map_err(|cause| ReadError { path: path.clone(), cause })?;
+pub fn verify(paths: &[PathBuf], trust: &Trust) -> Result<Verification, ReadError> {
+    let mut checker = ChainChecker {
+        verification: Verification::default(),
+        authenticity: AuthenticityChecker::new(trust, paths),
+        position: LinePosition::default(),
+        runs: HashMap::new(),
+        earlier: HashSet::new(),
+        in_this_file: HashSet::new(),
+    };
+    for (file_index, path) in paths.iter().enumerate() {
+        checker.check_file(file_index, path).map_err(|cause| ReadError { path: path.clone(), cause })?;
     }
-    let ChainChecker { mut verification, runs, .. } = checker;
+    let ChainChecker { mut verification, authenticity, position, runs, earlier, .. } = checker;
+    let problem = |LinePosition { file_index, line_number }, error: ChainError| Problem {
+        file: paths.get(file_index).map(|path| path.to_string_lossy().into_owned()).unwrap_or_default(),
+        line: line_number,
+        message: error.to_string(),
+    };
     if verification.records == 0 && verification.problems.is_empty() {
         let error = if verification.unchained == 0 { ChainError::EmptyLog } else { ChainError::NoHashes };
-        let file = paths.first().map(|path| path.to_string_lossy().into_owned()).unwrap_or_default();
-        verification.problems.push(Problem { file, line: 1, message: error.to_string() });
+        verification.problems.push(problem(LinePosition { file_index: 0, line_number: 1 }, error));
     }
+    let found = authenticity.finish(&earlier, position);
+    // A chain that is broken already would differ from the ledger too.
+    if verification.problems.is_empty() {
+        let problems = found.problems.into_iter().take(MAX_PROBLEMS);
+        verification.problems.extend(problems.map(|(position, error)| problem(position, error.into())));
+    }
+    verification.signed = found.signed_runs;
+    verification.unconfirmed = found.unconfirmed;
+    verification.keys = found.keys.iter().map(ToString::to_string).collect();
     let unfinished = runs.values().filter(|(_, ended)| !ended).count();
     Ok(Verification { ok: verification.problems.is_empty(), runs: runs.len(), unfinished, ..verification })
 }
 
-impl ChainChecker {
-    fn check_file(&mut self, path: &Path) -> io::Result<()> {
+impl ChainChecker<'_> {
+    fn check_file(&mut self, file_index: usize, path: &Path) -> io::Result<()> {
         let mut lines = LineReader::open(path)?;
         let mut number = 0;
         let mut is_last = false;
@@ -104,9 +136,11 @@ impl ChainChecker {
             is_last = line.is_none();
             number += 1;
             let line = line.as_deref().unwrap_or(trim_line(&lines.partial_line));
-            if !line.is_empty()
-                && let Err(error) = self.check(line)
-            {
+            if line.is_empty() {
+                continue;
+            }
+            self.position = LinePosition { file_index, line_number: number };
+            if let Err(error) = self.check(line) {
                 let file = path.to_string_lossy().into_owned();
                 self.verification.problems.push(Problem { file, line: number, message: error.to_string() });
             }
@@ -152,8 +186,10 @@ impl ChainChecker {
         self.verification.lost =
             self.verification.lost.saturating_add(number("/unmapped/aee/lost").unwrap_or(0));
         self.verification.last_hash = Some(own_hash.to_owned());
-        let has_ended = number("/type_uid") == Some(EventType::TERMINATE.type_uid().into())
-            || self.runs.get(run).is_some_and(|(_, ended)| *ended);
+        // The end of one of the run's programs has a `kind`.
+        let is_exit = number("/type_uid") == Some(EventType::TERMINATE.type_uid().into())
+            && text("/unmapped/aee/kind").is_none();
+        let has_ended = is_exit || self.runs.get(run).is_some_and(|(_, ended)| *ended);
         let before = self.runs.insert(run.to_owned(), (own_hash.to_owned(), has_ended));
         let follows = match (number("/metadata/sequence"), before, text("/unmapped/aee/previous")) {
             (Some(0), None, Some(previous)) => self.earlier.contains(previous),
@@ -166,9 +202,19 @@ impl ChainChecker {
             _ => false,
         };
         let follows = follows && text("/unmapped/aee/after").is_none_or(|other| self.earlier.contains(other));
+        let authentic = self.authenticity.check(&ChainedRecord {
+            position: self.position,
+            run,
+            body,
+            hash: own_hash,
+            time: number("/time").unwrap_or(0),
+            claims_signature: text("/unmapped/aee/key").or(text("/unmapped/aee/signature")).is_some(),
+            has_run_ended: has_ended,
+            line_before: text("/unmapped/aee/after").or(text("/unmapped/aee/previous")),
+        });
         if hash(body) != own_hash {
             return Err(ChainError::WrongHash);
         }
-        if follows { Ok(()) } else { Err(ChainError::BrokenLink) }
+        if follows { Ok(authentic?) } else { Err(ChainError::BrokenLink) }
     }
 }

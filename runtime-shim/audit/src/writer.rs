@@ -1,16 +1,18 @@
-//! Appends one run's records, and chains each to the one before.
+//! Appends one run's records, chains each to the one before, and has them signed and noted in the ledger.
 //!
 //! Other runs may append to the same file, and it may be rotated at any time. No lock is taken: the writer
 //! notices both from the file's size and identity.
 
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use aee_output::SafeJson;
+use aee_output::{SafeJson, say};
 use serde_json::ser::Serializer;
 
 use crate::chain::{AFTER_HASH, BEFORE_HASH, UNCHAINED_BYTES, hash, reference_to};
 use crate::file::LogFile;
+use crate::ledger::LedgerWriter;
+use crate::signature::Signer;
 
 /// Another run has this long to finish a line that it is writing.
 const TORN_LINE_WAIT: Duration = Duration::from_millis(20);
@@ -22,6 +24,9 @@ pub enum Sink {
     Stream(Box<dyn Write + Send>),
 }
 
+/// Is given each line that has been written, without its line end. It must not wait.
+pub type Export = Box<dyn Fn(&[u8]) + Send>;
+
 /// Holds the end of one run's chain.
 pub struct Writer {
     sink: Sink,
@@ -30,6 +35,9 @@ pub struct Writer {
     size: u64,
     /// The buffer in which each record is built.
     line: Vec<u8>,
+    pub signer: Option<Signer>,
+    pub ledger: Option<LedgerWriter>,
+    pub export: Option<Export>,
 }
 
 /// The fields that tie a record into the chain.
@@ -48,7 +56,15 @@ pub struct ChainLink {
 
 impl Writer {
     pub fn new(sink: Sink) -> Self {
-        Self { sink, link: ChainLink::default(), size: 0, line: Vec::new() }
+        Self {
+            sink,
+            link: ChainLink::default(),
+            size: 0,
+            line: Vec::new(),
+            signer: None,
+            ledger: None,
+            export: None,
+        }
     }
 
     /// Appends a record, and returns its size. `encode` must write a record whose last field is the object
@@ -62,7 +78,16 @@ impl Writer {
         encode(&self.link, &mut Serializer::with_formatter(&mut self.line, SafeJson))?;
         // The closing braces are taken off, and come back after the hash.
         self.line.truncate(self.line.len().saturating_sub(AFTER_HASH.len() - 1));
+        if let Some(signer) = &mut self.signer {
+            // Each file's first record is signed, and so is one in place of a lost one, which may have been.
+            if self.link.rotated || self.link.lost > 0 {
+                signer.sign_next_record();
+            }
+            signer.sign_if_due(&mut self.line, Instant::now());
+        }
         let own_hash = hash(self.line.trim_ascii_start());
+        let is_rotated = self.link.rotated;
+        self.update_ledger(|ledger| ledger.announce(&own_hash, is_rotated));
         for part in [BEFORE_HASH, own_hash.as_bytes(), AFTER_HASH, b"\n"] {
             self.line.extend(part);
         }
@@ -71,11 +96,24 @@ impl Writer {
             Sink::Stream(stream) => stream.write_all(&self.line),
         };
         written.inspect_err(|_| self.link.lost += 1)?;
+        self.update_ledger(LedgerWriter::confirm);
+        if let Some(export) = &self.export {
+            export(self.line.trim_ascii());
+        }
         self.link =
             ChainLink { sequence: self.link.sequence + 1, previous: Some(own_hash), ..ChainLink::default() };
         self.size = size + self.line.len() as u64;
         self.repeat_if_rotated();
         Ok(self.line.len())
+    }
+
+    fn update_ledger(&mut self, update: impl FnOnce(&mut LedgerWriter) -> io::Result<()>) {
+        if let Some(Err(error)) = self.ledger.as_mut().map(update)
+            && let Some(ledger) = self.ledger.take()
+        {
+            ledger.abandon();
+            say(ledger_error_notice(&error));
+        }
     }
 
     /// Follows a rotation, and links the next record to what other runs have written. Returns the file's
@@ -120,4 +158,10 @@ impl Writer {
             self.link.rotated = true;
         }
     }
+}
+
+pub fn ledger_error_notice(error: &io::Error) -> String {
+    format!(
+        "cannot keep this run in the ledger, so `log --verify` will not notice if its end is cut off: {error}"
+    )
 }

@@ -109,6 +109,12 @@ impl CallQueue {
 }
 
 impl ControlCall {
+    /// Returns the caller's user and process IDs, as the kernel noted them when it connected.
+    pub fn peer(&self) -> Option<(u32, Option<i32>)> {
+        let (pid, uid) = aee_sys::peer_of(self.caller.as_fd()).ok()?;
+        Some((uid, pid.map(|pid| pid.as_raw_pid())))
+    }
+
     /// Sends the reply, or hangs up on a caller who does not read it in time.
     pub fn reply(&self, reply: &Reply) {
         if (&*self.caller).write_all((SafeJson::line(reply) + "\n").as_bytes()).is_err() {

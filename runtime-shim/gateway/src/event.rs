@@ -33,6 +33,16 @@ pub enum Event<'a> {
     },
     /// An operation of an inspected request was allowed or denied.
     Request(RequestDecision<'a>),
+    /// An inspected request that was sent has ended, with or without a whole reply.
+    Response(RequestOutcome<'a>),
+    /// A connection or flow that was relayed as it is has ended.
+    Closed(Dial<'a>, Traffic),
+    /// A connection from the host has ended.
+    InboundClosed {
+        port: u16,
+        peer: SocketAddr,
+        traffic: Traffic,
+    },
     /// An operation of a message to or from a server that `aee-shim mcp` runs was decided. It is allowed if
     /// it has no refusal.
     Message {
@@ -91,4 +101,55 @@ pub struct RequestDecision<'a> {
     pub quiet: bool,
     /// The name of the secret that is sent with the request.
     pub secret: Option<&'a str>,
+}
+
+/// The bytes that have left the sandbox, and those that have come in.
+#[derive(Clone, Copy)]
+pub struct Traffic {
+    pub bytes_out: u64,
+    pub bytes_in: u64,
+}
+
+/// What became of an inspected request. For a routed one, `dial` and `url` are where it really went.
+#[derive(Clone, Copy)]
+pub struct RequestOutcome<'a> {
+    pub dial: Dial<'a>,
+    pub method: &'a str,
+    /// The URL has no query.
+    pub url: &'a str,
+    /// The request's first operation, as a policy spells it.
+    pub request: &'a str,
+    /// The server's status, or `None` if no reply came.
+    pub status: Option<u16>,
+    /// The reply came to its end.
+    pub is_whole: bool,
+    pub traffic: Traffic,
+    pub model: Option<&'a ModelReply>,
+    pub pushed: &'a [PushedRef],
+}
+
+/// What a model's reply has said of itself. It holds none of the reply's text.
+pub struct ModelReply {
+    /// The model that was asked, after any route.
+    pub model: String,
+    /// This is `None` if the reply reported no usage.
+    pub tokens: Option<Tokens>,
+    /// The names of the tools that the model has asked for, once for each call.
+    pub tool_calls: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tokens {
+    pub input: u64,
+    pub output: u64,
+    /// The part of `input` that was read from the provider's cache.
+    pub cached: u64,
+}
+
+/// One command of a push, which asks for a ref to be moved between two object IDs.
+#[derive(Clone)]
+pub struct PushedRef {
+    pub name: String,
+    pub old: String,
+    pub new: String,
 }

@@ -11,6 +11,7 @@ use tokio::sync::Semaphore;
 use crate::in_force::Lease;
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, NetworkRules};
+use crate::traffic::{ConnectionReport, FarEnd};
 use crate::{Event, TaskContext};
 
 /// Serves each listener for as long as the rules name its port. It must be called inside the runtime.
@@ -59,7 +60,11 @@ async fn serve(acceptor: Acceptor, lease: &Arc<Lease>, context: TaskContext) {
             };
             match inside {
                 Ok(inside) => {
-                    relay(inside, outside, context, &lease, async |_| Ok(Vec::new()), |_| true).await
+                    let report = ConnectionReport::new(
+                        FarEnd::Caller { port, peer },
+                        &context.policy.rules.supervisor,
+                    );
+                    relay(inside, outside, context, &lease, report, async |_| Ok(Vec::new()), |_| true).await
                 }
                 Err(_) => reset(&outside),
             }

@@ -34,6 +34,7 @@ mod rules;
 mod secret;
 mod sniff;
 mod tcp;
+mod traffic;
 mod udp;
 mod unnamed;
 mod upload;
@@ -50,10 +51,13 @@ use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 
 pub use crate::approvals::{Answer, Approvals, USUAL_APPROVAL_TIMEOUT};
 pub use crate::authority::Authority;
-pub use crate::event::{Event, RequestDecision, Seen};
+pub use crate::event::{
+    Event, ModelReply, PushedRef, RequestDecision, RequestOutcome, Seen, Tokens, Traffic,
+};
 use crate::in_force::{LoadedPolicy, PolicyInForce};
+pub use crate::inspect::verify::{ClientConfigs, TlsSetupError, configs as tls_client_configs};
 pub use crate::protocols::{Inspection, Lockfile, McpRelay, McpServer};
-pub use crate::proxy::proxy_variables;
+pub use crate::proxy::{Proxy, proxy_variables};
 pub use crate::question::Question;
 pub use crate::remedy::connect_remedy;
 pub use crate::secret::{
@@ -71,6 +75,17 @@ const DRAIN_TIME: Duration = Duration::from_secs(3);
 /// Only the part that is used takes memory.
 const STACK_BYTES: usize = 64 << 20;
 
+/// Says what the supervisor keeps of the gateway's events.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recording {
+    /// There is no log, so no reply is counted or read.
+    Off,
+    /// A named sandbox keeps its recent records.
+    Recent,
+    /// The user has asked for the record, so a model is asked for usage that it would not report by itself.
+    Requested,
+}
+
 /// What the gateway needs from the supervisor.
 pub trait Supervisor: Send + Sync {
     /// Returns false if the event could not be recorded. The request is then refused.
@@ -84,6 +99,10 @@ pub trait Supervisor: Send + Sync {
     /// Whether a request that no rule decides waits for an answer.
     fn asks_when_undecided(&self) -> bool {
         false
+    }
+
+    fn recording(&self) -> Recording {
+        Recording::Off
     }
 
     fn approvals(&self) -> &Approvals;

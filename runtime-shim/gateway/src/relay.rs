@@ -17,6 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::TaskContext;
 use crate::in_force::Lease;
 use crate::pipe::SplicedChunk;
+use crate::traffic::ConnectionReport;
 
 const FIRST_BUFFER_BYTES: usize = 4 << 10;
 /// A stream that has needed a buffer this large goes on through pipes, while any are free.
@@ -72,6 +73,7 @@ pub async fn relay(
     mut outside: TcpStream,
     context: TaskContext,
     lease: &Lease,
+    report: ConnectionReport,
     read_opening: impl AsyncFnOnce(&mut ReadHalf<'_>) -> io::Result<Vec<u8>>,
     may_send: impl Fn(usize) -> bool,
 ) {
@@ -79,13 +81,23 @@ pub async fn relay(
     let broken = AtomicBool::new(false);
     let (mut from_inside, to_inside) = inside.split();
     let (from_outside, to_outside) = outside.split();
+    let count_sent = |bytes| {
+        let may_pass = may_send(bytes);
+        report.traffic.sent.add(if may_pass { bytes } else { 0 });
+        may_pass
+    };
+    let count_received = |bytes| {
+        report.traffic.received.add(bytes);
+        true
+    };
     let outward = async {
         let _context = context;
         let first = read_opening(&mut from_inside).await?;
-        copy(first, from_inside, to_outside, &broken, may_send).await
+        copy(first, from_inside, to_outside, &broken, count_sent).await
     };
-    let both =
-        async { tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken, |_| true)) };
+    let both = async {
+        tokio::try_join!(outward, copy(Vec::new(), from_outside, to_inside, &broken, count_received))
+    };
     let is_whole = tokio::select! {
         biased;
         () = lease.ended() => false,

@@ -16,6 +16,7 @@ use crate::in_force::{LoadedPolicy, PolicyInForce};
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, NetworkRules};
 use crate::sniff::{Speech, sniff};
+use crate::traffic::{ConnectionReport, FarEnd};
 use crate::{Event, TaskContext, inspect, lock, unnamed};
 
 pub async fn serve(acceptor: Acceptor, context: TaskContext) {
@@ -157,6 +158,7 @@ async fn relay_connection(
         outside,
         context,
         &lease,
+        ConnectionReport::new(FarEnd::Dialled(Arc::clone(&target)), &rules.supervisor),
         async |from| check_server_name(from, &target, &in_force).await,
         charge_upload,
     )

@@ -14,6 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::dial::{DialTarget, report_unreachable};
 use crate::rules::CloseSignal;
+use crate::traffic::{ConnectionReport, FarEnd};
 use crate::{Event, MAX_CONNECTIONS, TaskContext, lock};
 
 const MAX_DATAGRAM: usize = 65_535;
@@ -105,6 +106,9 @@ async fn flow(
         None => return,
     };
     lock(&target.history).addresses.extend(outside.peer_addr().map(|peer| peer.ip()));
+    let target = Arc::new(target);
+    let report =
+        ConnectionReport::new(FarEnd::Dialled(Arc::clone(&target)), &context.policy.rules.supervisor);
     let close_signal = CloseSignal::default();
     let Some(lease) = context.lease(&close_signal, move |new| target.is_admitted(&new.rules)) else { return };
     let mut reply = Vec::with_capacity(MAX_DATAGRAM);
@@ -114,10 +118,11 @@ async fn flow(
             datagram = datagrams.recv() => match datagram {
                 Some(_) if close_signal.initialized() => return,
                 Some((datagram, _)) if context.policy.rules.charge_upload(datagram.len().max(1), None).is_err() => {}
-                Some((datagram, _)) => drop(outside.send(&datagram).await),
+                Some((datagram, _)) => report.traffic.sent.add(outside.send(&datagram).await.unwrap_or(0)),
                 None => return,
             },
             received = outside.recv_buf(&mut reply) => if received.is_ok() {
+                report.traffic.received.add(reply.len());
                 let _ = inside.send_to(&reply, peer).await;
             },
             () = tokio::time::sleep(IDLE_TIME) => return,

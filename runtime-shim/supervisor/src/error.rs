@@ -25,6 +25,8 @@ pub enum Error {
     #[error(transparent)]
     Audit(#[from] aee_audit::OpenError),
     #[error(transparent)]
+    Export(#[from] aee_otlp::StartError),
+    #[error(transparent)]
     Setup(#[from] aee_confine::Failure),
     /// The host refuses namespaces, and for this further reason Landlock cannot stand in.
     #[error("{0}")]

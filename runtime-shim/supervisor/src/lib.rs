@@ -19,6 +19,7 @@ mod spawn;
 mod unkept;
 mod workspace;
 
+pub use aee_otlp::Collector;
 pub use aee_sys::ErasingAllocator;
 pub use error::{Error, SETUP_FAILED};
 pub use options::{Isolation, Learner, Options, PolicySource, Reloaded};

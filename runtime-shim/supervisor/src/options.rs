@@ -25,6 +25,8 @@ pub struct Options {
     pub controls: Vec<PathBuf>,
     pub workspace: Option<PathBuf>,
     pub audit: Option<PathBuf>,
+    /// Each record is sent to this collector too.
+    pub otlp: Option<aee_otlp::Collector>,
     /// The command starts even if the host cannot enforce every rule.
     pub best_effort: bool,
     /// The sandbox shares the host's network, under eBPF programs.
@@ -56,6 +58,7 @@ impl Options {
             controls,
             workspace: None,
             audit: None,
+            otlp: None,
             best_effort: false,
             direct: false,
             isolation: Isolation::Auto,
@@ -70,6 +73,11 @@ impl Options {
             trace: false,
             learner: None,
         }
+    }
+
+    /// Whether the user has asked for the record, in a file or at a collector.
+    pub fn is_audited(&self) -> bool {
+        self.audit.is_some() || self.otlp.is_some()
     }
 }
 

@@ -8,6 +8,7 @@ use aee_confine::Context;
 use aee_control::{Directory, Listener};
 use aee_enforcement::Host;
 use aee_layers::{Layered, Protection, Store};
+use aee_otlp::Exporter;
 use aee_output::say;
 use aee_sys::{ErasingAllocator, Signals};
 use rustix::process::{Signal, kill_current_process_group};
@@ -89,6 +90,7 @@ fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
     }
     require_enforcement(&prepared.host, options)?;
 
+    let _exporter = start_export(run)?;
     let ended = Session::start(run, &mut prepared, spawned, signals)?.serve();
     Ok(ended.finish(&options.plan, &prepared, run.audit)?)
 }
@@ -113,11 +115,24 @@ fn open_audit(
     let log = Log::open(&LogSettings {
         audit: options.audit.as_deref(),
         recent: listener.filter(|_| options.name.is_some()).map(|listener| listener.directory.log(name)),
+        is_exported: options.otlp.is_some(),
+        home: &home(),
         workspace,
         sandbox_name: name,
         plan: &options.plan,
     })?;
     Ok(Audit::new(log, &options.command))
+}
+
+/// Starts sending the records to the collector, if there is one. That takes a thread and the collector's login,
+/// so init must have been forked already.
+fn start_export(run: Run<'_>) -> Result<Option<Exporter>, Error> {
+    let Some((collector, log)) = run.options.otlp.as_ref().zip(run.audit.log.as_ref()) else {
+        return Ok(None);
+    };
+    let (exporter, queue) = Exporter::start(collector)?;
+    log.export_to(Box::new(move |line| queue.push(line)));
+    Ok(Some(exporter))
 }
 
 /// Names each rule that this host does not enforce, and fails if one of them is not optional.

@@ -16,6 +16,7 @@ use super::body::{self, Body, RequestBody, full};
 use super::dialect::Dialect;
 use super::head::RequestHead;
 use super::operation::Operation;
+use super::outcome::OutcomeReport;
 use super::outgoing::{ask_for_searchable_reply, forward_original, rebuild};
 use super::protocol::{Attempt, Rebuilt, SecretUse, ServerReply};
 use super::refresh::{ONLY_A_REFRESH, RefreshRequest};
@@ -49,7 +50,7 @@ impl Forwarding<'_> {
             Some((_, Supply::Login(login))) if login.refresh.url == head.location.to_string() => {
                 let request = RefreshRequest::read(connection, head, request_body, login).await?;
                 self.record()?;
-                request.relay(connection, login).await
+                request.relay(connection, login, OutcomeReport::begin(connection, head, approval)).await
             }
             Some((name, _)) if connection.inspector.secrets.is_token_url(&head.location, name) => {
                 Err(Refusal::forbidden(ONLY_A_REFRESH))
@@ -152,12 +153,15 @@ impl Forwarding<'_> {
         if let Some(rebuilt) = &approval.rebuilt {
             rebuilt.hook.before_sending(connection);
         }
-        if let Some(attempt) = &mut attempt {
+        let report = OutcomeReport::begin(connection, head, approval);
+        if attempt.is_some() || report.as_ref().is_some_and(|report| report.reads_reply()) {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        if let Some(attempt) = &mut attempt {
             attempt.sending(&request);
         }
 
-        let mut response = match self.transmit(request, &mut attempt).await {
+        let mut response = match self.transmit(request, &mut attempt, report.as_ref()).await {
             Ok(response) => response,
             Err(_) if let Some(refusal) = stopped.get() => return Err(refusal.clone()),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -169,13 +173,20 @@ impl Forwarding<'_> {
             // A session would be a credential inside, and the next request would be refused for it.
             response.headers_mut().remove(header::SET_COOKIE);
         }
+        let counted = |response| match report.clone() {
+            Some(report) => report.count_reply(response),
+            None => response,
+        };
         let passed = match (&approval.rebuilt, upgrade) {
             (None, Some(inside)) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                 let watcher = attempt.as_mut().and_then(|attempt| attempt.socket_watcher());
-                websocket::open(connection, (inside, Arc::clone(self.lease)), response, needles, watcher)
+                let inside = (inside, Arc::clone(self.lease));
+                websocket::open(connection, inside, response, needles, watcher, report.clone())
             }
-            (None, _) => reply::pass(connection, response, needles),
-            (Some(rebuilt), _) => self.rebuilt_reply(operation, rebuilt, response, needles).await,
+            (None, _) => reply::pass(connection, response, needles).map(counted),
+            (Some(rebuilt), _) => {
+                self.rebuilt_reply(operation, rebuilt, response, needles).await.map(counted)
+            }
         };
         let passed = match (passed, attempt) {
             (Ok(response), Some(attempt)) => attempt.reply(response).await,
@@ -259,14 +270,17 @@ impl Forwarding<'_> {
         &self,
         request: Request<Body>,
         attempt: &mut Option<Box<dyn Attempt>>,
+        report: Option<&Arc<OutcomeReport>>,
     ) -> io::Result<Response<Incoming>> {
         let Connection { inspector, rules, upstream, .. } = &**self.connection;
         let route = self.approval.rewrite.route.as_ref();
         // A server may answer before it has read all of the body, which therefore holds the lease too.
         let request = request.map(|body| body::keeping_alive(body, Arc::clone(self.lease)));
         let result = match route {
-            Some(route) => inspector.upstream(rules, &route.head.location.site).send(request).await,
-            None => upstream.send(request).await,
+            Some(route) => {
+                inspector.upstream(rules, &route.head.location.site).send_counted(request, report).await
+            }
+            None => upstream.send_counted(request, report).await,
         };
         let (error, was_received) = match result {
             Ok(response) if route.is_some() && response.status().is_redirection() => (

@@ -19,6 +19,7 @@ pub mod head;
 mod index;
 mod memory_budget;
 pub mod operation;
+mod outcome;
 mod outgoing;
 pub mod protocol;
 mod reading;
@@ -31,7 +32,7 @@ pub mod server;
 pub mod tickets;
 mod undecided;
 pub mod upstream;
-mod verify;
+pub mod verify;
 pub mod websocket;
 
 use std::collections::BTreeSet;

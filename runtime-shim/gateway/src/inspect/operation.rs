@@ -6,6 +6,7 @@ use aee_plan::path_variants::{Match, test_name, test_resource};
 use aee_plan::{MatchKey, Name, Service, quote};
 use serde_json::{Map, Value};
 
+use crate::event::PushedRef;
 use crate::location::Location;
 
 /// What Cedar is asked about. A push of three refs is three operations, and so is a GraphQL query of three
@@ -25,6 +26,8 @@ pub struct Operation {
     pub body: Option<Arc<Value>>,
     /// The keys that the protocol itself has found to match, such as a lockfile that pins the package.
     pub matched: Vec<MatchKey>,
+    /// For a ref of a push, its object IDs. They are recorded, and no rule reads them.
+    pub pushed: Option<Arc<PushedRef>>,
 }
 
 impl Operation {
@@ -37,6 +40,7 @@ impl Operation {
             values: Map::new(),
             body: None,
             matched: Vec::new(),
+            pushed: None,
         }
     }
 

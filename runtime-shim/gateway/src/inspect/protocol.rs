@@ -20,6 +20,7 @@ use super::head::RequestHead;
 use super::operation::Operation;
 use super::route::RoutedRequest;
 use super::{Connection, reply};
+use crate::event::ModelReply;
 use crate::refusal::{BadReply, Refusal};
 use crate::secret::Needles;
 
@@ -268,6 +269,19 @@ pub trait Handler: Send + Sync {
     fn failure_dialect(&self) -> Dialect {
         Dialect::TEXT
     }
+
+    /// Returns what is to read a reply for its record. It is called for each sending, and only if there is a log.
+    fn reply_reader(&self) -> Option<Box<dyn ReplyReader>> {
+        None
+    }
+}
+
+/// Reads a reply as it passes, for what its record says of a model. The secrets in the body are masked already.
+pub trait ReplyReader: Send {
+    fn read_headers(&mut self, headers: &HeaderMap);
+    fn feed(&mut self, data: &[u8]);
+    /// Returns what the reply has said, even if it was cut off.
+    fn finish(self: Box<Self>) -> ModelReply;
 }
 
 #[derive(Default)]

@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 use super::Connection;
 use super::body::{Body, RequestBody, full};
 use super::head::{RequestHead, header_bytes};
+use super::outcome::OutcomeReport;
 use crate::refusal::Refusal;
 use crate::secret::LoginFile;
 
@@ -80,11 +81,12 @@ impl RefreshRequest {
         self,
         connection: &Arc<Connection>,
         login: &Arc<LoginFile>,
+        report: Option<Arc<OutcomeReport>>,
     ) -> Result<Response<Body>, Refusal> {
         let (connection, login) = (Arc::clone(connection), Arc::clone(login));
         let task = tokio::spawn(async move {
             let _unfinished = Arc::clone(&connection.context.refreshes).read_owned().await;
-            self.exchange(&connection, &login).await
+            self.exchange(&connection, &login, report).await
         });
         task.await.map_err(failure)?
     }
@@ -93,6 +95,7 @@ impl RefreshRequest {
         mut self,
         connection: &Connection,
         login: &LoginFile,
+        report: Option<Arc<OutcomeReport>>,
     ) -> Result<Response<Body>, Refusal> {
         let unusable = |error| {
             Refusal::forbidden(format!("the login's file cannot be updated, so no refresh is sent: {error}"))
@@ -109,7 +112,7 @@ impl RefreshRequest {
         self.parameters
             .insert("refresh_token".to_owned(), renewal.refresh_token().map_err(unusable)?.to_owned());
         let (status, bytes) =
-            tokio::time::timeout(TIMEOUT, self.send(connection)).await.map_err(failure)??;
+            tokio::time::timeout(TIMEOUT, self.send(connection, report)).await.map_err(failure)??;
         if !status.is_success() {
             return respond(connection, status, bytes);
         }
@@ -125,19 +128,28 @@ impl RefreshRequest {
         respond(connection, status, Value::Object(reply).to_string().into())
     }
 
-    async fn send(self, connection: &Connection) -> Result<(StatusCode, Vec<u8>), Refusal> {
+    async fn send(
+        self,
+        connection: &Connection,
+        report: Option<Arc<OutcomeReport>>,
+    ) -> Result<(StatusCode, Vec<u8>), Refusal> {
         let body = match self.is_json {
             true => Value::from_iter(self.parameters).to_string(),
             false => form_urlencoded::Serializer::new(String::new()).extend_pairs(self.parameters).finish(),
         };
         let mut request = Request::post(self.url).body(full(body)).map_err(failure)?;
         *request.headers_mut() = self.headers;
-        let (parts, body) = connection.upstream.send(request).await.map_err(failure)?.into_parts();
+        let (parts, body) =
+            connection.upstream.send_counted(request, report.as_ref()).await.map_err(failure)?.into_parts();
         if parts.headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
             return Err(failure("its reply is compressed, and cannot be searched for secrets"));
         }
-        let body = Limited::new(body, MAX_BYTES).collect().await.map_err(failure)?;
-        Ok((parts.status, body.to_bytes().into()))
+        let body = Limited::new(body, MAX_BYTES).collect().await.map_err(failure)?.to_bytes();
+        if let Some(report) = report {
+            report.traffic.received.add(body.len());
+            report.note_whole_reply();
+        }
+        Ok((parts.status, body.into()))
     }
 }
 

@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsConnector;
 
 use super::body::Body;
+use super::outcome::OutcomeReport;
 use super::{Inspector, verify};
 use crate::dial::{DialTarget, dial};
 use crate::rules::NetworkRules;
@@ -68,6 +69,22 @@ impl Upstream {
 
     pub fn target(&self) -> Arc<DialTarget> {
         Arc::clone(&self.connector.target)
+    }
+
+    /// Sends the request as `send` does, and tells `report` of it and of the reply's head.
+    pub(super) async fn send_counted(
+        &self,
+        request: Request<Body>,
+        report: Option<&Arc<OutcomeReport>>,
+    ) -> io::Result<Response<Incoming>> {
+        let Some(report) = report else { return self.send(request).await };
+        let result = self.send(report.count_request(request)).await;
+        match result.as_ref().map_err(io::Error::kind) {
+            Ok(response) => report.note_reply_head(response),
+            Err(io::ErrorKind::NotConnected | io::ErrorKind::PermissionDenied) => report.note_unsent(),
+            Err(_) => {}
+        }
+        result
     }
 
     /// Sends the request, and never follows a redirect. The error is the innermost cause, of the kind

@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::body::{Body, full};
 use super::head::list_entries;
+use super::outcome::OutcomeReport;
 use super::{Connection, reply};
 use crate::in_force::Lease;
 use crate::refusal::BadReply;
@@ -44,6 +45,7 @@ pub fn open(
     mut response: Response<Incoming>,
     needles: Option<Arc<Needles>>,
     mut watcher: Option<super::protocol::SocketWatcher>,
+    report: Option<Arc<OutcomeReport>>,
 ) -> Result<Response<Body>, BadReply> {
     if !list_entries(response.headers(), &header::UPGRADE).eq(["websocket"]) {
         return Err(BadReply::new("the server changed to a protocol other than WebSocket"));
@@ -60,18 +62,30 @@ pub fn open(
             connection
                 .rules
                 .charge_upload(bytes.len(), None)
-                .map_err(|refusal| io::Error::other(refusal.reason))
+                .map_err(|refusal| io::Error::other(refusal.reason))?;
+            if let Some(report) = &report {
+                report.traffic.sent.add(bytes.len());
+            }
+            Ok(())
         };
         let mut frames = needles.map(FrameMasker::new);
         let mask = |bytes: &mut Vec<u8>| {
+            if let Some(report) = &report {
+                report.traffic.received.add(bytes.len());
+            }
             watcher.as_mut().map_or(Ok(()), |watch| watch(bytes))?;
             frames.as_mut().map_or(Ok(()), |frames| frames.mask(bytes))
         };
-        tokio::select! {
+        let end = tokio::select! {
             biased;
-            () = lease.ended() => {}
-            _ = copy(from_inside, to_outside, count) => {}
-            _ = copy(from_outside, to_inside, mask) => {}
+            () = lease.ended() => return,
+            end = copy(from_inside, to_outside, count) => end,
+            end = copy(from_outside, to_inside, mask) => end,
+        };
+        // Many clients close without telling TLS.
+        let was_closed = end.err().is_none_or(|error| error.kind() == io::ErrorKind::UnexpectedEof);
+        if let Some(report) = report.filter(|_| was_closed) {
+            report.note_whole_reply();
         }
     });
     Ok(response)

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use aee_broker::Routes;
 use aee_confine::Channel;
 use aee_direct::Flows;
-use aee_gateway::{Approvals, Event};
+use aee_gateway::{Approvals, Event, Recording};
 use aee_plan::{Caller, Protocol};
 use rustix::io::Errno;
 use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
@@ -61,6 +61,10 @@ impl aee_gateway::Supervisor for GatewayLink {
 
     fn asks_when_undecided(&self) -> bool {
         self.recorder.asks_when_undecided
+    }
+
+    fn recording(&self) -> Recording {
+        self.recorder.recording
     }
 
     fn approvals(&self) -> &Approvals {

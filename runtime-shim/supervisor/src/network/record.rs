@@ -7,7 +7,10 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Once};
 
 use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
-use aee_gateway::{Approvals, Event, Question, RequestDecision, USUAL_APPROVAL_TIMEOUT, connect_remedy};
+use aee_gateway::{
+    Approvals, Event, Question, Recording, RequestDecision, RequestOutcome, USUAL_APPROVAL_TIMEOUT,
+    connect_remedy,
+};
 use aee_history::History;
 use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
@@ -20,6 +23,7 @@ const HTTPS_PORT: u16 = 443;
 /// Receives the events of the gateway, the MCP relay and the eBPF programs.
 pub struct Recorder {
     pub audit: Arc<Audit>,
+    pub recording: Recording,
     pub notices: Notices,
     /// The requests are those of a probe, so no notice is printed.
     pub is_rehearsal: bool,
@@ -41,8 +45,14 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>) -> Self {
         let is_rehearsal = options.probe.is_some();
+        let recording = match audit.log {
+            None => Recording::Off,
+            Some(_) if options.is_audited() => Recording::Requested,
+            Some(_) => Recording::Recent,
+        };
         let recorder = Self {
             audit,
+            recording,
             notices: if is_rehearsal { Notices::silent() } else { Notices::default() },
             is_rehearsal,
             best_effort: options.best_effort,
@@ -133,6 +143,18 @@ impl Recorder {
             }) => self.record_request(request, rule, refusal, (would_allow, quiet), |decision| {
                 self.audit.request(decision, InspectedRequest { dial, method, url, secret })
             }),
+            Event::Response(outcome) => {
+                self.audit.response(&response(outcome));
+                true
+            }
+            Event::Closed(dial, bytes) => {
+                self.audit.closed(dial, traffic(bytes));
+                true
+            }
+            Event::InboundClosed { port, peer, traffic: bytes } => {
+                self.audit.inbound_closed(peer, port, traffic(bytes));
+                true
+            }
             Event::Message { server, request, rule, refusal } => {
                 self.record_request(request, rule, refusal, (None, false), |decision| {
                     self.audit.message(decision, server)
@@ -310,6 +332,30 @@ impl Recorder {
 fn decision<'a>(request: String, rule: Option<&'a Origin>, refusal: Option<&'a str>) -> Decision<'a> {
     let action = if refusal.is_some() { Action::Denied } else { Action::Allowed };
     Decision { action, request, rule, message: refusal.unwrap_or("allowed") }
+}
+
+fn traffic(aee_gateway::Traffic { bytes_out, bytes_in }: aee_gateway::Traffic) -> aee_audit::Traffic {
+    aee_audit::Traffic { bytes_out, bytes_in }
+}
+
+fn response(outcome: RequestOutcome<'_>) -> aee_audit::Response<'_> {
+    let RequestOutcome { dial, method, url, request, status, is_whole, traffic: bytes, model, pushed } =
+        outcome;
+    let tokens = model.and_then(|reply| reply.tokens);
+    let details = aee_audit::ResponseDetails {
+        model: model.map(|reply| &*reply.model),
+        tokens: tokens.map(|aee_gateway::Tokens { input, output, cached }| aee_audit::Tokens {
+            input,
+            output,
+            cached,
+        }),
+        tool_calls: model.map_or(&[], |reply| &reply.tool_calls),
+        pushed: pushed
+            .iter()
+            .map(|aee_gateway::PushedRef { name, old, new }| aee_audit::PushedRef { name, old, new })
+            .collect(),
+    };
+    aee_audit::Response { dial, method, url, request, status, is_whole, traffic: traffic(bytes), details }
 }
 
 /// Returns the message for a connection whose TLS server name is not the name that was dialled.

@@ -80,7 +80,7 @@ impl Prepared {
         let mut quotas = Quotas::new(plan, options.direct, options.best_effort);
         let (network, mut gateway_setup, ebpf) = open_network(options, &mut host, &mut quotas)?;
 
-        let mut environment = environment(plan, &places);
+        let mut environment = environment(options, &places);
         let mut controls = controls(options, &quotas)?;
         let (inspection, logins) = inspection::prepare(options, &places, &mut environment, &mut controls)?;
         gateway_setup.inspection = Some(inspection);
@@ -172,14 +172,17 @@ fn open_network(
     // The `listen` ports were free, and are released here for the sandbox's own servers to take.
     drop(listening);
     host.direct = Some(maps.gateway_ports());
-    let (gateway_setup, ebpf) = network::attach(maps, &mut quotas.cgroups, options.audit.is_some())?;
+    let (gateway_setup, ebpf) = network::attach(maps, &mut quotas.cgroups, options.is_audited())?;
     Ok((Network::Host, gateway_setup, Some(ebpf)))
 }
 
-/// Returns the variables that the policy passes. A proxy's variable passes only where a rule spells it out.
-fn environment(plan: &Plan, places: &Places) -> Environment {
+/// Returns the variables that the policy passes. One that has the login of the shim's proxy or collector passes
+/// only where a rule spells it out.
+fn environment(options: &Options, places: &Places) -> Environment {
+    let plan = &options.plan;
+    let of_collector = options.otlp.iter().flat_map(|_| aee_otlp::HEADER_VARIABLES).map(str::to_owned);
     let mut environment = plan.env.apply(std::env::vars_os());
-    for name in aee_gateway::proxy_variables().filter(|name| !plan.env.spells_out(name)) {
+    for name in aee_gateway::proxy_variables().chain(of_collector).filter(|name| !plan.env.spells_out(name)) {
         environment.remove(OsStr::new(&name));
     }
     for directory in &plan.files.directories {

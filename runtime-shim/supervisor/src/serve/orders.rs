@@ -11,6 +11,7 @@ use super::limits::PauseError;
 
 impl Session<'_> {
     pub(super) fn answer(&mut self, call: &ControlCall) {
+        self.run.audit.set_ordering_peer(call.peer());
         call.reply(&match &call.request {
             Ok(Request::Status) => {
                 Reply { ok: true, sandbox: self.status(call.cpus_used), ..Reply::default() }
@@ -25,6 +26,7 @@ impl Session<'_> {
             Ok(Request::Reject { id }) => self.reject(*id),
             Err(error) => Reply::failed(error),
         });
+        self.run.audit.set_ordering_peer(None);
     }
 
     /// Records an order, tells the user of it, and returns `done`.

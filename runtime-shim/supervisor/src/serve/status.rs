@@ -27,7 +27,7 @@ impl Session<'_> {
             seconds: self.limits.age().as_secs_f64(),
             policy_hash: policy_hash(&self.policy.plan),
             socket: text(&listener.directory.socket(&listener.name)),
-            log: self.run.audit.log.as_ref().map(|log| text(&log.path)),
+            log: self.run.audit.log.as_ref().and_then(|log| log.path.as_deref()).map(text),
             limits: self
                 .policy
                 .plan

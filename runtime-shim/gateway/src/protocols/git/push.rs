@@ -7,7 +7,7 @@ use http::{StatusCode, header};
 
 use super::pktline::{self, Packet, malformed};
 use super::{is_object_id, is_ref, rebuilt};
-use crate::event::Event;
+use crate::event::{Event, PushedRef};
 use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError};
@@ -104,6 +104,11 @@ pub async fn parse_request(
         Ok(Operation {
             name: Some(name.to_owned()),
             values: values.into_iter().collect(),
+            pushed: Some(Arc::new(PushedRef {
+                name: name.to_owned(),
+                old: old.to_owned(),
+                new: new.to_owned(),
+            })),
             ..Operation::new(Service::GitPush, repository.clone())
         })
     };

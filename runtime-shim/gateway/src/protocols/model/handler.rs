@@ -8,8 +8,10 @@ use http_body_util::{BodyExt, Limited};
 use super::account::TokenBudget;
 use super::call::InferenceCall;
 use super::errors::api_error;
+use super::reply_summary::ReplySummary;
 use super::reservation::{Additions, TokenReservation};
 use super::route;
+use super::usage_request::UsageRequest;
 use crate::cache::Cache;
 use crate::inspect::Connection;
 use crate::inspect::body::{Body, MAX_PARSED_BYTES, full};
@@ -17,9 +19,9 @@ use crate::inspect::denial::Denial;
 use crate::inspect::dialect::Dialect;
 use crate::inspect::head::RequestHead;
 use crate::inspect::operation::Operation;
-use crate::inspect::protocol::{Attempt, BoxFuture, Handler, Rewrite};
-use crate::lock;
+use crate::inspect::protocol::{Attempt, BoxFuture, Handler, ReplyReader, Rewrite};
 use crate::refusal::Refusal;
+use crate::{Recording, lock};
 
 /// The models that refuse to be asked for a stream's usage, each as an operation on it is written.
 pub type UsageRefusers = Cache<String, ()>;
@@ -30,6 +32,10 @@ pub struct InferenceHandler {
     usage_refusers: Arc<UsageRefusers>,
     /// The model that answers, after any route, as `usage_refusers` names it.
     destination: OnceLock<String>,
+    /// The name alone of that model.
+    model: OnceLock<String>,
+    /// The audit log needs the usage, even if no limit does.
+    logs_usage: bool,
     /// What to add next, once the provider has refused something that we added.
     retry: Mutex<Option<Additions>>,
 }
@@ -39,12 +45,15 @@ impl InferenceHandler {
         call: &Arc<InferenceCall>,
         budget: &Arc<TokenBudget>,
         usage_refusers: &Arc<UsageRefusers>,
+        recording: Recording,
     ) -> Self {
         Self {
             call: Arc::clone(call),
             budget: Arc::clone(budget),
             usage_refusers: Arc::clone(usage_refusers),
             destination: OnceLock::new(),
+            model: OnceLock::new(),
+            logs_usage: recording == Recording::Requested,
             retry: Mutex::default(),
         }
     }
@@ -82,6 +91,7 @@ impl Handler for InferenceHandler {
             operation.body.as_ref().zip(model).and_then(|(body, model)| self.call.renamed(body, model));
         self.destination
             .get_or_init(|| route.as_ref().map_or(operation, |route| &route.operation).to_string());
+        self.model.get_or_init(|| model.or(operation.name.as_deref()).unwrap_or_default().to_owned());
         Ok(Rewrite { route, body })
     }
 
@@ -97,15 +107,23 @@ impl Handler for InferenceHandler {
             let supervisor = &connection.rules.supervisor;
             let opened =
                 TokenReservation::open(supervisor, &self.budget, &self.call, operation.to_string(), wanted);
-            Ok(opened.await?.map(|reservation| Box::new(reservation) as _))
+            Ok(match opened.await? {
+                Some(reservation) => Some(Box::new(reservation) as _),
+                None if wanted.asks_for_usage && self.logs_usage => {
+                    Some(Box::new(UsageRequest::default()) as _)
+                }
+                None => None,
+            })
         })
     }
 
     fn may_repeat(&self) -> bool {
-        (self.call.sets_no_maximum() || self.call.hides_usage) && self.budget.is_set()
+        let may_add_for_limit =
+            (self.call.sets_no_maximum() || self.call.hides_usage) && self.budget.is_set();
+        may_add_for_limit || (self.call.hides_usage && self.logs_usage)
     }
 
-    /// If the provider refuses what `limit tokens` added to the request, it goes again with that changed.
+    /// If the provider refuses what we added to the request, it goes again with that changed.
     fn wants_repeat(&self, response: Response<Body>) -> BoxFuture<'_, (Response<Body>, bool)> {
         Box::pin(async {
             let status = response.status();
@@ -131,5 +149,9 @@ impl Handler for InferenceHandler {
 
     fn failure_dialect(&self) -> Dialect {
         api_error()
+    }
+
+    fn reply_reader(&self) -> Option<Box<dyn ReplyReader>> {
+        Some(Box::new(ReplySummary::new(self.model.get()?)))
     }
 }

@@ -11,14 +11,17 @@ mod maximum;
 mod meter;
 mod outward;
 mod reach;
+mod reply_summary;
 mod reservation;
 mod route;
 mod settings;
 mod socket_messages;
 mod target;
 mod token_lists;
+mod tool_calls;
 mod unknown;
 pub mod usage;
+mod usage_request;
 
 use std::sync::Arc;
 
@@ -116,7 +119,8 @@ impl Models {
         }
         let operations =
             call.models.iter().map(|model| Operation { name: Some(model.clone()), ..api.clone() }).collect();
-        let handler = Arc::new(InferenceHandler::new(call, &self.budget, &self.usage_refusers));
+        let recording = connection.rules.supervisor.recording();
+        let handler = Arc::new(InferenceHandler::new(call, &self.budget, &self.usage_refusers, recording));
         ParsedRequest { handler: Some(handler), ..ParsedRequest::new(operations, sending, api_error()) }
     }
 

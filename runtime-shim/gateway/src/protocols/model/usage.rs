@@ -6,6 +6,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::apis::{self, TokenCounts};
+use super::tool_calls::ToolCalls;
 
 /// The tokens that a reply has reported. The counts in a stream only grow, so each is the highest seen.
 #[derive(Default)]
@@ -19,6 +20,8 @@ pub struct Usage {
     pub failure: Option<StreamFailure>,
     /// The size of the text in the stream's deltas.
     pub written_bytes: u64,
+    /// The tools that the reply asks for, if those are to be collected.
+    pub tool_calls: Option<ToolCalls>,
     /// One of Gemini's answers has ended, or its prompt was blocked.
     has_finished: bool,
 }
@@ -79,6 +82,9 @@ impl Usage {
     }
 
     pub fn read_whole(&mut self, body: &[u8]) {
+        if let Some(calls) = &mut self.tool_calls {
+            calls.read_whole(body);
+        }
         // Without `alt=sse`, Gemini streams one list of what would be its events.
         if body.trim_ascii_start().starts_with(b"[") {
             for event in serde_json::from_slice::<Vec<UsageEnvelope>>(body).unwrap_or_default() {
@@ -94,6 +100,9 @@ impl Usage {
     pub fn read_event(&mut self, data: &[u8]) -> bool {
         self.events += 1;
         if let Ok(event) = serde_json::from_slice::<Value>(data) {
+            if let Some(calls) = &mut self.tool_calls {
+                calls.read_event(&event);
+            }
             // An answer that goes on after an error is counted as if there had been none.
             let parts = ["delta", "choices", "candidates"].map(|key| (key, event.get(key)));
             let parts = parts.into_iter().chain([("candidates", event.pointer("/response/candidates"))]);

@@ -4,7 +4,7 @@ use aee_plan::ModelEndpoint;
 use http::HeaderName;
 use serde_json::{Map, Value};
 
-use super::{ModelApi, TokenCounts, count};
+use super::{ModelApi, TokenCounts, ToolCall, count, items_at, text_at};
 
 pub struct Anthropic;
 
@@ -17,6 +17,16 @@ impl ModelApi for Anthropic {
             output: count(usage, "output_tokens"),
             total: 0,
         }
+    }
+
+    /// The provider's own tools have types such as `server_tool_use`.
+    fn tool_calls<'a>(&self, event: &'a Value) -> Vec<ToolCall<'a>> {
+        let blocks = items_at(event, "/content").iter().chain(items_at(event, "/message/content"));
+        blocks
+            .chain(event.get("content_block"))
+            .filter(|block| text_at(block, "/type").is_some_and(|kind| kind.ends_with("tool_use")))
+            .filter_map(|block| ToolCall::read(block, "id"))
+            .collect()
     }
 
     fn final_events(&self) -> &'static [&'static str] {

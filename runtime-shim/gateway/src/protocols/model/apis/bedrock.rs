@@ -4,7 +4,7 @@ use aee_plan::ModelEndpoint;
 use http::HeaderMap;
 use serde_json::Value;
 
-use super::{ModelApi, TokenCounts, count};
+use super::{ModelApi, TokenCounts, ToolCall, count, items_at};
 
 pub struct Bedrock;
 
@@ -20,6 +20,13 @@ impl ModelApi for Bedrock {
             output: either("outputToken"),
             total: count(usage, "totalTokens"),
         }
+    }
+
+    /// Reads a `converse`, or an `invoke` of Amazon's own models, whose events have one more level.
+    fn tool_calls<'a>(&self, event: &'a Value) -> Vec<ToolCall<'a>> {
+        let started = event.get("contentBlockStart").unwrap_or(event).get("start");
+        let blocks = items_at(event, "/output/message/content").iter().chain(started);
+        blocks.filter_map(|block| ToolCall::read(block.get("toolUse")?, "toolUseId")).collect()
     }
 
     fn header_counts(&self, headers: &HeaderMap) -> TokenCounts {

@@ -4,7 +4,7 @@ use aee_plan::{ModelApiKind, ModelEndpoint};
 use http::HeaderName;
 use serde_json::{Map, Value};
 
-use super::{ModelApi, TokenCounts, count};
+use super::{ModelApi, TokenCounts, ToolCall, count, items_at};
 use crate::json;
 use crate::refusal::Malformed;
 
@@ -24,6 +24,12 @@ impl ModelApi for Gemini {
             output: sum(&["candidatesTokenCount", "responseTokenCount", "thoughtsTokenCount"]),
             total: count(usage, "totalTokenCount"),
         }
+    }
+
+    fn tool_calls<'a>(&self, event: &'a Value) -> Vec<ToolCall<'a>> {
+        let answers = items_at(event.get("response").unwrap_or(event), "/candidates");
+        let parts = answers.iter().flat_map(|answer| items_at(answer, "/content/parts"));
+        parts.filter_map(|part| ToolCall::read(part.get("functionCall")?, "id")).collect()
     }
 
     /// Protobuf's JSON takes each key in snake case too, and some clients mix the two.

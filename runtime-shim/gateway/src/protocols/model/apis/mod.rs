@@ -24,6 +24,11 @@ pub trait ModelApi: Sync {
         TokenCounts::default()
     }
 
+    /// Returns the calls of tools in a reply or an event. A style that is another's with a new path needs none.
+    fn tool_calls<'a>(&self, _event: &'a Value) -> Vec<ToolCall<'a>> {
+        Vec::new()
+    }
+
     /// Returns the types of the events that bring a stream's last counts.
     fn final_events(&self) -> &'static [&'static str] {
         &[]
@@ -85,6 +90,25 @@ pub trait ModelApi: Sync {
     }
 }
 
+/// A model's call of a tool, as one event shows it.
+pub struct ToolCall<'a> {
+    pub name: &'a str,
+    pub id: Option<&'a str>,
+    /// The number of the answer, and that of the call in it, where a stream may repeat a call without its ID.
+    pub position: Option<(u64, u64)>,
+}
+
+impl<'a> ToolCall<'a> {
+    /// Reads an object that has the tool's `name`, and perhaps the call's ID under `id_key`.
+    fn read(call: &'a Value, id_key: &str) -> Option<Self> {
+        Some(Self {
+            name: text_at(call, "/name")?,
+            id: call.get(id_key).and_then(Value::as_str),
+            position: None,
+        })
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct TokenCounts {
     pub input: u64,
@@ -134,4 +158,13 @@ pub fn token_counts(usage: &Value) -> TokenCounts {
 /// Reads one count. It is held to 32 bits, so that sums of a server's numbers cannot overflow.
 fn count(usage: &Value, key: &str) -> u64 {
     usage.get(key).and_then(Value::as_f64).map_or(0, |count| u64::from(count as u32))
+}
+
+fn text_at<'a>(value: &'a Value, pointer: &str) -> Option<&'a str> {
+    value.pointer(pointer)?.as_str()
+}
+
+/// Returns the items of the list at `pointer`, or none if there is no list.
+fn items_at<'a>(value: &'a Value, pointer: &str) -> &'a [Value] {
+    value.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
 }
