@@ -330,7 +330,8 @@ fn the_audit_log_records_each_decision_in_ocsf() {
         "100101 2 write \"./new\" policy.aee:6",
         "100702 3 exec \"bash\" default",
     ];
-    let mut found: Vec<_> = events.iter().map(brief).collect();
+    // A connection's end is recorded in its own time.
+    let mut found: Vec<_> = events.iter().filter(|event| event["type_uid"] != 400102).map(brief).collect();
     // What the eBPF programs report is logged a moment later, so another event can overtake it.
     if is_direct() {
         found[3..6].sort_by_key(|line| line.contains("write"));

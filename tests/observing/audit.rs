@@ -38,7 +38,7 @@ fn verify_finds_each_kind_of_tampering_and_names_the_line() {
             .says(&format!("line {line}:"));
     }
     lab.host(r"(printf '\357\273\277'; sed 's/$/\r/' ../log; echo) > saved; aee-shim log --verify saved");
-    lab.try_host("head -n -1 ../log > cut; aee-shim log --verify cut").exits(0).says("no exit record");
+    lab.try_host("head -n -1 ../log > cut; aee-shim log --verify cut").exits(1).says("cut off");
     lab.try_host("aee-shim log --verify nowhere").exits(2);
 }
 

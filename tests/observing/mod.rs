@@ -3,6 +3,8 @@
 mod audit;
 mod file_reload;
 pub mod learn;
+mod otlp;
+mod signing;
 mod steering;
 mod top;
 mod trace;

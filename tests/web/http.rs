@@ -324,8 +324,11 @@ fn each_request_is_in_the_audit_log_as_explain_would_judge_it() {
     let rules = format!("{GUIDE}deny http GET \"https://echo.test/guide/b\" because \"stale\"");
     let script = "curl -s https://echo.test/guide/a?private https://echo.test/guide/b; curl -s -X PUT https://echo.test/%1b[2J -g; curl -s -X PUT https://echo.test/c";
     Run::of(&mut web.shim(&rules, &["--audit", "../log"], script)).started();
-    let events: Vec<_> =
-        web.events("../log").into_iter().filter(|event| event["class_uid"] == 4002).collect();
+    let events: Vec<_> = web
+        .events("../log")
+        .into_iter()
+        .filter(|event| event["class_uid"] == 4002 && event["action_id"] != 3)
+        .collect();
     let brief = |event: &serde_json::Value| {
         (
             event["activity_id"].as_u64().unwrap(),

@@ -113,7 +113,8 @@ impl<'a> AuthenticityChecker<'a> {
             expected,
             runs: HashMap::new(),
             keys: BTreeSet::new(),
-            has_signed_record: false, start_time: None,
+            has_signed_record: false,
+            start_time: None,
             uncovered: None,
         }
     }

@@ -17,9 +17,9 @@ use crate::store::{RUNS, SigningStore};
 const FORMAT: u32 = 1;
 /// The first line is padded to this length, so that overwriting it needs no room on the disk.
 const HEAD_BYTES: usize = 256;
-const MAX_RUNS: usize = 4096;
-/// The ledger is pruned by the runs whose random ID ends so, which is one in 256.
-const PRUNING_SUFFIX: &str = "00";
+const KEPT_RUNS: usize = 4096;
+/// The ledger is pruned once it has this many entries, so that most launches only list it.
+const MAX_RUNS: usize = KEPT_RUNS + 512;
 
 /// The first line of an entry, which says how the run's chain ends.
 #[derive(Default, Deserialize, Serialize)]
@@ -53,9 +53,7 @@ pub struct LedgerWriter {
 
 impl LedgerWriter {
     pub fn create(store: SigningStore, run: &str, log: Option<&Path>) -> io::Result<Self> {
-        if run.ends_with(PRUNING_SUFFIX) {
-            prune(&store);
-        }
+        prune(&store);
         let file = store.file(&entry_path(run), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
         rustix::io::retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))?;
         let (run, size) = (run.to_owned(), HEAD_BYTES as u64);
@@ -153,13 +151,16 @@ fn run_ids(store: &SigningStore) -> Vec<String> {
         .collect()
 }
 
-/// Removes the entries of all but the `MAX_RUNS` runs that wrote last, unless they are live.
+/// Removes the entries of all but the `KEPT_RUNS` runs that wrote last, unless they are live.
 fn prune(store: &SigningStore) {
     let changed =
         |run: &str| statat(&store.0, entry_path(run), AtFlags::empty()).map_or(0, |found| found.st_mtime);
     let mut runs = run_ids(store);
+    if runs.len() < MAX_RUNS {
+        return;
+    }
     runs.sort_by_cached_key(|run| std::cmp::Reverse(changed(run)));
-    for run in runs.iter().skip(MAX_RUNS) {
+    for run in runs.iter().skip(KEPT_RUNS) {
         if LedgerEntry::read(store, run).is_none_or(|entry| !entry.is_live) {
             let _ = unlinkat(&store.0, entry_path(run), AtFlags::empty());
         }
