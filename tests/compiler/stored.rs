@@ -1,6 +1,6 @@
 //! A policy with every statement, and the plan that was built from it. Neither file ever changes, nor does what they allow.
 //!
-//! The stored audit logs are opened in `audit.rs`, and the store of layers in `layers/`.
+//! The stored audit logs are opened in `observing/`, and the store of layers in `layers/`.
 
 use crate::support::{Lab, Run, needs, needs_network};
 

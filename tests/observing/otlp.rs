@@ -81,7 +81,7 @@ fn without_a_file_records_arrive_during_the_run_in_batches_and_verify() {
     for mode in ["namespaces", "landlock"] {
         set_answers(&lab, "");
         let flags = [PLAIN, &["--isolation", mode]].concat();
-        let mut live = lab.live_with(WORK, &flags, &format!("pause; for n in {{1..100}}; do {DENIED}; done"));
+        let mut live = lab.live_with(WORK, &flags, "pause; curl -s 'other.test/[1-100]'");
         eventually("the launch", || lab.read("../../net/exports").contains("launched"));
         live.finish().exits(0);
         assert!(accepted_records(&lab).len() > 100 && exports(&lab).len() < 50);

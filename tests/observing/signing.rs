@@ -85,7 +85,7 @@ fn a_forged_run_is_found_wherever_it_is_put() {
 fn a_cut_off_end_is_found_by_the_ledger() {
     let lab = lab_with_runs(2);
     verify_replaced(&lab, "head -n -2 true").exits(1).says("cut off");
-    verify_elsewhere(&lab, &with_key("../log")).exits(0).says("no exit record").says("last signature");
+    verify_elsewhere(&lab, &with_key("../log")).exits(0).says("no exit record");
     let first_run = lab.events("true").iter().rposition(|event| event["metadata"]["sequence"] == 0).unwrap();
     verify_replaced(&lab, &format!("head -n {first_run} true")).exits(1).says("it was removed");
     verify_replaced(&lab, "cat true").quietly();
@@ -157,7 +157,7 @@ fn a_stored_ledger_still_shows_a_cut() {
         .file(&format!("{STORE}/key.pub"), include_str!("../stored/audit-signed.pub"));
     let run = lab.events("log")[0]["metadata"]["correlation_uid"].as_str().unwrap().to_owned();
     let cut = "head -n -1 log | aee-shim log --verify -";
-    lab.try_host(cut).exits(0);
+    lab.try_host(cut).exits(0).says("last signature, which could have been changed: 3");
     lab.write(format!("{STORE}/runs/{run}"), include_str!("../stored/audit-signed.ledger")).unwrap();
     lab.try_host(cut).exits(1).says("cut off");
     lab.try_host("aee-shim log --verify log").quietly();

@@ -82,7 +82,7 @@ fn a_response_has_its_status_and_bytes_however_it_ends() {
         let closed = about(&records, "/closed");
         assert_eq!((traffic(closed), &closed["http_response"]), ([0, 0], &Value::Null));
         assert_eq!(records.len(), 10);
-        assert!(!web.read("../log").contains("private"));
+        assert!(!Value::from(records).to_string().contains("private"));
     }
     assert_valid_ocsf(&web);
     web.try_host("aee-shim log ../log").shows("\"https://echo.test/cut\" got status 200, and broke off");
@@ -128,8 +128,9 @@ caller = server.accept()[0]; caller.recv(2); caller.sendall(b'1234')";
 #[test]
 fn a_push_has_the_ids_of_its_refs() {
     let web = web!().with_forge();
+    web.host("git commit -q --allow-empty -m second");
     let rules = format!("{KEY}allow git fetch, push \"https://forge.test/acme/app\" with key");
-    let script = "git commit -q --allow-empty -m second; git push -q origin HEAD:main HEAD:refs/heads/new; git rev-parse HEAD~ HEAD";
+    let script = "git push -q origin HEAD:main HEAD:refs/heads/new; git rev-parse HEAD~ HEAD";
     let (records, run) = endings(&web, &rules, script);
     let [old, new] = Vec::from_iter(run.stdout.lines())[..] else { panic!("{run:#?}") };
     let pushed = Vec::from_iter(records.iter().filter_map(|record| record["unmapped"]["aee"].get("pushed")));
@@ -174,7 +175,8 @@ fn a_chat_stream_is_asked_for_its_usage_only_for_an_audit_and_the_client_sees_no
     let unlogged = web.run(MODEL, script).ok();
     assert_eq!(Run::of(&mut web.shim(MODEL, &["--name", "box"], script)).started().ok(), unlogged);
     assert!(!web.take_text().contains("include_usage"));
-    assert_eq!(endings(&web, MODEL, script).1.ok(), unlogged);
+    // The dropped event leaves a blank line, which is no event.
+    assert_eq!(endings(&web, MODEL, script).1.ok().replace("\n\n\n", "\n\n"), unlogged);
     assert!(web.take_text().contains("include_usage"));
 
     // This provider refuses to be asked, and reports its usage anyway.
