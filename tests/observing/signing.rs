@@ -167,6 +167,7 @@ fn a_stored_ledger_still_shows_a_cut() {
 fn the_key_is_made_on_first_need_and_runs_that_start_together_share_it() {
     let lab = Lab::new();
     lab.shell_with(WORK, &["--name", "box"], "true").ok();
+    lab.host("aee-shim verify");
     assert!(!lab.has(STORE));
     lab.host("for run in 1 2 3 4; do aee-shim run -p ../../policy.aee --audit ../log -- true & done; wait");
     let (key, report) = (lab.read(&format!("{STORE}/key.pub")), lab.json("log --verify ../log"));

@@ -78,7 +78,7 @@ fn a_response_has_its_status_and_bytes_however_it_ends() {
         assert_response(about(&records, "/chunked"), 200, true, [200_000, 3]);
         assert_response(about(&records, "/cut"), 200, false, [0, 4]);
         assert_response(about(&records, "/left"), 200, false, [0, 13]);
-        assert_response(about(&records, "/socket"), 101, true, [250, 450]);
+        assert_response(about(&records, "/socket"), 101, true, [131, 300]);
         let closed = about(&records, "/closed");
         assert_eq!((traffic(closed), &closed["http_response"]), ([0, 0], &Value::Null));
         assert_eq!(records.len(), 10);

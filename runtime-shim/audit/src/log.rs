@@ -4,7 +4,6 @@
 //! counted. Otherwise a named sandbox keeps its recent records, and a failed write only leaves a gap.
 //! Under `--otlp` alone the records are made for the collector, and no file keeps them.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -15,10 +14,10 @@ use std::time::Instant;
 use aee_plan::Plan;
 use serde::Serialize;
 
+use crate::budget::{BudgetKind, Budgets};
 use crate::caller::Caller;
 use crate::chain::hash;
 use crate::decision::Decision;
-use crate::denial_budget::DenialBudget;
 use crate::file::LogFile;
 use crate::key::SigningKey;
 use crate::ledger::LedgerWriter;
@@ -41,8 +40,8 @@ pub struct LogSettings<'a> {
     pub recent: Option<PathBuf>,
     /// The records go to a collector, so they are made even if no file keeps them.
     pub is_exported: bool,
-    /// The signing key is in this home's state directory.
-    pub home: &'a Path,
+    /// The signing key is in this home's state directory. Without one, nothing is signed.
+    pub signing_home: Option<&'a Path>,
     pub workspace: &'a Path,
     pub sandbox_name: &'a str,
     pub plan: &'a Plan,
@@ -64,11 +63,14 @@ pub struct Log {
     pub(crate) workspace: String,
     /// `--audit` asked for this log, so nothing may be let through that is not recorded in it.
     is_required: bool,
+    /// `--audit` or `--otlp` asked for the records. Otherwise they are only a named sandbox's recent ones.
+    pub(crate) is_requested: bool,
     name: String,
     /// A random ID, which is the `correlation_uid` of each of the run's records.
     run: String,
     write_error_notice: Once,
     flood_notice: Once,
+    activity_flood_notice: Once,
 }
 
 struct LogState {
@@ -77,9 +79,8 @@ struct LogState {
     signing: Option<SigningSetup>,
     /// The hash of the policy that is in force.
     policy: String,
-    /// Each OCSF class has its own budget, so that a flood of one kind of denial hides no other.
-    denial_budgets: HashMap<u32, DenialBudget>,
-    /// The number of denials since the last record that the budget had no room for.
+    budgets: Budgets,
+    /// The number of records since the last one that a budget had no room for.
     omitted: u64,
 }
 
@@ -92,6 +93,14 @@ struct SigningSetup {
 /// The fields of `unmapped.aee` that only some events have.
 #[derive(Default, Serialize)]
 pub struct ExtraFields<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<&'a str>,
+    /// For a record that is written after its event, the time of that, in milliseconds since 1970.
+    #[serde(skip)]
+    pub time: Option<u64>,
+    /// The budget that pays for a record that `Log::admit` has let in.
+    #[serde(skip)]
+    pub budget: Option<BudgetKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -158,13 +167,13 @@ impl Log {
         settings: &LogSettings<'_>,
     ) -> Self {
         let is_required = settings.audit.is_some();
-        let is_signed = is_required || settings.is_exported;
+        let is_requested = is_required || settings.is_exported;
+        let signing_home = settings.signing_home.filter(|_| is_requested);
         let state = LogState {
             writer: Writer::new(sink),
-            signing: is_signed
-                .then(|| SigningSetup { store: SigningStore::create(settings.home), real_path }),
+            signing: signing_home.map(|home| SigningSetup { store: SigningStore::create(home), real_path }),
             policy: policy_hash(settings.plan),
-            denial_budgets: HashMap::new(),
+            budgets: Budgets::new(!is_requested),
             omitted: 0,
         };
         Self {
@@ -172,10 +181,12 @@ impl Log {
             path,
             workspace: settings.workspace.to_string_lossy().into_owned(),
             is_required,
+            is_requested,
             name: settings.sandbox_name.to_owned(),
             run: format!("{:016x}", RandomState::new().hash_one(())),
             write_error_notice: Once::new(),
             flood_notice: Once::new(),
+            activity_flood_notice: Once::new(),
         }
     }
 
@@ -217,6 +228,28 @@ impl Log {
         }
     }
 
+    /// Returns whether the budget has room for a program, a file or an outcome. If not, the record is counted.
+    pub(crate) fn admit(&self, kind: BudgetKind) -> bool {
+        let has_room = self.state.lock().is_ok_and(|mut state| state.budgets.has_room(kind, Instant::now()));
+        if !has_room {
+            self.count_omitted(1);
+        }
+        has_room
+    }
+
+    /// Counts records of programs, files and outcomes that were left out.
+    pub(crate) fn count_omitted(&self, count: u64) {
+        if let Ok(mut state) = self.state.lock() {
+            state.omitted += count;
+        }
+        // Any build overflows a named sandbox's recent records, which nobody asked for.
+        if self.is_requested {
+            self.activity_flood_notice.call_once(|| {
+                say("so many programs start, files change or requests end that the audit log now counts some, and records the rest")
+            });
+        }
+    }
+
     /// Appends a record. Returns false if it is required and missing, so that what it is about must not
     /// happen.
     pub fn write(
@@ -227,11 +260,10 @@ impl Log {
         extra: ExtraFields<'_>,
     ) -> bool {
         let Ok(mut guard) = self.state.lock() else { return false };
-        let LogState { writer, policy, denial_budgets, omitted, .. } = &mut *guard;
-        let is_bounded = self.is_required && matches!(decision.action, Action::Denied);
-        let mut budget = is_bounded
-            .then(|| denial_budgets.entry(event.class).or_insert_with(|| DenialBudget::new(Instant::now())));
-        if budget.as_mut().is_some_and(|budget| !budget.has_room(Instant::now())) {
+        let LogState { writer, policy, budgets, omitted, .. } = &mut *guard;
+        let is_bounded = self.is_requested && matches!(decision.action, Action::Denied);
+        let denials = is_bounded.then_some(BudgetKind::Denials(event.class));
+        if denials.is_some_and(|kind| !budgets.has_room(kind, Instant::now())) {
             *omitted += 1;
             drop(guard);
             self.flood_notice.call_once(|| {
@@ -260,8 +292,8 @@ impl Log {
             Record::new(event, decision, fields, metadata, aee).serialize(out)
         });
         if let Ok(bytes) = written {
-            if let Some(budget) = budget {
-                budget.spend(bytes);
+            if let Some(kind) = denials.or(extra.budget) {
+                budgets.spend(kind, bytes);
             }
             *omitted = 0;
         }
@@ -325,7 +357,10 @@ impl<'a, F> Record<'a, F> {
             class_uid: event.class,
             activity_id: event.activity,
             type_uid: event.type_uid(),
-            time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            time: aee
+                .extra
+                .time
+                .unwrap_or_else(|| std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64),
             severity_id: decision.action.severity(),
             action_id: decision.action as u8,
             message: decision.message,

@@ -9,9 +9,10 @@ use aee_plan::{Dial, Protocol};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::budget::BudgetKind;
 use crate::decision::Decision;
 use crate::events::{Audit, ConnectionFields, ConnectionInfo, HttpFields};
-use crate::log::ExtraFields;
+use crate::log::{ExtraFields, Log};
 use crate::ocsf::{Action, Direction, EventType};
 
 // These are the values of OCSF's `status_id`.
@@ -111,7 +112,7 @@ impl Audit {
         let decision =
             Decision { action: Action::Observed, request: request.to_owned(), rule: None, message };
         let extra = ExtraFields { response: Some(details), ..ExtraFields::default() };
-        log.write(EventType::of_request(method), &decision, &fields, extra);
+        write_outcome(log, EventType::of_request(method), &decision, &fields, extra);
     }
 
     /// Records the end of an outward connection that was not inspected.
@@ -134,6 +135,21 @@ impl Audit {
         let message = &format!("{request} closed: {traffic}");
         let fields = OutcomeFields { subject, http_response: None, status_id: None, traffic };
         let decision = Decision { action: Action::Observed, request, rule: None, message };
-        log.write(EventType::CLOSE_CONNECTION, &decision, &fields, ExtraFields::default());
+        write_outcome(log, EventType::CLOSE_CONNECTION, &decision, &fields, ExtraFields::default());
+    }
+}
+
+/// Writes a record if the budget has room. Recent records need no budget for these, since they are rotated, and
+/// each of these follows an allowed request's record.
+fn write_outcome(
+    log: &Log,
+    event: EventType,
+    decision: &Decision<'_>,
+    fields: &impl Serialize,
+    extra: ExtraFields<'_>,
+) {
+    let budget = log.is_requested.then_some(BudgetKind::Outcomes);
+    if budget.is_none_or(|kind| log.admit(kind)) {
+        log.write(event, decision, fields, ExtraFields { budget, ..extra });
     }
 }

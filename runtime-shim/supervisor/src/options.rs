@@ -79,6 +79,11 @@ impl Options {
     pub fn is_audited(&self) -> bool {
         self.audit.is_some() || self.otlp.is_some()
     }
+
+    /// Whether the run has a log: one that the user has asked for, or a named sandbox's recent records.
+    pub(crate) fn has_log(&self) -> bool {
+        self.is_audited() || (self.name.is_some() && self.source.is_some())
+    }
 }
 
 /// The files and modules that a sandbox's policy came from.

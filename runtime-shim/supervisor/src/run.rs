@@ -116,7 +116,8 @@ fn open_audit(
         audit: options.audit.as_deref(),
         recent: listener.filter(|_| options.name.is_some()).map(|listener| listener.directory.log(name)),
         is_exported: options.otlp.is_some(),
-        home: &home(),
+        // A probe's log is thrown away, and `verify` changes no file.
+        signing_home: options.probe.is_none().then(home).as_deref(),
         workspace,
         sandbox_name: name,
         plan: &options.plan,
