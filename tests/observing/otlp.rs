@@ -76,6 +76,19 @@ fn each_record_reaches_the_collector_over_https_with_its_headers() {
 }
 
 #[test]
+fn an_https_collector_is_reached_through_the_shims_proxy() {
+    let (lab, _collector) = collector!();
+    let mut shim = lab.shim(WORK, &["--otlp", "https://echo.test:9443"], &["true"]);
+    shim.env("SSL_CERT_FILE", lab.root().join("net/cert.pem"));
+    Run::of(shim.env("HTTPS_PROXY", "http://api.test:3128"))
+        .exits(0)
+        .says("the proxy in HTTPS_PROXY answered");
+    assert!(exports(&lab).is_empty());
+    Run::of(shim.env("HTTPS_PROXY", "http://lab:proxy-password@api.test:3128")).quietly();
+    assert!(collected_log(&lab).contains("launched"));
+}
+
+#[test]
 fn without_a_file_records_arrive_during_the_run_in_batches_and_verify() {
     let (lab, _collector) = collector!();
     for mode in ["namespaces", "landlock"] {

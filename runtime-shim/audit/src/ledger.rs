@@ -49,6 +49,8 @@ pub struct LedgerWriter {
     end: ChainEnd,
     /// When the `next` of `end` was announced.
     next_time: u64,
+    /// The last rotation that was noted came after the record of this hash.
+    file_end: Option<String>,
 }
 
 impl LedgerWriter {
@@ -57,7 +59,8 @@ impl LedgerWriter {
         let file = store.file(&entry_path(run), OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
         rustix::io::retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))?;
         let (run, size) = (run.to_owned(), HEAD_BYTES as u64);
-        let mut writer = Self { store, run, file, size, end: ChainEnd::default(), next_time: 0 };
+        let mut writer =
+            Self { store, run, file, size, end: ChainEnd::default(), next_time: 0, file_end: None };
         writer.write_end()?;
         let log = log.map(|log| log.to_string_lossy().into_owned());
         writer.append(&Particulars { format: FORMAT, log })?;
@@ -66,8 +69,10 @@ impl LedgerWriter {
 
     /// Announces the record that is about to be written. `is_rotated` says that it goes to a new file.
     pub fn announce(&mut self, hash: &str, is_rotated: bool) -> io::Result<()> {
-        if let Some(last) = self.end.last.clone().filter(|_| is_rotated && self.end.next.is_none()) {
-            self.append(&last)?;
+        if is_rotated && self.file_end != self.end.last {
+            let file_end = self.end.last.clone();
+            self.append(&file_end)?;
+            self.file_end = file_end;
         }
         self.next_time = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         self.end.next = Some(hash.to_owned());

@@ -85,7 +85,7 @@ struct LogState {
 }
 
 struct SigningSetup {
-    store: io::Result<SigningStore>,
+    home: PathBuf,
     /// The real path of the log, if that is a regular file.
     real_path: Option<PathBuf>,
 }
@@ -169,9 +169,11 @@ impl Log {
         let is_required = settings.audit.is_some();
         let is_requested = is_required || settings.is_exported;
         let signing_home = settings.signing_home.filter(|_| is_requested);
+        // The store is made now, so that a mount can hide it. It is closed again, or init would inherit it.
+        drop(signing_home.map(SigningStore::create));
         let state = LogState {
             writer: Writer::new(sink),
-            signing: signing_home.map(|home| SigningSetup { store: SigningStore::create(home), real_path }),
+            signing: signing_home.map(|home| SigningSetup { home: home.to_owned(), real_path }),
             policy: policy_hash(settings.plan),
             budgets: Budgets::new(!is_requested),
             omitted: 0,
@@ -201,8 +203,10 @@ impl Log {
     /// a failure is only reported.
     pub(crate) fn begin_signing(&self) {
         let Ok(mut state) = self.state.lock() else { return };
-        let Some(SigningSetup { store, real_path }) = state.signing.take() else { return };
-        let store = match store.and_then(|store| Ok((SigningKey::load_or_make(&store)?, store))) {
+        let Some(SigningSetup { home, real_path }) = state.signing.take() else { return };
+        let store = match SigningStore::create(&home)
+            .and_then(|store| Ok((SigningKey::load_or_make(&store)?, store)))
+        {
             Ok((key, store)) => {
                 state.writer.signer = Some(Signer::new(key));
                 store

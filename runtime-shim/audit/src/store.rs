@@ -1,7 +1,6 @@
 //! Opens the directory that holds the signing key and the ledger.
 //!
-//! It is in aee's state directory, which every sandbox is denied whatever its rules grant. It is held by its
-//! descriptor, so that no copy-on-write layer can show in its place.
+//! It is in aee's state directory, which every sandbox is denied whatever its rules grant.
 
 use std::fs::File;
 use std::io;
