@@ -4,6 +4,8 @@ mod activity;
 mod audit;
 mod file_reload;
 pub mod learn;
+mod otlp;
+mod signing;
 mod steering;
 mod top;
 mod trace;

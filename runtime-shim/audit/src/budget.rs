@@ -1,4 +1,4 @@
-//! Limits how much of the log denials, programs and changes of files may take. They cost a sandbox next to
+//! Limits how much of the log denials, programs, changes of files and outcomes may take. They cost a sandbox next to
 //! nothing, so it could otherwise fill the disk with them.
 
 use std::collections::HashMap;
@@ -11,6 +11,8 @@ pub enum BudgetKind {
     Denials(u32),
     Programs,
     Files,
+    /// The ends of requests and connections.
+    Outcomes,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +49,7 @@ impl Budgets {
     pub fn has_room(&mut self, kind: BudgetKind, now: Instant) -> bool {
         let Allowance { burst_bytes, bytes_per_second } = match kind {
             BudgetKind::Denials(_) => DENIALS,
-            BudgetKind::Programs | BudgetKind::Files => self.activity,
+            BudgetKind::Programs | BudgetKind::Files | BudgetKind::Outcomes => self.activity,
         };
         let bucket =
             self.buckets.entry(kind).or_insert(Bucket { bytes: burst_bytes.into(), last_refill: now });

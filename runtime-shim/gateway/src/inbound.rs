@@ -11,6 +11,7 @@ use tokio::sync::Semaphore;
 use crate::in_force::Lease;
 use crate::relay::{Acceptor, relay, reset};
 use crate::rules::{CloseSignal, NetworkRules};
+use crate::traffic::{ConnectionReport, FarEnd};
 use crate::{Event, TaskContext};
 
 /// A listener on the host's loopback, and the port inside that it leads to.
@@ -63,7 +64,11 @@ async fn serve(acceptor: Acceptor, port: u16, lease: &Arc<Lease>, context: TaskC
             };
             match inside {
                 Ok(inside) => {
-                    relay(inside, outside, context, &lease, async |_| Ok(Vec::new()), |_| true).await
+                    let report = ConnectionReport::new(
+                        FarEnd::Caller { port, peer },
+                        &context.policy.rules.supervisor,
+                    );
+                    relay(inside, outside, context, &lease, report, async |_| Ok(Vec::new()), |_| true).await
                 }
                 Err(_) => reset(&outside),
             }

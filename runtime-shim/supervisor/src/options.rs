@@ -27,6 +27,8 @@ pub struct Options {
     pub controls: Vec<PathBuf>,
     pub workspace: Option<PathBuf>,
     pub audit: Option<PathBuf>,
+    /// Each record is sent to this collector too.
+    pub otlp: Option<aee_otlp::Collector>,
     /// The command starts even if the host cannot enforce every rule.
     pub best_effort: bool,
     /// The sandbox shares the host's network, under eBPF programs.
@@ -73,6 +75,7 @@ impl Options {
             controls,
             workspace: None,
             audit: None,
+            otlp: None,
             best_effort: false,
             direct: false,
             isolation: Isolation::Auto,
@@ -91,9 +94,14 @@ impl Options {
         }
     }
 
-    /// Whether the run has a log: the file of `--audit`, or a named sandbox's recent records.
+    /// Whether the user has asked for the record, in a file or at a collector.
+    pub fn is_audited(&self) -> bool {
+        self.audit.is_some() || self.otlp.is_some()
+    }
+
+    /// Whether the run has a log: one that the user has asked for, or a named sandbox's recent records.
     pub(crate) fn has_log(&self) -> bool {
-        self.audit.is_some() || (self.name.is_some() && self.source.is_some())
+        self.is_audited() || (self.name.is_some() && self.source.is_some())
     }
 }
 
