@@ -84,6 +84,9 @@ pub enum Command {
     },
     /// Show a sandbox's records, or check an audit log's chain
     Log(LogArgs),
+    /// Say what happened in a run, from its log
+    #[command(after_help = "Exit status: 0 there is a report, whatever it says; 2 there is none.")]
+    Report(crate::report::ReportArgs),
     /// Stop every process of a sandbox, and its clock
     Pause(NameArgs),
     /// Let a paused sandbox go on

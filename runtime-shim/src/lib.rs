@@ -9,6 +9,7 @@ mod doctor;
 mod layers;
 mod loading;
 mod log;
+mod report;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -46,6 +47,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Ps { format }) => control::ps(format),
         Ok(Command::Top { format }) => control::top(format),
         Ok(Command::Log(log)) => log::log(&log),
+        Ok(Command::Report(arguments)) => report::report(&arguments),
         Ok(Command::Pause(sandbox)) => control::order(&sandbox, Request::Pause),
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),

@@ -1,7 +1,7 @@
 //! Implements `aee-shim log`, which shows a sandbox's records or checks a log's chain of hashes.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use aee_audit::{RecordKind, StoredRecord, Tail, Verification};
@@ -34,20 +34,23 @@ pub fn log(log: &LogArgs) -> u8 {
 /// Opens the records of a sandbox, or of a path with a `/` in it. Also returns a connection to the sandbox if
 /// it is running.
 fn open_records(name: &str) -> io::Result<(Tail, Option<Client>)> {
-    let open = |path: &Path, has_halves| {
-        Tail::open(path, has_halves)
-            .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))
-    };
-    if name.contains('/') {
-        return Ok((open(name.as_ref(), false)?, None));
-    }
+    let (path, has_halves, client) =
+        if name.contains('/') { (name.into(), false, None) } else { find_records(name)? };
+    let tail = Tail::open(&path, has_halves)
+        .map_err(|error| io::Error::other(format!("cannot read {}: {error}", path.display())))?;
+    Ok((tail, client))
+}
+
+/// Returns the file with a sandbox's records, whether older ones may be in `FILE.1`, and a connection to the
+/// sandbox if it is running.
+pub fn find_records(name: &str) -> io::Result<(PathBuf, bool, Option<Client>)> {
     aee_control::check_name(name).map_err(io::Error::other)?;
     let directory = Directory::open(&home())?;
     let client = Client::connect(&directory, name);
     let recent = directory.log(name);
     match recent.read_link() {
-        Ok(audit) => Ok((open(&audit, false)?, client.ok())),
-        Err(_) if recent.exists() => Ok((open(&recent, true)?, client.ok())),
+        Ok(audit) => Ok((audit, false, client.ok())),
+        Err(_) if recent.exists() => Ok((recent, true, client.ok())),
         Err(_) => {
             let client = client?;
             let audit = control::status(&directory, name).and_then(|status| status.log);
@@ -57,7 +60,8 @@ fn open_records(name: &str) -> io::Result<(Tail, Option<Client>)> {
                 ))
             };
             Ok((
-                open(&audit.map(PathBuf::from).filter(|log| log.is_file()).ok_or_else(no_file)?, false)?,
+                audit.map(PathBuf::from).filter(|log| log.is_file()).ok_or_else(no_file)?,
+                false,
                 Some(client),
             ))
         }

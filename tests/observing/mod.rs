@@ -3,6 +3,7 @@
 mod audit;
 mod file_reload;
 pub mod learn;
+mod report;
 mod steering;
 mod top;
 mod trace;

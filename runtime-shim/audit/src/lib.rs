@@ -20,7 +20,7 @@ pub use crate::decision::Decision;
 pub use crate::events::{Audit, InspectedRequest};
 pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
 pub use crate::ocsf::{Action, ControlActivity, FileActivity};
-pub use crate::reader::Tail;
+pub use crate::reader::{LineReader, Tail, trim_line};
 pub use crate::stored::{RecordKind, StoredRecord};
 pub use crate::verify::{ReadError, Verification, verify};
 pub use recent_denials::{RecentDenials, RememberedDenial};

@@ -50,7 +50,7 @@ impl LineReader {
 }
 
 /// Removes the byte order mark and the white space that an editor may have put around a line.
-pub(crate) fn trim_line(line: &[u8]) -> &[u8] {
+pub fn trim_line(line: &[u8]) -> &[u8] {
     line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
 }
 

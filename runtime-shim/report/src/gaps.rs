@@ -1,0 +1,208 @@
+//! Says how far a log can be trusted: whether its chain holds, and what it lacks.
+
+use aee_audit::Verification;
+use serde::Serialize;
+
+use crate::record::{Event, OrderKind, Record};
+use crate::runs::Run;
+use crate::words::{counted, number};
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChainState {
+    Holds,
+    Broken,
+    /// The run's records have no hashes.
+    Absent,
+}
+
+/// What `log --verify` finds in the whole log, of which the run may be a part.
+#[derive(Serialize)]
+pub struct Chain {
+    pub state: ChainState,
+    pub message: String,
+    pub last_hash: Option<String>,
+}
+
+impl Chain {
+    pub fn of(found: &Verification, run_has_hashes: bool) -> Self {
+        let (state, message) = match found.problems.first() {
+            // Records with no hash may only come first, so any that follow a chain break it.
+            _ if !run_has_hashes && (found.ok || found.records == 0) => (
+                ChainState::Absent,
+                "cannot be checked: an earlier release wrote this run, or its hashes were removed".to_owned(),
+            ),
+            _ if found.ok => {
+                (ChainState::Holds, format!("holds over the log's {}", counted(found.records, "record")))
+            }
+            Some(first) => (
+                ChainState::Broken,
+                format!("does not hold at line {} of {}: {}", first.line, first.file, first.message),
+            ),
+            None => (ChainState::Broken, "does not hold".to_owned()),
+        };
+        Self { state, message, last_hash: found.last_hash.clone().filter(|_| state == ChainState::Holds) }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapKind {
+    EarlierRelease,
+    NoLaunch,
+    NoExit,
+    Missing,
+    Omitted,
+    Lost,
+    Unreadable,
+    TornLine,
+    UnknownRecords,
+    UnknownParents,
+    Rollbacks,
+}
+
+/// Something that the log does not say.
+#[derive(Serialize)]
+pub struct Gap {
+    pub kind: GapKind,
+    pub count: u64,
+    pub message: String,
+}
+
+/// The lines that are no records. They belong to no run, so every report on the log mentions them.
+#[derive(Default)]
+pub struct UnreadLines {
+    pub count: u64,
+    first: u64,
+    pub is_last_torn: bool,
+}
+
+impl UnreadLines {
+    pub fn add(&mut self, line_number: u64) {
+        if self.count == 0 {
+            self.first = line_number;
+        }
+        self.count += 1;
+    }
+}
+
+/// Collects what one run's records say about those that are not there.
+#[derive(Default)]
+pub struct Losses {
+    pub has_hashes: bool,
+    /// A record was seen of a kind that earlier releases did not write.
+    has_full_record: bool,
+    begins_after_rotation: bool,
+    first_sequence: Option<u64>,
+    highest_sequence: u64,
+    numbered: u64,
+    omitted: u64,
+    lost: u64,
+    unknown: u64,
+    rollbacks: u64,
+}
+
+impl Losses {
+    pub fn add(&mut self, record: &Record, event: Event) {
+        let aee = record.aee();
+        self.has_hashes |= aee.hash.is_some();
+        self.has_full_record |= aee.workspace.is_some()
+            || matches!(event, Event::ProgramStart | Event::File(_) | Event::Response | Event::ConnectionEnd);
+        if let Some(sequence) = record.metadata.sequence {
+            self.begins_after_rotation |= self.first_sequence.is_none() && aee.rotated;
+            self.first_sequence.get_or_insert(sequence);
+            self.highest_sequence = self.highest_sequence.max(sequence);
+            self.numbered += 1;
+        }
+        self.omitted = self.omitted.saturating_add(aee.omitted);
+        self.lost = self.lost.saturating_add(aee.lost);
+        self.unknown += u64::from(event == Event::Unknown);
+        self.rollbacks += u64::from(event == Event::Order(OrderKind::Rollback) && !record.is_denied());
+    }
+
+    /// `orphans` is the number of programs whose parent has no record.
+    pub fn gaps(&self, run: &Run, unread: &UnreadLines, orphans: u64) -> Vec<Gap> {
+        let mut gaps = Vec::new();
+        let mut note = |kind, count: u64, message: String| {
+            if count > 0 {
+                gaps.push(Gap { kind, count, message });
+            }
+        };
+        note(
+            GapKind::EarlierRelease,
+            u64::from(run.has_launch && !self.has_full_record),
+            "An earlier release wrote this run. It recorded decisions, and no programs, file changes, responses or callers."
+                .into(),
+        );
+        let earlier = self.first_sequence.unwrap_or(0);
+        note(
+            GapKind::NoLaunch,
+            if run.has_launch { 0 } else { earlier.max(1) },
+            if self.begins_after_rotation {
+                format!(
+                    "The log was rotated, and the run's start is in an earlier file: {}. If you still have that file, name it first.",
+                    counted(earlier, "record")
+                )
+            } else {
+                "The run's start is not in the log.".into()
+            },
+        );
+        note(
+            GapKind::NoExit,
+            u64::from(run.exit_message.is_none()),
+            "There is no record of an exit. The run is live, its shim was killed, or the log was cut short."
+                .into(),
+        );
+        let missing =
+            self.highest_sequence.saturating_sub(earlier).saturating_sub(self.numbered.saturating_sub(1));
+        note(GapKind::Missing, missing, format!("The run's numbering skips {}.", counted(missing, "record")));
+        note(
+            GapKind::Omitted,
+            self.omitted,
+            format!(
+                "A flood left {} counted and not written, so the figures here are too low.",
+                counted(self.omitted, "record")
+            ),
+        );
+        note(GapKind::Lost, self.lost, format!("The shim could not write {}.", counted(self.lost, "record")));
+        note(
+            GapKind::Unreadable,
+            unread.count,
+            format!(
+                "{} could not be read as a record, first at line {}.",
+                counted(unread.count, "line"),
+                number(unread.first)
+            ),
+        );
+        note(
+            GapKind::TornLine,
+            u64::from(unread.is_last_torn),
+            "The last line is cut short, and was skipped.".into(),
+        );
+        note(
+            GapKind::UnknownRecords,
+            self.unknown,
+            format!(
+                "This release does not know the kind of {}. Only the timeline has those.",
+                counted(self.unknown, "record")
+            ),
+        );
+        note(
+            GapKind::UnknownParents,
+            orphans,
+            format!(
+                "No earlier record names the parent of {}. The tree has those at its top.",
+                counted(orphans, "program")
+            ),
+        );
+        note(
+            GapKind::Rollbacks,
+            self.rollbacks,
+            format!(
+                "The log does not say what {} undid, so the files listed include those changes.",
+                counted(self.rollbacks, "rollback")
+            ),
+        );
+        gaps
+    }
+}

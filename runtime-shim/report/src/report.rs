@@ -1,0 +1,118 @@
+//! Defines the report, and builds it from one run's records.
+
+use aee_audit::Verification;
+use serde::Serialize;
+
+use crate::decisions::{Approval, Decisions, Denial, Order};
+use crate::files::{FileChange, FileHistory};
+use crate::gaps::{Chain, Gap, Losses, UnreadLines};
+use crate::models::Models;
+use crate::network::{Destination, Network};
+use crate::processes::{Processes, Program};
+use crate::record::{Event, Record};
+use crate::runs::Run;
+use crate::tally::Tally;
+use crate::timeline::Moment;
+
+/// What happened in one run. It is also the JSON that `aee-shim report` prints.
+#[derive(Serialize)]
+pub struct Report {
+    /// Every JSON report has this, and one that failed has only `error` beside it.
+    ok: bool,
+    pub(crate) log: String,
+    pub(crate) run: Run,
+    pub(crate) other_runs: Vec<Run>,
+    pub(crate) chain: Chain,
+    pub(crate) gaps: Vec<Gap>,
+    pub(crate) denials: Vec<Denial>,
+    pub(crate) approvals: Vec<Approval>,
+    pub(crate) snapshots: Vec<Order>,
+    pub(crate) orders: Vec<Order>,
+    #[serde(flatten)]
+    pub(crate) models: Models,
+    /// The requests that `aee-shim mcp` let through to its server.
+    pub(crate) mcp_requests: Tally,
+    /// The connections that came in to each `listen` port.
+    pub(crate) inbound: Tally,
+    pub(crate) destinations: Vec<Destination>,
+    pub(crate) programs: Vec<Program>,
+    pub(crate) files: Vec<FileChange>,
+    /// The number of files that were created and deleted again.
+    pub(crate) temporary_files: u64,
+    pub(crate) timeline: Vec<Moment>,
+}
+
+#[derive(Default)]
+pub struct ReportBuilder {
+    losses: Losses,
+    decisions: Decisions,
+    models: Models,
+    network: Network,
+    processes: Processes,
+    files: FileHistory,
+    mcp_requests: Tally,
+    timeline: Vec<Moment>,
+}
+
+impl ReportBuilder {
+    pub fn add(&mut self, record: &Record, run: &Run) {
+        let event = record.event();
+        self.losses.add(record, event);
+        let mut is_repeat = false;
+        match event {
+            Event::ProgramStart => self.processes.start(record),
+            Event::ProgramEnd => self.processes.end(record),
+            Event::File(change) => self.files.add(change, record, self.processes.find(&record.actor.process)),
+            Event::Connection => self.network.add_connection(record),
+            Event::InboundConnection => self.network.add_inbound(record),
+            Event::ConnectionEnd => self.network.add_connection_end(record),
+            Event::Request => self.network.add_request(record),
+            Event::Response => {
+                self.network.add_response(record);
+                self.models.add(record);
+            }
+            Event::McpRequest => self.mcp_requests.add(&record.aee().request),
+            Event::Denial => is_repeat = self.decisions.add_denial(record),
+            Event::Ask => self.decisions.add_question(record),
+            Event::Answer(answer) => self.decisions.add_answer(record, answer),
+            Event::Order(kind) => self.decisions.add_order(record, kind),
+            Event::Launch | Event::Exit | Event::Unknown => {}
+        }
+        self.timeline.extend(Moment::of(record, event, is_repeat, run));
+    }
+
+    pub fn finish(
+        self,
+        log: String,
+        run: Run,
+        other_runs: Vec<Run>,
+        unread: &UnreadLines,
+        verification: &Verification,
+    ) -> Report {
+        let Self { losses, decisions, models, network, processes, files, mcp_requests, timeline } = self;
+        let (files, temporary_files) = files.net_changes(run.workspace.as_deref());
+        let (destinations, inbound) = network.finish();
+        let Decisions { mut denials, approvals, snapshots, orders, .. } = decisions;
+        denials.sort_by_key(|denial| std::cmp::Reverse(denial.count));
+        Report {
+            ok: true,
+            chain: Chain::of(verification, losses.has_hashes),
+            gaps: losses.gaps(&run, unread, processes.orphans),
+            log,
+            run,
+            other_runs,
+            denials,
+            approvals,
+            snapshots,
+            orders,
+            models,
+            mcp_requests,
+            inbound,
+            destinations,
+            programs: processes.programs,
+            files,
+            temporary_files,
+            timeline,
+        }
+    }
+}

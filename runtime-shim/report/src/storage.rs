@@ -1,0 +1,103 @@
+//! Reads a log's files and writes the page. Nothing else in this crate touches the disk.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use aee_audit::LineReader;
+use tempfile::NamedTempFile;
+
+use crate::report::Report;
+use crate::runs::{RunSorter, Selection};
+
+/// Why there is no report, or no page.
+#[derive(Debug, thiserror::Error)]
+pub enum ReportError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Verify(#[from] aee_audit::ReadError),
+    #[error("{log} is empty")]
+    Empty { log: String },
+    #[error(
+        "no line of {log} is a record; an audit log has one JSON object a line, in UTF-8, and a name that ends in .gz if it is compressed"
+    )]
+    NoRecords { log: String },
+    #[error("{log} has no such run; its latest are {ids}")]
+    NoSuchRun { log: String, ids: String },
+    #[error("the IDs of several runs start so, such as {ids}")]
+    AmbiguousRun { ids: String },
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("{} is the log itself; give --html another name", .0.display())]
+    PageIsLog(PathBuf),
+    #[error("{} is a link, which a sandbox could have planted; name the real file, or `-` for standard output", .0.display())]
+    PageIsLink(PathBuf),
+}
+
+impl Report {
+    /// Reads the files of one log, given oldest first. `-` is standard input.
+    pub fn read(paths: &[PathBuf], selection: Selection<'_>) -> Result<Self, ReportError> {
+        let mut sorter = RunSorter::new(selection);
+        let (mut copies, mut readable) = (Vec::new(), Vec::new());
+        for path in paths {
+            let failed = |cause| ReportError::Read { path: path.clone(), cause };
+            let copy = copy_if_stream(path).map_err(failed)?;
+            let file = copy.as_ref().map_or(path.as_path(), NamedTempFile::path).to_owned();
+            read_lines(&file, &mut sorter).map_err(failed)?;
+            readable.push(file);
+            copies.push(copy);
+        }
+        let mut verification = aee_audit::verify(&readable)?;
+        for problem in &mut verification.problems {
+            let given = readable.iter().zip(paths).find(|(file, _)| file.to_string_lossy() == problem.file);
+            problem.file = given.map(|(_, path)| name_of(path)).unwrap_or_default();
+        }
+        sorter.finish(Vec::from_iter(paths.iter().map(|path| name_of(path))).join(", "), &verification)
+    }
+
+    /// Writes the page to `path`, unless that is a link or one of `logs`. A new file is as private as a log.
+    pub fn save_page(&self, path: &Path, logs: &[PathBuf]) -> Result<(), ReportError> {
+        let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+        if identity(path).is_some_and(|page| logs.iter().any(|log| identity(log) == Some(page))) {
+            return Err(ReportError::PageIsLog(path.to_owned()));
+        }
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        options.open(path).and_then(|mut file| file.write_all(self.page().as_bytes())).map_err(|cause| {
+            if path.is_symlink() {
+                ReportError::PageIsLink(path.to_owned())
+            } else {
+                ReportError::Write { path: path.to_owned(), cause }
+            }
+        })
+    }
+}
+
+fn name_of(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".into() } else { path.to_string_lossy().into_owned() }
+}
+
+/// Copies what can be read only once, since checking the chain is a second pass.
+fn copy_if_stream(path: &Path) -> io::Result<Option<NamedTempFile>> {
+    let mut stream: Box<dyn io::Read> = match path {
+        _ if path == Path::new("-") => Box::new(io::stdin()),
+        _ if path.metadata()?.is_file() => return Ok(None),
+        _ => Box::new(File::open(path)?),
+    };
+    let mut copy = NamedTempFile::new()?;
+    io::copy(&mut stream, &mut copy)?;
+    Ok(Some(copy))
+}
+
+fn read_lines(path: &Path, sorter: &mut RunSorter<'_>) -> io::Result<()> {
+    let mut lines = LineReader::open(path)?;
+    let mut number = 1;
+    while let Some(line) = lines.read()? {
+        sorter.add_line(&line, number, true);
+        number += 1;
+    }
+    sorter.add_line(aee_audit::trim_line(&lines.partial_line), number, false);
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! The net effect on files, and how a long list of them is folded.
+
+use super::{Log, assert_has};
+use crate::fold::files::{FileRow, fold, label};
+
+fn net(steps: &str) -> String {
+    let report = Log::launched().files(steps).report();
+    Vec::from_iter(report.files.iter().map(|file| format!("{} {}", file.change.word(), label(file))))
+        .join("; ")
+}
+
+#[test]
+fn only_the_net_effect_is_listed() {
+    for (steps, expected) in [
+        ("create a; change a; change a", "created a"),
+        ("change a; delete a", "deleted a"),
+        ("create a; change a; delete a", ""),
+        ("delete a; create a", "changed a"),
+        ("create t; change t; rename t a", "written a"),
+        ("create t; rename t a; create t; rename t a", "written a"),
+        ("change a; create t; rename t a", "changed a"),
+        ("create a; create t; rename t a", "created a"),
+        ("create d/; create t; rename t d/a", "created d/; created d/a"),
+        ("create t; rename t a; delete a", "gone a"),
+        ("rename a a~; create a; delete a~", "changed a"),
+        ("rename a b; rename b c", "renamed a → c"),
+        ("rename a b; change b", "renamed a → b (and changed)"),
+        ("rename a b; rename b a", ""),
+        ("rename a a", ""),
+        ("rename a b; delete b", "deleted a"),
+        ("rename a t; rename b a; rename t b", "renamed b → a; renamed a → b"),
+        ("create t/; create t/a; rename t/ d/", "created d/; created d/a"),
+        ("change d/a; rename d/ e/; delete e/b", "deleted d/b; renamed d → e/; changed e/a"),
+        ("delete d/a; delete d/; create d/; create d/a", "changed d/a"),
+        ("create d/; create d/a; delete d/", ""),
+        ("rename a /tmp/a", "renamed a → /tmp/a"),
+        ("create /a; create /workshop/a; create z", "created z; created /a; created /workshop/a"),
+    ] {
+        assert_eq!(net(steps), expected, "{steps}");
+    }
+}
+
+#[test]
+fn files_that_came_and_went_are_counted() {
+    let text = Log::launched().files("create a; delete a; create b; delete b; create c").report().text();
+    assert_has(&text, &["Not listed: 2 temporary files", "created  c"]);
+}
+
+#[test]
+fn folders_that_are_moved_into_themselves_or_nested_without_end_have_bounded_paths() {
+    assert_eq!(net("rename d/ d/e/f/"), "renamed d → d/e/f/");
+    let mut log = Log::launched();
+    log.files("create a/");
+    for _ in 0..2500 {
+        log.files("create b/; rename a/ b/a/; rename b/ a/");
+    }
+    let report = log.report();
+    assert_eq!(report.files.len(), 2501);
+    assert!(report.files.iter().all(|file| file.path.len() < 4200));
+    assert!(report.text().lines().count() < 200);
+}
+
+#[test]
+fn a_large_folder_is_one_row_and_hides_no_edit() {
+    let mut log = Log::launched();
+    for number in 0..500 {
+        log.files(&format!(
+            "create node_modules/p{number}/index.js; create .git/objects/{}/x{number}",
+            number % 3
+        ));
+    }
+    let text = log.files("change src/a.rs; delete src/deep/b.rs; change z").report().text();
+    assert_has(&text, &["node_modules/: 500 created", ".git/objects/: 500 created"]);
+    assert_has(&text, &["changed  src/a.rs", "deleted  src/deep/b.rs", "changed  z"]);
+}
+
+#[test]
+fn folding_keeps_to_its_rows_and_accounts_for_every_file() {
+    let mut log = Log::launched();
+    for number in 0..300 {
+        log.files(&format!("create d{}/e{}/f{number}; create top{}", number % 7, number % 5, number % 20));
+    }
+    let report = log.report();
+    for most in [1, 2, 10, 27, 28, 60, 319, 320] {
+        let rows = fold(&report.files, most);
+        let sizes = rows.iter().map(|row| match row {
+            FileRow::Single(_) => 1,
+            FileRow::Folder(_, files) | FileRow::Rest(files) => files.len(),
+        });
+        assert_eq!(sizes.sum::<usize>(), 320, "{most}");
+        assert!(rows.len() <= most, "{most}");
+    }
+    assert_eq!(fold(&report.files, 320).len(), 320);
+}

@@ -1,0 +1,156 @@
+//! Words each record as one line of the timeline.
+
+use serde::Serialize;
+
+use crate::files::shorten;
+use crate::models::model_of;
+use crate::network::status;
+use crate::processes::command_of;
+use crate::record::{Answer, Event, FileEvent, OrderKind, Record};
+use crate::runs::Run;
+use crate::tally::Tally;
+use crate::words::{by, clip, ref_update, tokens};
+
+const MAX_TEXT_CHARS: usize = 400;
+const MAX_TOOLS_NAMED: usize = 5;
+const MAX_REFS_NAMED: usize = 3;
+
+/// The kinds of line. A timeline that must be folded keeps the earlier kinds longest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MomentKind {
+    Run,
+    Push,
+    Approval,
+    Order,
+    Snapshot,
+    Denial,
+    Exec,
+    Model,
+    Program,
+    Failure,
+    File,
+    Request,
+    Connection,
+    RepeatedDenial,
+    Unknown,
+}
+
+impl MomentKind {
+    /// Returns whether a run has so many of these that they are shown only if there is room for all.
+    pub fn is_routine(self) -> bool {
+        self >= Self::Program
+    }
+
+    /// Returns the label of a line, and the noun by which folded lines are counted.
+    pub fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Run => ("run", "start or end"),
+            Self::Push => ("pushed", "push request"),
+            Self::Approval => ("approval", "approval event"),
+            Self::Order => ("order", "order"),
+            Self::Snapshot => ("snapshot", "snapshot order"),
+            Self::Denial => ("denied", "denial"),
+            Self::Exec => ("exec", "command"),
+            Self::Model => ("model", "model turn"),
+            Self::Program => ("program", "program"),
+            Self::Failure => ("failed", "failure"),
+            Self::File => ("file", "file event"),
+            Self::Request => ("request", "network event"),
+            Self::Connection => ("connect", "connection"),
+            Self::RepeatedDenial => ("denied", "repeated denial"),
+            Self::Unknown => ("other", "other record"),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Moment {
+    pub time: u64,
+    pub kind: MomentKind,
+    pub text: String,
+}
+
+impl Moment {
+    /// Returns `None` for a record that would only repeat an earlier line. `is_repeat` is about a denial.
+    pub fn of(record: &Record, event: Event, is_repeat: bool, run: &Run) -> Option<Self> {
+        let aee = record.aee();
+        let (request, message) = (&aee.request, &record.message);
+        let caller = || aee.by.as_ref().map(|caller| format!(", {}", by(caller))).unwrap_or_default();
+        let (kind, text) = match event {
+            Event::Launch => (MomentKind::Run, format!("launched {}", record.process.cmd_line)),
+            Event::Exit => {
+                let status = record.exit_code.map(|code| format!(" with status {code}"));
+                (MomentKind::Run, format!("{message}{}", status.unwrap_or_default()))
+            }
+            Event::ProgramStart => (MomentKind::Program, command_of(&record.process).to_owned()),
+            Event::ProgramEnd => {
+                let code = record.exit_code.filter(|code| *code != 0)?;
+                (MomentKind::Failure, format!("{} exited with status {code}", record.process.name))
+            }
+            Event::File(change) => {
+                (MomentKind::File, describe_file(record, change, run.workspace.as_deref()))
+            }
+            Event::Connection => (MomentKind::Connection, record.dst_endpoint.address()),
+            Event::InboundConnection => {
+                (MomentKind::Connection, format!("inbound, to {}", record.dst_endpoint.address()))
+            }
+            Event::ConnectionEnd => return None,
+            Event::Request | Event::McpRequest => (MomentKind::Request, request.clone()),
+            Event::Response => describe_response(record),
+            Event::Denial => {
+                let kind = if is_repeat { MomentKind::RepeatedDenial } else { MomentKind::Denial };
+                (kind, format!("{request} by {}", aee.rule))
+            }
+            Event::Ask => (MomentKind::Approval, format!("{request} waits, by {}", aee.rule)),
+            Event::Answer(Answer::Withdrawn) => (MomentKind::Approval, format!("{request} was withdrawn")),
+            Event::Answer(_) => (MomentKind::Approval, format!("{message}{}", caller())),
+            Event::Order(order) => {
+                let kind = match order {
+                    OrderKind::Exec => MomentKind::Exec,
+                    OrderKind::Snapshot | OrderKind::Rollback | OrderKind::Fork => MomentKind::Snapshot,
+                    OrderKind::Steering => MomentKind::Order,
+                };
+                (kind, format!("{message}{}", caller()))
+            }
+            Event::Unknown => (MomentKind::Unknown, message.clone()),
+        };
+        Some(Self { time: record.time, kind, text: clip(&text, MAX_TEXT_CHARS) })
+    }
+}
+
+fn describe_file(record: &Record, change: FileEvent, workspace: Option<&str>) -> String {
+    let path = shorten(workspace, &record.file.path);
+    match change {
+        FileEvent::Create => format!("created {path}"),
+        FileEvent::Update => format!("changed {path}"),
+        FileEvent::Delete => format!("deleted {path}"),
+        FileEvent::Rename => format!("renamed {path} to {}", shorten(workspace, &record.file_result.path)),
+    }
+}
+
+fn describe_response(record: &Record) -> (MomentKind, String) {
+    let aee = record.aee();
+    if !aee.pushed.is_empty() {
+        let mut refs = Vec::from_iter(aee.pushed.iter().take(MAX_REFS_NAMED).map(ref_update));
+        if aee.pushed.len() > MAX_REFS_NAMED {
+            refs.push(format!("and {} more", aee.pushed.len() - MAX_REFS_NAMED));
+        }
+        let text = format!("{} to {}: {}", refs.join(", "), record.dst_endpoint.address(), status(record));
+        return (MomentKind::Push, text);
+    }
+    let Some(model) = model_of(record) else {
+        return (MomentKind::Request, format!("{} for {}", status(record), record.request_line()));
+    };
+    let mut tools = Tally::default();
+    for tool in &aee.tool_calls {
+        tools.add(tool);
+    }
+    let did = match record.http_response.code {
+        Some(code @ 400..) => format!("failed with {code}"),
+        _ if tools.is_empty() => "replied".to_owned(),
+        _ => format!("asked for {}", tools.describe(MAX_TOOLS_NAMED)),
+    };
+    let used = aee.tokens.map(|used| format!(" ({})", tokens(used))).unwrap_or_default();
+    (MomentKind::Model, format!("{model} {did}{used}"))
+}

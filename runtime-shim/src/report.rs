@@ -1,0 +1,79 @@
+//! Implements `aee-shim report`, which says what happened in a run.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use aee_cli::Format;
+use aee_output::{SafeJson, say};
+use aee_report::{Report, ReportError, Selection};
+use clap::Args;
+
+use crate::log::find_records;
+use crate::{BAD_USAGE, conclude};
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// A sandbox's name or an audit log; give the files of a rotated log oldest first, or `-` for standard input
+    #[arg(required = true, value_name = "NAME|FILE")]
+    logs: Vec<PathBuf>,
+    /// The run to report on, by the start of its ID [default: the one that began last]
+    #[arg(long, value_name = "ID")]
+    run: Option<String>,
+    /// Also write the report as one page that loads nothing; `-` prints only the page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum CommandError {
+    #[error("there is no file {name}, and no sandbox's log by that name: {cause}")]
+    NoLog { name: String, cause: io::Error },
+    #[error(transparent)]
+    Report(#[from] ReportError),
+}
+
+pub fn report(arguments: &ReportArgs) -> u8 {
+    match render(arguments) {
+        Ok(text) => crate::report(Format::Human, text, "", true),
+        Err(error) => {
+            conclude(arguments.format, Err(error));
+            BAD_USAGE
+        }
+    }
+}
+
+/// Writes the page if one is wanted, and returns what to print.
+fn render(ReportArgs { logs, run, html, format }: &ReportArgs) -> Result<String, CommandError> {
+    let (files, sandbox) = find_files(logs)?;
+    let report = Report::read(&files, Selection { sandbox, run: run.as_deref() })?;
+    match html {
+        Some(path) if path == Path::new("-") => return Ok(report.page()),
+        Some(path) => {
+            report.save_page(path, &files)?;
+            say(format!("wrote {}", path.display()));
+        }
+        None => {}
+    }
+    Ok(if *format == Format::Json { SafeJson::line(&report) + "\n" } else { report.text() })
+}
+
+/// Returns the files to read, and the sandbox's name if that is what was given.
+///
+/// A name comes before a file of that name, since the sandbox could have left one in the workspace.
+fn find_files(given: &[PathBuf]) -> Result<(Vec<PathBuf>, Option<&str>), CommandError> {
+    let name = match given {
+        [only] => only.to_str().filter(|name| *name != "-" && !name.contains('/')),
+        _ => None,
+    };
+    let Some(name) = name else { return Ok((given.to_vec(), None)) };
+    match find_records(name) {
+        Ok((path, has_halves, _)) => {
+            let older = Some(path.with_added_extension("1")).filter(|older| has_halves && older.exists());
+            Ok((older.into_iter().chain([path]).collect(), Some(name)))
+        }
+        Err(_) if Path::new(name).exists() => Ok((given.to_vec(), None)),
+        Err(cause) => Err(CommandError::NoLog { name: name.to_owned(), cause }),
+    }
+}

@@ -1,0 +1,120 @@
+//! `aee-shim report`, on the logs of real sandboxes and of earlier releases.
+
+use serde_json::{Value, json};
+
+use crate::support::{Lab, WORK, get, needs, needs_network};
+
+const CHAINED: &str = include_str!("../stored/audit-chained.jsonl");
+const UNCHAINED: &str = include_str!("../stored/audit-unchained.jsonl");
+/// Bash reads this as a name with markup, terminal controls and direction marks in it.
+const HOSTILE: &str = r"$'<img src=x onerror=alert(1)>\e[2J\xc2\x9b\n\xe2\x80\xae\xe2\x80\x8f'";
+const HOSTILE_CHARACTERS: [char; 4] = ['\u{1b}', '\u{9b}', '\u{202e}', '\u{200f}'];
+
+fn column(list: &Value, field: &str) -> Vec<Value> {
+    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
+}
+
+#[test]
+fn a_named_run_is_reported_with_what_left_and_what_was_denied() {
+    needs_network!();
+    let lab = Lab::new().networked();
+    let rules = format!("{WORK}allow http GET \"http://api.test/*\"\ndeny connect \"other.test:80\"");
+    let script = format!("{}; {1}; {1}; exit 3", get("api.test"), get("other.test"));
+    lab.shell_with(&rules, &["--name", "box"], &script).exits(3);
+    // A sandbox could leave a file with its own name, to pass for its log.
+    lab.write("box", CHAINED).unwrap();
+    let report = lab.json("report box");
+    assert_eq!([&report["run"]["exit_code"], &report["chain"]["state"]], [&json!(3), &json!("holds")]);
+    assert_eq!(column(&report["destinations"], "address"), ["api.test:80"]);
+    assert_eq!(report["destinations"][0]["requests"], 1);
+    let text = lab.host("aee-shim report box");
+    assert!(text.contains("2×  connect \"other.test:80\" by policy.aee:5"), "{text}");
+    assert_eq!(lab.json("report ./box")["run"]["exit_code"], 137);
+    lab.try_host("aee-shim report nobody").exits(2).says("there is no file nobody");
+}
+
+#[test]
+fn hostile_names_and_arguments_stay_text() {
+    let lab = Lab::new();
+    let rules = format!("{WORK}deny write \"./*.sh\"");
+    lab.policy(&rules);
+    let inside = r#"'touch "$1.txt" "$1.sh" 2>&-; /bin/echo "$1" >/dev/null'"#;
+    lab.host(&format!(
+        "aee-shim run -p ../../policy.aee --audit ../log -- bash -c {inside} - {HOSTILE} 2>/dev/null"
+    ));
+    let text = lab.host("aee-shim report ../log --html ../page.html");
+    let page = lab.read("../page.html");
+    for shown in [&text, &page] {
+        assert!(shown.contains(r"\u{1b}[2J\u{9b}\n\u{202e}\u{200f}.sh"), "{shown}");
+        assert!(!shown.contains(HOSTILE_CHARACTERS), "{shown}");
+    }
+    assert!(page.contains("&lt;img src=x") && !page.contains("<img"), "{page}");
+    assert!(!lab.host("aee-shim report ../log --format json").contains(['\u{1b}', '\u{9b}', '\u{202e}']));
+}
+
+#[test]
+fn the_page_replaces_neither_the_log_nor_what_a_link_leads_to() {
+    let lab = Lab::new().file("log", CHAINED).file("../kept", "kept");
+    lab.try_host("aee-shim report log --html ./log").exits(2).says("is the log itself");
+    lab.try_host("ln -s ../kept page; aee-shim report log --html page").exits(2).says("is a link");
+    assert_eq!([lab.read("log"), lab.read("../kept")], [CHAINED, "kept"]);
+    assert_eq!(lab.host("rm page; aee-shim report log --html page >/dev/null; stat -c %a page"), "600\n");
+    assert_eq!(lab.host("aee-shim report log --html -"), lab.read("page"));
+}
+
+#[test]
+fn stored_logs_open_and_say_what_they_lack() {
+    let lab = Lab::new().file("chained", CHAINED).file("unchained", &UNCHAINED.repeat(2));
+    let report = lab.json("report chained");
+    assert_eq!(column(&report["approvals"], "answer"), ["rejected", "approved"]);
+    assert_eq!(column(&report["orders"], "order"), ["Pause", "Resume", "Reload", "Kill"]);
+    assert_eq!(column(&report["gaps"], "kind"), ["earlier_release"]);
+    assert_eq!(column(&report["other_runs"], "id"), ["bc2a789098d8368d"]);
+    let first = lab.json("report chained --run bc2a");
+    assert_eq!(column(&first["denials"], "rule"), ["default", "default", "std.protect:46"]);
+    assert_eq!(first["files"], json!([]), "a denied write is no change");
+    lab.try_host("aee-shim report chained --run ff").exits(2).says("no such run");
+
+    let report = lab.json("report unchained");
+    assert_eq!([&report["run"]["id"], &report["chain"]["state"]], ["old-2", "absent"]);
+    assert_eq!(column(&report["denials"], "count"), [1]);
+}
+
+#[test]
+fn a_log_gives_the_same_report_however_it_was_saved() {
+    needs!("iconv");
+    let lab = Lab::new().file("log", CHAINED);
+    let report = |script: &str| {
+        let mut report: Value = serde_json::from_str(&lab.host(&format!("{script} --format json"))).unwrap();
+        report["log"].take();
+        report
+    };
+    let expected = report("aee-shim report log");
+    for script in [
+        r"(printf '\357\273\277'; sed 's/$/\r/' log; echo) > saved; aee-shim report saved",
+        "head -c -1 log > saved; aee-shim report saved",
+        "gzip -k log; aee-shim report log.gz",
+        "cat log | aee-shim report -",
+        "aee-shim report <(cat log)",
+        "head -9 log > older; tail -n +10 log > newer; aee-shim report older newer",
+    ] {
+        assert_eq!(report(script), expected, "{script}");
+    }
+    for (edit, gaps) in [
+        ("head -c -9", &["no_exit", "torn_line"][..]),
+        ("sed '7i junk'", &["unreadable"]),
+        ("sed 15d", &["missing"]),
+        ("sed s/137/0/", &[]),
+    ] {
+        let damaged = report(&format!("{edit} log > saved; aee-shim report saved"));
+        assert_eq!(damaged["chain"]["state"], "broken", "{edit}");
+        assert_eq!(&column(&damaged["gaps"], "kind")[1..], gaps, "{edit}");
+        assert_eq!(damaged["denials"], expected["denials"], "{edit}");
+    }
+    for (make, message) in
+        [("iconv -t UTF-16 log", "in UTF-8"), ("cat log.gz", "ends in .gz"), (":", "is empty")]
+    {
+        lab.try_host(&format!("{make} > saved; aee-shim report saved")).exits(2).says(message);
+    }
+    lab.try_host("head -c 900 log.gz > cut.gz; aee-shim report cut.gz").exits(2).says("cannot read cut.gz");
+}
