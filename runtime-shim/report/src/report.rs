@@ -89,7 +89,9 @@ impl ReportBuilder {
         unread: &UnreadLines,
         verification: &Verification,
     ) -> Report {
-        let Self { losses, decisions, models, network, processes, files, mcp_requests, timeline } = self;
+        let Self { losses, decisions, models, network, processes, files, mcp_requests, mut timeline } = self;
+        // Programs and files are written after the event, with its own time.
+        timeline.sort_by_key(|moment| moment.time);
         let (files, temporary_files) = files.net_changes(run.workspace.as_deref());
         let (destinations, inbound) = network.finish();
         let Decisions { mut denials, approvals, snapshots, orders, .. } = decisions;

@@ -126,3 +126,12 @@ fn a_run_with_no_hashes_cannot_pass_for_an_old_one_in_a_broken_chain() {
     assert!(state(true, 5) == ChainState::Absent && state(false, 0) == ChainState::Absent);
     assert!(state(false, 5) == ChainState::Broken);
 }
+
+#[test]
+fn a_record_that_was_written_late_takes_its_place_in_the_timeline() {
+    let mut log = Log::launched();
+    log.start(1, 0, "curl").deny("connect", "default");
+    log.lines.swap(1, 2);
+    let texts = Vec::from_iter(log.report().timeline.into_iter().map(|moment| moment.text));
+    assert_eq!(texts, ["launched agent --fix", "curl", "connect by default"]);
+}
