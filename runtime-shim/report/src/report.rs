@@ -12,7 +12,7 @@ use crate::processes::{Processes, Program};
 use crate::record::{Event, Record};
 use crate::runs::Run;
 use crate::tally::Tally;
-use crate::timeline::Moment;
+use crate::timeline::{Moment, Timeline};
 
 /// What happened in one run. It is also the JSON that `aee-shim report` prints.
 #[derive(Serialize)]
@@ -51,7 +51,7 @@ pub struct ReportBuilder {
     processes: Processes,
     files: FileHistory,
     mcp_requests: Tally,
-    timeline: Vec<Moment>,
+    timeline: Timeline,
 }
 
 impl ReportBuilder {
@@ -78,7 +78,7 @@ impl ReportBuilder {
             Event::Order(kind) => self.decisions.add_order(record, kind),
             Event::Launch | Event::Exit | Event::Unknown => {}
         }
-        self.timeline.extend(Moment::of(record, event, is_repeat, run));
+        self.timeline.add(record, event, is_repeat, run);
     }
 
     pub fn finish(
@@ -89,9 +89,7 @@ impl ReportBuilder {
         unread: &UnreadLines,
         verification: &Verification,
     ) -> Report {
-        let Self { losses, decisions, models, network, processes, files, mcp_requests, mut timeline } = self;
-        // Programs and files are written after the event, with its own time.
-        timeline.sort_by_key(|moment| moment.time);
+        let Self { losses, decisions, models, network, processes, files, mcp_requests, timeline } = self;
         let (files, temporary_files) = files.net_changes(run.workspace.as_deref());
         let (destinations, inbound) = network.finish();
         let Decisions { mut denials, approvals, snapshots, orders, .. } = decisions;
@@ -114,7 +112,7 @@ impl ReportBuilder {
             programs: processes.programs,
             files,
             temporary_files,
-            timeline,
+            timeline: timeline.finish(),
         }
     }
 }

@@ -156,10 +156,9 @@ impl Report {
             let (time, label, text) = match row {
                 TimelineRow::Single(moment) => (moment.time, moment.kind.words().0, clip(&moment.text, 140)),
                 TimelineRow::Stretch(stretch) => {
-                    let first =
-                        timeline::first_program(stretch).map(|text| format!("; first {}", clip(text, 60)));
+                    let lead = clip(timeline::lead(stretch), 60);
                     let time = stretch.first().map_or(0, |moment| moment.time);
-                    (time, "…", timeline::describe(stretch) + &first.unwrap_or_default())
+                    (time, "…", format!("{lead}  [{}]", timeline::describe(stretch)))
                 }
             };
             screen.line(format!("  {:>7}  {label:10} {text}", offset(self.run.first_time, time)));

@@ -1,4 +1,6 @@
-//! Words each record as one line of the timeline.
+//! Words a run's records as the lines of its timeline.
+
+use std::collections::HashMap;
 
 use serde::Serialize;
 
@@ -14,6 +16,7 @@ use crate::words::{by, clip, ref_update, tokens};
 const MAX_TEXT_CHARS: usize = 400;
 const MAX_TOOLS_NAMED: usize = 5;
 const MAX_REFS_NAMED: usize = 3;
+const FIRST_ERROR_STATUS: u16 = 400;
 
 /// The kinds of line. A timeline that must be folded keeps the earlier kinds longest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -56,7 +59,7 @@ impl MomentKind {
             Self::Program => ("program", "program"),
             Self::Failure => ("failed", "failure"),
             Self::File => ("file", "file event"),
-            Self::Request => ("request", "network event"),
+            Self::Request => ("request", "request"),
             Self::Connection => ("connect", "connection"),
             Self::RepeatedDenial => ("denied", "repeated denial"),
             Self::Unknown => ("other", "other record"),
@@ -71,9 +74,47 @@ pub struct Moment {
     pub text: String,
 }
 
+#[derive(Default)]
+pub struct Timeline {
+    /// A line is `None` once a later one has taken its place.
+    moments: Vec<Option<Moment>>,
+    /// The lines of the requests that have no response yet, by method and URL.
+    unanswered: HashMap<String, Vec<usize>>,
+}
+
+impl Timeline {
+    /// Adds a record's line. A request and its response share one, unless it failed. `is_repeat` is about a
+    /// denial.
+    pub fn add(&mut self, record: &Record, event: Event, is_repeat: bool, run: &Run) {
+        let Some(moment) = Moment::of(record, event, is_repeat, run) else { return };
+        if event == Event::Request {
+            self.unanswered.entry(record.request_line()).or_default().push(self.moments.len());
+        }
+        if event == Event::Response
+            && let Some(index) = self.unanswered.get_mut(&record.request_line()).and_then(Vec::pop)
+            && let Some(request) = self.moments.get_mut(index)
+        {
+            if moment.kind == MomentKind::Request {
+                return;
+            }
+            if moment.kind != MomentKind::Failure {
+                *request = None;
+            }
+        }
+        self.moments.push(Some(moment));
+    }
+
+    /// Returns the lines by time. Programs and files are written after the event, so the log's order differs.
+    pub fn finish(self) -> Vec<Moment> {
+        let mut moments = Vec::from_iter(self.moments.into_iter().flatten());
+        moments.sort_by_key(|moment| moment.time);
+        moments
+    }
+}
+
 impl Moment {
-    /// Returns `None` for a record that would only repeat an earlier line. `is_repeat` is about a denial.
-    pub fn of(record: &Record, event: Event, is_repeat: bool, run: &Run) -> Option<Self> {
+    /// Returns `None` for a record that would add nothing to an earlier line.
+    fn of(record: &Record, event: Event, is_repeat: bool, run: &Run) -> Option<Self> {
         let aee = record.aee();
         let (request, message) = (&aee.request, &record.message);
         let caller = || aee.by.as_ref().map(|caller| format!(", {}", by(caller))).unwrap_or_default();
@@ -140,14 +181,16 @@ fn describe_response(record: &Record) -> (MomentKind, String) {
         return (MomentKind::Push, text);
     }
     let Some(model) = model_of(record) else {
-        return (MomentKind::Request, format!("{} for {}", status(record), record.request_line()));
+        let has_succeeded = record.http_response.code.is_some_and(|code| code < FIRST_ERROR_STATUS);
+        let kind = if has_succeeded { MomentKind::Request } else { MomentKind::Failure };
+        return (kind, format!("{} for {}", status(record), record.request_line()));
     };
     let mut tools = Tally::default();
     for tool in &aee.tool_calls {
         tools.add(tool);
     }
     let did = match record.http_response.code {
-        Some(code @ 400..) => format!("failed with {code}"),
+        Some(code @ FIRST_ERROR_STATUS..) => format!("failed with {code}"),
         _ if tools.is_empty() => "replied".to_owned(),
         _ => format!("asked for {}", tools.describe(MAX_TOOLS_NAMED)),
     };

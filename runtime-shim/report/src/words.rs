@@ -39,6 +39,16 @@ pub fn number(count: u64) -> String {
     if count < 1000 { count.to_string() } else { format!("{},{:03}", number(count / 1000), count % 1000) }
 }
 
+/// Like `number`, but rounds a large count to millions.
+pub fn short_number(count: u64) -> String {
+    const MILLION: u64 = 1_000_000;
+    if count < 10 * MILLION {
+        number(count)
+    } else {
+        format!("{} M", number(count.saturating_add(MILLION / 2) / MILLION))
+    }
+}
+
 /// Returns a count with its noun, whose plural must end in a plain `s`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(count), if count == 1 { "" } else { "s" })

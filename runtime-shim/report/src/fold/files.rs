@@ -90,6 +90,7 @@ pub fn label(file: &FileChange) -> String {
         FileType::Folder => "/",
         FileType::Link => " (link)",
     };
-    let from = file.from.as_ref().map(|from| format!("{from} → ")).unwrap_or_default();
-    format!("{from}{}{suffix}{}", file.path, if file.also_changed { " (and changed)" } else { "" })
+    // An arrow between two right-to-left names would seem to point the other way.
+    let from = file.from.as_ref().map(|from| format!(" from {from}")).unwrap_or_default();
+    format!("{}{suffix}{from}{}", file.path, if file.also_changed { ", and changed" } else { "" })
 }

@@ -53,7 +53,8 @@ pub fn describe(stretch: &[Moment]) -> String {
     counts(kinds.into_iter().map(|(kind, count)| (count, kind.words().1)))
 }
 
-/// Returns the first program of a stretch, which usually explains the rest of it.
-pub fn first_program(stretch: &[Moment]) -> Option<&str> {
-    stretch.iter().find(|moment| moment.kind == MomentKind::Program).map(|moment| moment.text.as_str())
+/// Returns the first program of a stretch, which usually explains the rest of it, or else its first line.
+pub fn lead(stretch: &[Moment]) -> &str {
+    let program = stretch.iter().find(|moment| moment.kind == MomentKind::Program);
+    program.or(stretch.first()).map_or("", |moment| &moment.text)
 }

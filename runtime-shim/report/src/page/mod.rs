@@ -17,6 +17,7 @@ use crate::words::{clip, visible};
 
 const STYLE: &str = include_str!("page.css");
 const MAX_TEXT_CHARS: usize = 400;
+const MAX_COMMAND_CHARS: usize = 1000;
 /// A list shows this many rows, and has more behind a fold.
 const OPEN_ROWS: usize = 10;
 const MAX_ROWS: usize = 200;

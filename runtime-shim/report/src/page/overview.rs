@@ -2,15 +2,13 @@
 
 use maud::{Markup, html};
 
-use super::{code, list, note};
+use super::{MAX_COMMAND_CHARS, code, list, note};
 use crate::decisions::Order;
 use crate::gaps::{ChainState, GapKind};
 use crate::record::Answer;
 use crate::report::Report;
 use crate::tally::Tally;
 use crate::words::{self, bytes, clip, counted, date, number, offset};
-
-const MAX_COMMAND_CHARS: usize = 1000;
 
 impl Report {
     pub(super) fn header(&self) -> Markup {
@@ -87,7 +85,7 @@ impl Report {
             html! {
                 div.tile {
                     span.label { (label) }
-                    b { (count.map_or("–".into(), number)) }
+                    b { (count.map_or("–".into(), words::short_number)) }
                     span.note { @if count.is_some() { (detail) } @else { "not recorded" } }
                 }
             }
@@ -95,14 +93,13 @@ impl Report {
         // A zero would claim that nothing happened, where the release only did not record it.
         let recorded = |count: u64| Some(count).filter(|_| !is_earlier);
         let in_workspace = self.files.iter().filter(|file| file.in_workspace).count() as u64;
-        let sent =
-            self.traffic().map(|total| format!(", {} sent", bytes(total.bytes_out))).unwrap_or_default();
+        let sent = self.traffic().map(|total| format!("{} sent", bytes(total.bytes_out)));
         let tokens = self.models.tokens;
         html! {
             div.tiles {
                 (tile("Programs", recorded(self.programs.len() as u64), format!("{} failed", number(self.failed_programs()))))
                 (tile("Files changed", recorded(self.files.len() as u64), format!("{} in the workspace", number(in_workspace))))
-                (tile("Destinations", Some(self.destinations.len() as u64), counted(self.requests(), "request") + &sent))
+                (tile("Destinations", Some(self.destinations.len() as u64), sent.unwrap_or(counted(self.requests(), "request"))))
                 (tile("Denials", Some(self.denial_count()), format!("{} distinct", number(self.denials.len() as u64))))
                 (tile("Tokens", recorded(tokens.input.saturating_add(tokens.output)), format!("{} out", number(tokens.output))))
                 (tile("Tool calls", recorded(self.models.tool_calls.total()), format!("in {}", counted(self.models.turns(), "model turn"))))
@@ -135,7 +132,7 @@ impl Report {
                 Answer::Withdrawn | Answer::Unanswered => "warn",
             };
             html! {
-                div.row {
+                div.row.stacked {
                     span.tag.(tone) { (approval.answer.word()) }
                     span.main { (code(&approval.request)) br; (note(&approval.circumstances())) }
                     span.side { (offset(self.run.first_time, approval.time())) }
@@ -158,7 +155,7 @@ impl Report {
     fn orders_card(&self, title: &str, orders: &[Order]) -> Markup {
         card(title, orders, |order| {
             html! {
-                div.row {
+                div.row.stacked {
                     span.tag.bad[order.refused] { (order.label()) }
                     span.main { (code(&order.message)) @if let Some(caller) = &order.by { br; (note(&words::by(caller))) } }
                     span.side { (offset(self.run.first_time, order.time)) }

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::chart::chart;
 use super::overview::tally_card;
-use super::{code, list, note, sample};
+use super::{MAX_COMMAND_CHARS, code, list, note, sample};
 use crate::files::{Change, FileChange};
 use crate::fold::files::{self, FileRow};
 use crate::fold::processes::{self, Branch};
@@ -74,7 +74,7 @@ impl Report {
                     span.time { (offset(self.run.first_time, stretch.first().map_or(0, |moment| moment.time))) }
                     span.tag.quiet { (words::number(stretch.len() as u64)) " steps" }
                     span.main {
-                        @if let Some(first) = timeline::first_program(stretch) { (code(&clip(first, 120))) " " }
+                        (code(&clip(timeline::lead(stretch), 120))) " "
                         (note(&timeline::describe(stretch)))
                     }
                 }
@@ -180,7 +180,7 @@ fn branch(Branch { shown, folded, .. }: &Branch<'_>) -> Markup {
 fn program_cells(program: &Program, descendants: u64) -> Markup {
     html! {
         span.main {
-            (code(&program.command))
+            code { (clip(&program.command, MAX_COMMAND_CHARS)) }
             @if descendants > MAX_OPEN_BRANCH { " " (note(&format!("+ {}", counted(descendants, "program")))) }
         }
         span.side.failed[program.has_failed()] { (program.outcome()) }
@@ -199,7 +199,7 @@ fn destination(to: &Destination) -> Markup {
                 div.row { span.tag.warn { "secret" } span.main { (code(secret)) } }
             }))
             (sample(&to.pushes, MAX_INSIDE, |push| html! {
-                div.row {
+                div.row.stacked {
                     span.tag.info { "pushed" }
                     span.main { (code(&ref_update(&push.update))) br; (note(&push.target())) }
                 }

@@ -23,17 +23,17 @@ fn only_the_net_effect_is_listed() {
         ("create d/; create t; rename t d/a", "created d/; created d/a"),
         ("create t; rename t a; delete a", "gone a"),
         ("rename a a~; create a; delete a~", "changed a"),
-        ("rename a b; rename b c", "renamed a → c"),
-        ("rename a b; change b", "renamed a → b (and changed)"),
+        ("rename a b; rename b c", "renamed c from a"),
+        ("rename a b; change b", "renamed b from a, and changed"),
         ("rename a b; rename b a", ""),
         ("rename a a", ""),
         ("rename a b; delete b", "deleted a"),
-        ("rename a t; rename b a; rename t b", "renamed b → a; renamed a → b"),
+        ("rename a t; rename b a; rename t b", "renamed a from b; renamed b from a"),
         ("create t/; create t/a; rename t/ d/", "created d/; created d/a"),
-        ("change d/a; rename d/ e/; delete e/b", "deleted d/b; renamed d → e/; changed e/a"),
+        ("change d/a; rename d/ e/; delete e/b", "deleted d/b; renamed e/ from d; changed e/a"),
         ("delete d/a; delete d/; create d/; create d/a", "changed d/a"),
         ("create d/; create d/a; delete d/", ""),
-        ("rename a /tmp/a", "renamed a → /tmp/a"),
+        ("rename a /tmp/a", "renamed /tmp/a from a"),
         ("create /a; create /workshop/a; create z", "created z; created /a; created /workshop/a"),
     ] {
         assert_eq!(net(steps), expected, "{steps}");
@@ -48,7 +48,7 @@ fn files_that_came_and_went_are_counted() {
 
 #[test]
 fn folders_that_are_moved_into_themselves_or_nested_without_end_have_bounded_paths() {
-    assert_eq!(net("rename d/ d/e/f/"), "renamed d → d/e/f/");
+    assert_eq!(net("rename d/ d/e/f/"), "renamed d/e/f/ from d");
     let mut log = Log::launched();
     log.files("create a/");
     for _ in 0..2500 {

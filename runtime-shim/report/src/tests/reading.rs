@@ -135,3 +135,11 @@ fn a_record_that_was_written_late_takes_its_place_in_the_timeline() {
     let texts = Vec::from_iter(log.report().timeline.into_iter().map(|moment| moment.text));
     assert_eq!(texts, ["launched agent --fix", "curl", "connect by default"]);
 }
+
+#[test]
+fn a_request_and_its_response_share_a_line_unless_it_failed() {
+    let mut log = Log::launched();
+    log.request("a", 200, json!({})).request("b", 404, json!({})).request("c", 200, json!({ "model": "m" }));
+    let texts = Vec::from_iter(log.report().timeline.into_iter().skip(1).map(|moment| moment.text));
+    assert_eq!(texts, ["http POST a", "http POST b", "404 for POST https://b/", "m replied"]);
+}
