@@ -3,10 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use aee_audit::{PublicKey, Trust};
 use aee_cli::Format;
 use aee_output::{SafeJson, say};
 use aee_report::{Report, ReportError, Selection};
+use aee_supervisor::home;
 use clap::Args;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 
 use crate::log::find_records;
 use crate::{BAD_USAGE, conclude};
@@ -22,6 +25,10 @@ pub struct ReportArgs {
     /// Also write the report as one page that loads nothing; `-` prints only the page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Trust this public key in place of your own, and require signatures
+    #[arg(long = "key", value_name = "HEX|FILE",
+        value_parser = PathBufValueParser::new().try_map(|given| PublicKey::from_argument(&given)))]
+    keys: Vec<PublicKey>,
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
@@ -45,9 +52,10 @@ pub fn report(arguments: &ReportArgs) -> u8 {
 }
 
 /// Writes the page if one is wanted, and returns what to print.
-fn render(ReportArgs { logs, run, html, format }: &ReportArgs) -> Result<String, CommandError> {
+fn render(ReportArgs { logs, run, html, keys, format }: &ReportArgs) -> Result<String, CommandError> {
     let (files, sandbox) = find_files(logs)?;
-    let report = Report::read(&files, Selection { sandbox, run: run.as_deref() })?;
+    let trust = Trust { home: home(), keys: keys.clone() };
+    let report = Report::read(&files, Selection { sandbox, run: run.as_deref() }, &trust)?;
     match html {
         Some(path) if path == Path::new("-") => return Ok(report.page()),
         Some(path) => {

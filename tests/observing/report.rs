@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, WORK, get, needs, needs_network};
+use crate::support::{Lab, Live, WORK, get, needs, needs_network};
 
 const CHAINED: &str = include_str!("../stored/audit-chained.jsonl");
 const UNCHAINED: &str = include_str!("../stored/audit-unchained.jsonl");
@@ -117,4 +117,48 @@ fn a_log_gives_the_same_report_however_it_was_saved() {
         lab.try_host(&format!("{make} > saved; aee-shim report saved")).exits(2).says(message);
     }
     lab.try_host("head -c 900 log.gz > cut.gz; aee-shim report cut.gz").exits(2).says("cannot read cut.gz");
+}
+
+#[test]
+fn a_run_is_reported_with_its_programs_files_responses_and_approver() {
+    needs_network!();
+    let lab = Lab::new().networked().file("edited", "a\n").file("moved", "").file("removed", "");
+    let rules = format!("{WORK}ask http GET \"http://api.test/*\"");
+    let script = format!(
+        "echo started; sed -i s/a/b/ edited; mv moved there; touch brief {HOSTILE}; rm brief removed; sh -c '/bin/false; exit 4'; {}; true",
+        get("api.test")
+    );
+    let mut live =
+        Live::start(&mut lab.shim(&rules, &["--name", "box", "--audit", "../log"], &["bash", "-c", &script]));
+    lab.waiting();
+    assert_eq!(column(&lab.json("report box")["gaps"], "kind"), ["no_exit"]);
+    lab.host("aee-shim approve box 1");
+    live.finish().exits(0);
+
+    let report = lab.json("report box");
+    assert_eq!([&report["gaps"], &report["chain"]["signed"]], [&json!([]), &json!(true)], "{report:#}");
+    assert_eq!(column(&report["files"], "change"), ["created", "written", "deleted", "renamed"]);
+    assert_eq!(column(&report["files"], "path")[1..], ["edited", "removed", "there"]);
+    assert_eq!(report["temporary_files"], 1);
+    let programs = report["programs"].as_array().unwrap();
+    let failed = programs.iter().find(|program| program["name"] == "false").unwrap();
+    let parent = &programs[failed["parent"].as_u64().unwrap() as usize];
+    assert_eq!([&failed["exit_code"], &parent["exit_code"]], [1, 4]);
+    assert_eq!(report["destinations"][0]["statuses"], json!({ "200": 1 }));
+    assert!(report["approvals"][0]["by"]["program"].as_str().unwrap().ends_with("aee-shim"));
+    for shown in ["", "--html -"].map(|flags| lab.host(&format!("aee-shim report box {flags}"))) {
+        assert!(
+            shown.contains(r"\u{1b}[2J\u{9b}\n\u{202e}\u{200f}") && !shown.contains(HOSTILE_CHARACTERS),
+            "{shown}"
+        );
+    }
+}
+
+#[test]
+fn a_log_that_someone_else_signed_needs_their_key() {
+    let lab = Lab::new()
+        .file("log", include_str!("../stored/audit-signed.jsonl"))
+        .file("key", include_str!("../stored/audit-signed.pub"));
+    assert!(lab.host("aee-shim report log").contains("which is not your key"));
+    assert_eq!(lab.json("report log --key key")["chain"]["signed"], true);
 }

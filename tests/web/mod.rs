@@ -22,6 +22,7 @@ mod models;
 mod proxy;
 mod registries;
 mod reload;
+mod report;
 mod responses;
 mod secret_sources;
 mod secrets;

@@ -22,6 +22,8 @@ pub struct Chain {
     pub state: ChainState,
     pub message: String,
     pub last_hash: Option<String>,
+    /// The chain holds, and a trusted key has signed every run of the log.
+    pub signed: bool,
 }
 
 impl Chain {
@@ -32,16 +34,31 @@ impl Chain {
                 ChainState::Absent,
                 "cannot be checked: an earlier release wrote this run, or its hashes were removed".to_owned(),
             ),
-            _ if found.ok => {
-                (ChainState::Holds, format!("holds over the log's {}", counted(found.records, "record")))
-            }
+            _ if found.ok => (
+                ChainState::Holds,
+                format!("holds over the log's {}, {}", counted(found.records, "record"), signatures(found)),
+            ),
             Some(first) => (
                 ChainState::Broken,
                 format!("does not hold at line {} of {}: {}", first.line, first.file, first.message),
             ),
             None => (ChainState::Broken, "does not hold".to_owned()),
         };
-        Self { state, message, last_hash: found.last_hash.clone().filter(|_| state == ChainState::Holds) }
+        let holds = state == ChainState::Holds;
+        let signed = holds && found.signed > 0 && found.signed == found.runs;
+        Self { state, message, last_hash: found.last_hash.clone().filter(|_| holds), signed }
+    }
+}
+
+fn signatures(found: &Verification) -> String {
+    match (found.signed, found.runs.saturating_sub(found.signed) as u64, found.unconfirmed) {
+        (0, ..) => "but is not signed, so anyone could have written it".into(),
+        (_, 0, 0) => "and is signed by a trusted key".into(),
+        (_, 0, late) => format!(
+            "and is signed by a trusted key, but for {} after the last signature",
+            counted(late, "record")
+        ),
+        (_, unsigned, _) => format!("but has {} with no signature", counted(unsigned, "run")),
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use aee_audit::LineReader;
+use aee_audit::{LineReader, Trust};
 use tempfile::NamedTempFile;
 
 use crate::report::Report;
@@ -38,7 +38,7 @@ pub enum ReportError {
 
 impl Report {
     /// Reads the files of one log, given oldest first. `-` is standard input.
-    pub fn read(paths: &[PathBuf], selection: Selection<'_>) -> Result<Self, ReportError> {
+    pub fn read(paths: &[PathBuf], selection: Selection<'_>, trust: &Trust) -> Result<Self, ReportError> {
         let mut sorter = RunSorter::new(selection);
         let (mut copies, mut readable) = (Vec::new(), Vec::new());
         for path in paths {
@@ -49,7 +49,7 @@ impl Report {
             readable.push(file);
             copies.push(copy);
         }
-        let mut verification = aee_audit::verify(&readable)?;
+        let mut verification = aee_audit::verify(&readable, trust)?;
         for problem in &mut verification.problems {
             let given = readable.iter().zip(paths).find(|(file, _)| file.to_string_lossy() == problem.file);
             problem.file = given.map(|(_, path)| name_of(path)).unwrap_or_default();

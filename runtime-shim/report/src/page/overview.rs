@@ -19,8 +19,9 @@ impl Report {
             None => "warn",
         };
         let (chain_tone, chain) = match self.chain.state {
-            ChainState::Holds => ("good", "chain holds"),
-            ChainState::Broken => ("bad", "chain broken"),
+            ChainState::Holds if self.chain.signed => ("good", "chain holds, signed"),
+            ChainState::Holds => ("warn", "chain holds, unsigned"),
+            ChainState::Broken => ("bad", "does not verify"),
             ChainState::Absent => ("warn", "no chain"),
         };
         html! {
