@@ -10,6 +10,7 @@ mod exec;
 mod layers;
 mod loading;
 mod log;
+mod report;
 mod start;
 
 use std::fmt::Display;
@@ -50,6 +51,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Ps { format }) => control::ps(format),
         Ok(Command::Top { format }) => control::top(format),
         Ok(Command::Log(log)) => log::log(&log),
+        Ok(Command::Report(arguments)) => report::report(&arguments),
         Ok(Command::Pause(sandbox)) => control::order(&sandbox, Request::Pause),
         Ok(Command::Resume(sandbox)) => control::order(&sandbox, Request::Resume),
         Ok(Command::Kill(sandbox)) => control::order(&sandbox, Request::Kill),

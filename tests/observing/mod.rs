@@ -5,6 +5,7 @@ mod audit;
 mod file_reload;
 pub mod learn;
 mod otlp;
+mod report;
 mod signing;
 mod steering;
 mod top;

@@ -35,7 +35,7 @@ pub use crate::key::{KeyError, PublicKey};
 pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
 pub use crate::ocsf::{Action, ControlActivity, FileActivity, FileType};
 pub use crate::outcomes::{PushedRef, Response, ResponseDetails, Tokens, Traffic};
-pub use crate::reader::Tail;
+pub use crate::reader::{LineReader, Tail, trim_line};
 pub use crate::stored::{RecordKind, StoredRecord};
 pub use crate::verify::{ReadError, Verification, verify};
 pub use recent_denials::{DenialFeed, RecentDenials, RememberedDenial};
