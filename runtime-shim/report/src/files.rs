@@ -12,6 +12,8 @@ use crate::record::{FileEvent, FileType, Record};
 
 /// Renames can nest folders deeper than any one path could name. Only this much of such a path is kept.
 const PATH_MAX: usize = 4096;
+/// The two records of an exchange are at most this far apart.
+const EXCHANGE_MILLISECONDS: u64 = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -78,8 +80,18 @@ struct Node {
     program: Option<usize>,
 }
 
+/// The log has an exchange of two names as a rename, and at once its reverse.
+struct LastRename {
+    from: String,
+    to: String,
+    time: u64,
+    /// The node that was at the new name, if one was known or guessed.
+    replaced: Option<usize>,
+}
+
 #[derive(Default)]
 pub struct FileHistory {
+    last_rename: Option<LastRename>,
     nodes: Vec<Node>,
     /// What is at each place that a record has named. `None` means that it is known to be empty.
     places: HashMap<Place, Option<usize>>,
@@ -88,37 +100,59 @@ pub struct FileHistory {
 impl FileHistory {
     pub fn add(&mut self, event: FileEvent, record: &Record, program: Option<usize>) {
         let Some(place) = self.resolve(&record.file.path) else { return };
-        let file_type = record.file.file_type();
-        let index = self.node_at(&place, event == FileEvent::Create);
+        let exchange = self.last_rename.take_if(|last| {
+            event == FileEvent::Rename
+                && (&last.to, &last.from) == (&record.file.path, &record.file_result.path)
+                && record.time.abs_diff(last.time) <= EXCHANGE_MILLISECONDS
+        });
+        let index = match &exchange {
+            Some(LastRename { replaced: Some(replaced), .. }) => *replaced,
+            Some(_) => self.push(Node { before: Some(place.clone()), ..Node::default() }),
+            None => self.node_at(&place, event == FileEvent::Create),
+        };
         let Some(node) = self.nodes.get_mut(index) else { return };
         node.is_named = true;
-        node.file_type = file_type;
+        node.is_guess = false;
+        node.file_type = record.file.file_type();
         node.program = program;
-        let is_new_file = node.before.is_none() && file_type != FileType::Folder;
         match event {
             FileEvent::Create | FileEvent::Update => node.is_changed = true,
-            FileEvent::Delete => self.vacate(place),
+            FileEvent::Delete => _ = self.vacate(place),
+            FileEvent::Rename if exchange.is_some() => _ = self.put(index, &record.file_result.path),
             FileEvent::Rename => {
                 // It leaves first, so that no record can put a folder inside itself.
                 self.vacate(place);
-                let Some(target) = self.resolve(&record.file_result.path) else { return };
-                if is_new_file && self.may_be_older(&target) {
-                    let before = Some(target.clone());
-                    self.nodes.push(Node {
-                        before,
-                        is_guess: true,
-                        is_named: true,
-                        program,
-                        ..Node::default()
-                    });
-                }
-                self.vacate(target.clone());
-                if let Some(node) = self.nodes.get_mut(index) {
-                    node.now = Some(target.clone());
-                }
-                self.places.insert(target, Some(index));
+                let (from, to) = (record.file.path.clone(), record.file_result.path.clone());
+                let replaced = self.put(index, &to);
+                self.last_rename = Some(LastRename { from, to, time: record.time, replaced });
             }
         }
+    }
+
+    /// Puts a node that is nowhere at `path`, and returns the node that it replaces.
+    fn put(&mut self, index: usize, path: &str) -> Option<usize> {
+        let target = self.resolve(path)?;
+        let may_replace = self.may_be_older(&target);
+        let replaced = self.vacate(target.clone());
+        self.places.insert(target.clone(), Some(index));
+        let node = self.nodes.get_mut(index)?;
+        node.now = Some(target.clone());
+        if may_replace && node.before.is_none() && node.file_type != FileType::Folder {
+            let guess = Node {
+                before: Some(target),
+                is_guess: true,
+                is_named: true,
+                program: node.program,
+                ..Node::default()
+            };
+            return Some(self.push(guess));
+        }
+        replaced
+    }
+
+    fn push(&mut self, node: Node) -> usize {
+        self.nodes.push(node);
+        self.nodes.len() - 1
     }
 
     fn resolve(&mut self, path: &str) -> Option<Place> {
@@ -142,17 +176,16 @@ impl FileHistory {
             return *index;
         }
         let before = (!is_created && self.may_be_older(place)).then(|| place.clone());
-        self.places.insert(place.clone(), Some(self.nodes.len()));
-        self.nodes.push(Node { before, now: Some(place.clone()), ..Node::default() });
-        self.nodes.len() - 1
+        let index = self.push(Node { before, now: Some(place.clone()), ..Node::default() });
+        self.places.insert(place.clone(), Some(index));
+        index
     }
 
-    fn vacate(&mut self, place: Place) {
-        if let Some(node) =
-            self.places.insert(place, None).flatten().and_then(|index| self.nodes.get_mut(index))
-        {
-            node.now = None;
-        }
+    /// Empties a place, and returns the node that was there.
+    fn vacate(&mut self, place: Place) -> Option<usize> {
+        let index = self.places.insert(place, None)??;
+        self.nodes.get_mut(index)?.now = None;
+        Some(index)
     }
 
     /// Returns a node's path before the run or now, as `place_of` chooses, if it had one then.

@@ -115,5 +115,5 @@ impl Network {
 }
 
 pub fn status(response: &Record) -> String {
-    response.http_response.code.map_or("no status".into(), |code| code.to_string())
+    response.http_response.code.map_or("no reply".into(), |code| code.to_string())
 }

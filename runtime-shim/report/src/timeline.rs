@@ -191,9 +191,10 @@ fn describe_response(record: &Record) -> (MomentKind, String) {
     }
     let did = match record.http_response.code {
         Some(code @ FIRST_ERROR_STATUS..) => format!("failed with {code}"),
+        None => "gave no reply".to_owned(),
         _ if tools.is_empty() => "replied".to_owned(),
         _ => format!("asked for {}", tools.describe(MAX_TOOLS_NAMED)),
     };
-    let used = aee.tokens.map(|used| format!(" ({})", tokens(used))).unwrap_or_default();
+    let used = aee.tokens.map(|used| format!("; tokens {}", tokens(used))).unwrap_or_default();
     (MomentKind::Model, format!("{model} {did}{used}"))
 }

@@ -98,8 +98,8 @@ pub fn traffic(Traffic { bytes_out, bytes_in }: Traffic) -> String {
 }
 
 pub fn tokens(Tokens { input, output, cached }: Tokens) -> String {
-    let cached = if cached == 0 { String::new() } else { format!(", {} cached", number(cached)) };
-    format!("{} in, {} out{cached}", number(input), number(output))
+    let cached = if cached == 0 { String::new() } else { format!(" ({} cached)", number(cached)) };
+    format!("{} in{cached}, {} out", number(input), number(output))
 }
 
 /// Returns a phrase such as `by ana (aee-shim, pid 7)`.

@@ -17,11 +17,12 @@ struct Log {
     lines: Vec<String>,
     run: &'static str,
     sequence: u64,
+    time: u64,
 }
 
 impl Log {
     fn launched() -> Self {
-        let mut log = Self { lines: Vec::new(), run: "", sequence: 0 };
+        let mut log = Self { lines: Vec::new(), run: "", sequence: 0, time: 1_800_000_000_000 };
         log.launch("aaaa", "agent --fix");
         log
     }
@@ -38,10 +39,11 @@ impl Log {
         record["class_uid"] = class.into();
         record["activity_id"] = activity.into();
         record["action_id"] = action.into();
-        record["time"] = (1_800_000_000_000 + 100 * self.lines.len() as u64).into();
+        record["time"] = self.time.into();
         record["metadata"] = json!({ "correlation_uid": self.run, "sequence": self.sequence });
         record["unmapped"] = json!({ "aee": aee });
         self.sequence += 1;
+        self.time += 100;
         self.lines.push(record.to_string());
         self
     }
@@ -84,6 +86,11 @@ impl Log {
                 ["change", path] => (3, json!({ "file": file(path) })),
                 ["delete", path] => (4, json!({ "file": file(path) })),
                 ["rename", from, to] => (5, json!({ "file": file(from), "file_result": file(to) })),
+                ["exchange", a, b] => {
+                    let time = self.time;
+                    self.files(&format!("rename {a} {b}")).time = time;
+                    (5, json!({ "file": file(b), "file_result": file(a) }))
+                }
                 _ => panic!("{step}"),
             };
             self.add((1001, activity, 3), record, json!({}));

@@ -50,7 +50,7 @@ fn requests_tokens_secrets_and_pushes_are_summed() {
     assert_has(
         &text,
         &[
-            "m: 2 turns; tokens 2,000 in, 40 out, 10 cached",
+            "m: 2 turns; tokens 2,000 in (10 cached), 40 out",
             "Bash ×2, Edit",
             "2×  connect by p.aee:9",
             "chat.test:443  3 requests; status 200 ×2, 529; sent 3.0 KiB, received 300 B",
