@@ -51,14 +51,14 @@ pub struct Decisions {
 }
 
 impl Decisions {
-    /// Returns whether this rule has denied this request before.
+    /// Returns whether it is the first denial of this request by this rule.
     pub fn add_denial(&mut self, record: &Record) -> bool {
         let aee = record.aee();
         let key = (aee.request.clone(), aee.rule.clone());
         let index = *self.denial_indexes.entry(key).or_insert(self.denials.len());
         if let Some(known) = self.denials.get_mut(index) {
             known.count += 1;
-            return true;
+            return false;
         }
         self.denials.push(Denial {
             request: aee.request.clone(),
@@ -68,7 +68,7 @@ impl Decisions {
             count: 1,
             first_time: record.time,
         });
-        false
+        true
     }
 
     pub fn add_question(&mut self, record: &Record) {

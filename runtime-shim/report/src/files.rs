@@ -250,8 +250,11 @@ impl FileHistory {
                 program: node.program,
             });
         }
-        // A folder's contents must follow it directly, and `a.b` would come between `a` and `a/b`.
-        changes.sort_by_cached_key(|file| (!file.in_workspace, file.path.replace('/', "\0")));
+        changes.sort_by_cached_key(|file| {
+            let is_gits = file.path.split('/').next() == Some(".git");
+            // A folder's contents must follow it directly, and `a.b` would come between `a` and `a/b`.
+            (!file.in_workspace, is_gits, file.path.replace('/', "\0"))
+        });
         (changes, temporary)
     }
 }

@@ -51,7 +51,8 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn start(&mut self, Record { process, time, .. }: &Record) {
+    /// Returns whether a command itself started the program.
+    pub fn start(&mut self, Record { process, time, .. }: &Record) -> bool {
         let named = process.parent_process.as_ref().filter(|parent| parent.uid.is_some());
         let parent = named.and_then(|parent| self.find(parent));
         self.orphans += u64::from(named.is_some() && parent.is_none());
@@ -72,6 +73,7 @@ impl Processes {
             exit_code: None,
             replaced: false,
         });
+        parent.and_then(|parent| self.programs.get(parent)).is_some_and(|parent| parent.parent.is_none())
     }
 
     pub fn end(&mut self, record: &Record) {

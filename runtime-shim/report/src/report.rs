@@ -58,9 +58,9 @@ impl ReportBuilder {
     pub fn add(&mut self, record: &Record, run: &Run) {
         let event = record.event();
         self.losses.add(record, event);
-        let mut is_repeat = false;
+        let mut is_notable = false;
         match event {
-            Event::ProgramStart => self.processes.start(record),
+            Event::ProgramStart => is_notable = self.processes.start(record),
             Event::ProgramEnd => self.processes.end(record),
             Event::File(change) => self.files.add(change, record, self.processes.find(&record.actor.process)),
             Event::Connection => self.network.add_connection(record),
@@ -72,13 +72,13 @@ impl ReportBuilder {
                 self.models.add(record);
             }
             Event::McpRequest => self.mcp_requests.add(&record.aee().request),
-            Event::Denial => is_repeat = self.decisions.add_denial(record),
+            Event::Denial => is_notable = self.decisions.add_denial(record),
             Event::Ask => self.decisions.add_question(record),
             Event::Answer(answer) => self.decisions.add_answer(record, answer),
             Event::Order(kind) => self.decisions.add_order(record, kind),
             Event::Launch | Event::Exit | Event::Unknown => {}
         }
-        self.timeline.add(record, event, is_repeat, run);
+        self.timeline.add(record, event, is_notable, run);
     }
 
     pub fn finish(

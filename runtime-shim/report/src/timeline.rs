@@ -30,6 +30,8 @@ pub enum MomentKind {
     Denial,
     Exec,
     Model,
+    /// A program that the command itself started.
+    TopProgram,
     Program,
     Failure,
     File,
@@ -45,6 +47,10 @@ impl MomentKind {
         self >= Self::Program
     }
 
+    pub fn is_program(self) -> bool {
+        matches!(self, Self::TopProgram | Self::Program)
+    }
+
     /// Returns the label of a line, and the noun by which folded lines are counted.
     pub fn words(self) -> (&'static str, &'static str) {
         match self {
@@ -56,7 +62,7 @@ impl MomentKind {
             Self::Denial => ("denied", "denial"),
             Self::Exec => ("exec", "command"),
             Self::Model => ("model", "model turn"),
-            Self::Program => ("program", "program"),
+            Self::TopProgram | Self::Program => ("program", "program"),
             Self::Failure => ("failed", "failure"),
             Self::File => ("file", "file event"),
             Self::Request => ("request", "request"),
@@ -83,10 +89,10 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// Adds a record's line. A request and its response share one, unless it failed. `is_repeat` is about a
-    /// denial.
-    pub fn add(&mut self, record: &Record, event: Event, is_repeat: bool, run: &Run) {
-        let Some(moment) = Moment::of(record, event, is_repeat, run) else { return };
+    /// Adds a record's line. A request and its response share one, unless it failed. `is_notable` marks the
+    /// first of equal denials, and a program that the command itself started.
+    pub fn add(&mut self, record: &Record, event: Event, is_notable: bool, run: &Run) {
+        let Some(moment) = Moment::of(record, event, is_notable, run) else { return };
         if event == Event::Request {
             self.unanswered.entry(record.request_line()).or_default().push(self.moments.len());
         }
@@ -114,7 +120,7 @@ impl Timeline {
 
 impl Moment {
     /// Returns `None` for a record that would add nothing to an earlier line.
-    fn of(record: &Record, event: Event, is_repeat: bool, run: &Run) -> Option<Self> {
+    fn of(record: &Record, event: Event, is_notable: bool, run: &Run) -> Option<Self> {
         let aee = record.aee();
         let (request, message) = (&aee.request, &record.message);
         let caller = || aee.by.as_ref().map(|caller| format!(", {}", by(caller))).unwrap_or_default();
@@ -124,7 +130,10 @@ impl Moment {
                 let status = record.exit_code.map(|code| format!(" with status {code}"));
                 (MomentKind::Run, format!("{message}{}", status.unwrap_or_default()))
             }
-            Event::ProgramStart => (MomentKind::Program, command_of(&record.process).to_owned()),
+            Event::ProgramStart => {
+                let kind = if is_notable { MomentKind::TopProgram } else { MomentKind::Program };
+                (kind, command_of(&record.process).to_owned())
+            }
             Event::ProgramEnd => {
                 let code = record.exit_code.filter(|code| *code != 0)?;
                 (MomentKind::Failure, format!("{} exited with status {code}", record.process.name))
@@ -140,7 +149,7 @@ impl Moment {
             Event::Request | Event::McpRequest => (MomentKind::Request, request.clone()),
             Event::Response => describe_response(record),
             Event::Denial => {
-                let kind = if is_repeat { MomentKind::RepeatedDenial } else { MomentKind::Denial };
+                let kind = if is_notable { MomentKind::Denial } else { MomentKind::RepeatedDenial };
                 (kind, format!("{request} by {}", aee.rule))
             }
             Event::Ask => (MomentKind::Approval, format!("{request} waits, by {}", aee.rule)),

@@ -48,13 +48,14 @@ pub fn fold(moments: &[Moment], most: usize, most_unfolded: usize) -> Vec<Timeli
 pub fn describe(stretch: &[Moment]) -> String {
     let mut kinds = BTreeMap::<MomentKind, u64>::new();
     for moment in stretch {
-        *kinds.entry(moment.kind).or_default() += 1;
+        let kind = if moment.kind.is_program() { MomentKind::Program } else { moment.kind };
+        *kinds.entry(kind).or_default() += 1;
     }
     counts(kinds.into_iter().map(|(kind, count)| (count, kind.words().1)))
 }
 
 /// Returns the first program of a stretch, which usually explains the rest of it, or else its first line.
 pub fn lead(stretch: &[Moment]) -> &str {
-    let program = stretch.iter().find(|moment| moment.kind == MomentKind::Program);
+    let program = stretch.iter().find(|moment| moment.kind.is_program());
     program.or(stretch.first()).map_or("", |moment| &moment.text)
 }

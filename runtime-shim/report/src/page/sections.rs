@@ -23,6 +23,8 @@ const MAX_PROGRAMS: usize = 2000;
 const MAX_SIBLINGS: usize = 200;
 /// A program that started more than this many is drawn closed, unless it is the only one at its level.
 const MAX_OPEN_BRANCH: u64 = 8;
+/// A longer command shows two lines until it is clicked.
+const MAX_UNCLAMPED_BYTES: usize = 200;
 const MAX_FILES: usize = 100;
 /// A folded row opens on this many of the things that it stands for.
 const MAX_INSIDE: usize = 30;
@@ -55,6 +57,7 @@ impl Report {
             MomentKind::Run
             | MomentKind::Order
             | MomentKind::Exec
+            | MomentKind::TopProgram
             | MomentKind::Program
             | MomentKind::Unknown => "plain",
         };
@@ -180,7 +183,11 @@ fn branch(Branch { shown, folded, .. }: &Branch<'_>) -> Markup {
 fn program_cells(program: &Program, descendants: u64) -> Markup {
     html! {
         span.main {
-            code { (clip(&program.command, MAX_COMMAND_CHARS)) }
+            @if program.command.len() > MAX_UNCLAMPED_BYTES {
+                code.clamped tabindex="0" { (clip(&program.command, MAX_COMMAND_CHARS)) }
+            } @else {
+                (code(&program.command))
+            }
             @if descendants > MAX_OPEN_BRANCH { " " (note(&format!("+ {}", counted(descendants, "program")))) }
         }
         span.side.failed[program.has_failed()] { (program.outcome()) }

@@ -27,6 +27,7 @@ fn only_the_net_effect_is_listed() {
         ("rename a b; change b", "renamed b from a, and changed"),
         ("rename a b; rename b a", ""),
         ("rename a a", ""),
+        ("change .git/index; change z", "changed z; changed .git/index"),
         ("exchange a b", "renamed a from b; renamed b from a"),
         ("create t; exchange t a; delete t", "changed a"),
         ("create t; exchange a t; delete t", "changed a"),

@@ -118,3 +118,18 @@ fn long_text_keeps_both_of_its_ends() {
     assert_eq!(words::clip("éééééabcdefgh", 9), "ééééé…fgh");
     assert_eq!(words::clip("ééééé", 5), "ééééé");
 }
+
+#[test]
+fn a_long_timeline_is_divided_at_the_programs_that_the_command_started() {
+    let mut log = Log::launched();
+    log.start(1, 0, "sh");
+    for (uid, command) in [(100, "make"), (200, "make test")] {
+        log.start(uid, 1, command);
+        for child in 1..=30 {
+            log.start(uid + child, uid, "cc");
+        }
+    }
+    let expected =
+        "program    make\n   0:00.3  …          cc  [30 programs]\n   0:03.3  program    make test\n";
+    assert_has(&log.report().text(), &[expected]);
+}
