@@ -206,7 +206,7 @@ fn a_huge_command_line_is_cut() {
 
 #[test]
 fn a_flood_is_counted_and_pushes_no_denial_out_of_the_recent_records() {
-    let (files, programs) = (scaled(8000, 1_000_000), scaled(700, 20_000));
+    let (files, programs) = (scaled(10_000, 1_000_000), scaled(2000, 20_000));
     let script = format!(
         ": > .envrc; for ((n = 0; n < {files}; n++)); do : > /tmp/$n; done
         for ((n = 0; n < {programs}; n++)); do /bin/true; done"

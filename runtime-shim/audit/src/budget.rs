@@ -26,7 +26,7 @@ const DENIALS: Allowance = Allowance { burst_bytes: 8 << 20, bytes_per_second: 1
 const ACTIVITY: Allowance = Allowance { burst_bytes: 256 << 20, bytes_per_second: 4 << 10 };
 /// In a named sandbox's recent records, the bursts of programs and of files together fill less than one of
 /// the two files. So a build pushes none of its run's denials and requests out.
-const RECENT_ACTIVITY: Allowance = Allowance { burst_bytes: 768 << 10, bytes_per_second: 64 };
+const RECENT_ACTIVITY: Allowance = Allowance { burst_bytes: 3 << 20, bytes_per_second: 512 };
 
 /// The budgets of one run.
 pub struct Budgets {
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_flood_of_files_is_bounded_and_leaves_room_for_the_rest() {
-        for (is_rotated, expected) in [(false, 256 << 10), (true, 768)] {
+        for (is_rotated, expected) in [(false, 256 << 10), (true, 3 << 10)] {
             let (mut budgets, now) = (Budgets::new(is_rotated), Instant::now());
             let mut records = 0;
             while budgets.has_room(BudgetKind::Files, now) {

@@ -30,7 +30,7 @@ use crate::writer::{Export, Sink, Writer, ledger_error_notice};
 use aee_output::say;
 
 /// A named sandbox's recent records are kept in two files, which are rotated at this size.
-const RECENT_BYTES: u64 = 2 << 20;
+const RECENT_BYTES: u64 = 8 << 20;
 
 /// Says where a run's records go.
 pub struct LogSettings<'a> {

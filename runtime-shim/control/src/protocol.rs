@@ -97,9 +97,7 @@ pub struct Reply {
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// The errno behind `error`, if a command's directory could not be entered.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub errno: Option<i32>,
+
     /// The compiler's messages about a reloaded policy, rendered for a terminal.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub diagnostics: String,

@@ -17,7 +17,7 @@ const SETTLING_TIME: Duration = Duration::from_millis(500);
 /// What a key asks of the main loop.
 pub enum Action {
     Quit,
-    Send(ItemKey, Request),
+    Send(ItemKey, Box<Request>),
 }
 
 #[derive(Default)]
@@ -169,7 +169,7 @@ impl App {
         self.pending.push(key.clone());
         self.notice =
             Some(Notice { text: format!("{}: waiting for the reply", key.sandbox), is_error: false });
-        Some(Action::Send(key, request))
+        Some(Action::Send(key, Box::new(request)))
     }
 
     fn refuse(&mut self, why: &str) -> Option<Action> {

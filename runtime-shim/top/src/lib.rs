@@ -75,7 +75,7 @@ fn show(terminal: &mut DefaultTerminal, directory: Arc<Directory>, must_end: &At
                     match input?.as_key_press_event().and_then(|key| app.press(key, at)) {
                         Some(Action::Quit) => return Ok(()),
                         Some(Action::Send(key, request)) => {
-                            sandboxes::send(Arc::clone(&directory), key, request, sender.clone())?;
+                            sandboxes::send(Arc::clone(&directory), key, *request, sender.clone())?;
                         }
                         None => {}
                     }

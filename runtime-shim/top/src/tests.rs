@@ -51,7 +51,7 @@ impl Top {
     fn press(&mut self, key: char) -> Option<Request> {
         let action = self.app.press(KeyCode::Char(key).into(), self.now);
         self.screen();
-        if let Some(Action::Send(_, request)) = action { Some(request) } else { None }
+        if let Some(Action::Send(_, request)) = action { Some(*request) } else { None }
     }
 }
 

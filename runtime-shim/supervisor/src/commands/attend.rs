@@ -40,7 +40,7 @@ pub fn run(command: &NewCommand, mut client: Client, running: Running) {
     let shared = Arc::clone(&running.0);
     let (process, streams, denials) = match start(command, &mut client, &shared) {
         Ok(started) => started,
-        Err(error) => return client.refuse(&Reply { errno: error.errno(), ..Reply::failed(error) }),
+        Err(error) => return client.refuse(&Reply::failed(error)),
     };
     let mut attendant = Attendant {
         shared: &shared,

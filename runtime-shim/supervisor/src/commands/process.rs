@@ -29,16 +29,6 @@ pub enum StartError {
     Outside(#[from] io::Error),
 }
 
-impl StartError {
-    /// Returns the errno, if it is the command's directory that could not be entered.
-    pub fn errno(&self) -> Option<i32> {
-        match self {
-            Self::Inside(failure) if failure.is_of_directory() => Some(failure.errno),
-            _ => None,
-        }
-    }
-}
-
 /// A command's process, with its keeper.
 pub struct CommandProcess {
     reports: Channel,

@@ -15,7 +15,7 @@ use crate::prepare::NoLauncher;
 
 /// Why nothing was started.
 #[derive(Debug, thiserror::Error)]
-enum Refusal {
+pub(super) enum Refusal {
     #[error("the sandbox is paused; to go on, run: aee-shim resume {0}")]
     Paused(String),
     #[error("no command can join this sandbox: {0}")]
@@ -49,14 +49,13 @@ impl Session<'_> {
         }
     }
 
-    /// Starts `task`, whose thread then has the caller's connection, or replies with why not.
-    pub(super) fn run_task(&mut self, call: &ControlCall, task: Task, options: &CommandOptions) {
-        if let Err(refusal) = self.try_task(call, task, options) {
-            call.reply(&Reply::failed(refusal));
-        }
-    }
-
-    fn try_task(&mut self, call: &ControlCall, task: Task, options: &CommandOptions) -> Result<(), Refusal> {
+    /// Starts `task`, whose thread then has the caller's connection.
+    pub(super) fn run_task(
+        &mut self,
+        call: &ControlCall,
+        task: Task,
+        options: &CommandOptions,
+    ) -> Result<(), Refusal> {
         self.prepared.launcher?;
         if self.limits.is_paused() {
             return Err(Refusal::Paused(self.run.name.to_owned()));

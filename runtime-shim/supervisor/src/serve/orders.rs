@@ -12,20 +12,21 @@ use super::limits::PauseError;
 impl Session<'_> {
     pub(super) fn answer(&mut self, call: &ControlCall) {
         self.run.audit.set_ordering_peer(call.peer());
-        call.reply(&match &call.request {
+        if let Some(reply) = self.carry_out(call) {
+            call.reply(&reply);
+        }
+        self.run.audit.set_ordering_peer(None);
+    }
+
+    /// Returns the reply, unless a command's thread has taken over the connection.
+    fn carry_out(&mut self, call: &ControlCall) -> Option<Reply> {
+        let mut run = |task, options| self.run_task(call, task, options).err().map(Reply::failed);
+        Some(match &call.request {
             Ok(Request::Exec { argv, options }) => {
-                return self.run_task(
-                    call,
-                    Task::Program(argv.iter().cloned().map(Into::into).collect()),
-                    options,
-                );
+                run(Task::Program(argv.iter().cloned().map(Into::into).collect()), options)?
             }
-            Ok(Request::ReadFile { path, options }) => {
-                return self.run_task(call, Task::ReadFile(path.clone().into()), options);
-            }
-            Ok(Request::WriteFile { path, options }) => {
-                return self.run_task(call, Task::WriteFile(path.clone().into()), options);
-            }
+            Ok(Request::ReadFile { path, options }) => run(Task::ReadFile(path.clone().into()), options)?,
+            Ok(Request::WriteFile { path, options }) => run(Task::WriteFile(path.clone().into()), options)?,
             Ok(Request::Snapshot { label }) => self.snapshot(label).into(),
             Ok(Request::Rollback { label }) => self.rollback(label).into(),
             Ok(Request::Fork { name }) => self.fork(name).into(),
@@ -42,8 +43,7 @@ impl Session<'_> {
             Ok(Request::Approve { id, scope }) => self.approve(*id, *scope),
             Ok(Request::Reject { id }) => self.reject(*id),
             Err(error) => Reply::failed(error),
-        });
-        self.run.audit.set_ordering_peer(None);
+        })
     }
 
     /// Records an order, tells the user of it, and returns `done`.
