@@ -23,6 +23,22 @@ pub struct Cli {
     pub command: Command,
 }
 
+/// The subcommands whose time to start matters. Describing all the others to clap takes over half a millisecond.
+#[derive(Parser)]
+enum FrequentCommand {
+    Run(Box<RunArgs>),
+    Exec(ExecArgs),
+}
+
+/// Parses the process's arguments. Help and errors always come from the whole command line.
+pub fn parse() -> Result<Command, clap::Error> {
+    match FrequentCommand::try_parse() {
+        Ok(FrequentCommand::Run(arguments)) => Ok(Command::Run(*arguments)),
+        Ok(FrequentCommand::Exec(arguments)) => Ok(Command::Exec(arguments)),
+        Err(_) => Cli::try_parse().map(|cli| cli.command),
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a command in a sandbox

@@ -26,7 +26,7 @@ use aee_load::LoadError;
 use aee_output::say;
 pub use aee_supervisor::ErasingAllocator;
 use aee_supervisor::{Isolation, Options, SETUP_FAILED};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 
 use crate::amending::RunningPolicy;
 use crate::arguments::{AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, RunArgs, SandboxArgs};
@@ -37,7 +37,7 @@ const BAD_USAGE: u8 = 2;
 
 /// Runs the subcommand that the process's arguments name.
 pub fn main() -> ExitCode {
-    let status = match Cli::try_parse().map(|cli| cli.command) {
+    let status = match arguments::parse() {
         Ok(Command::Run(arguments)) => run(arguments, None),
         Ok(Command::Start(arguments)) => start::start(arguments),
         Ok(Command::Exec(arguments)) => exec::exec(arguments),

@@ -200,6 +200,12 @@ pub fn resolve_files(
             Some(fault) => Error::Unseen(fault),
             None => Error::Cache(places.spell(&path), error),
         })?;
+    // A reload asks only where these files are, and the trust stores among them are large.
+    for supply in needs.values_mut().filter_map(|needs| needs.supply.as_mut()) {
+        if let aee_confine::MountKind::File(bytes) = supply {
+            *bytes = Vec::new();
+        }
+    }
     let launch = Launch { needs, matches, private_directories: granted.private_directories, landlock_abi };
     let view = View::new(places, (mount_points, launch), (rules, reach, masked_stores), layout, &steps);
     notices.extend(view.warnings(files, &steps)?);
