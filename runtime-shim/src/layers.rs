@@ -1,11 +1,11 @@
 //! Implements the commands on copy-on-write layers. Each prints its result and returns the exit status.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use aee_cli::Format;
 use aee_control::{Client, Directory, Reply, Request, SandboxState};
-use aee_layers::{Applied, Change, ChangeKind, ChangeList, Store};
+use aee_layers::{Applied, Change, ChangeKind, ChangeList, Patch, Store};
 use aee_output::SafeJson;
 use aee_output::say;
 use aee_plan::printable;
@@ -82,9 +82,9 @@ pub fn changes(NameArgs { name, format }: &NameArgs, as_patch: bool) -> u8 {
         },
     };
     if as_patch {
-        return show_patch(&list, *format).unwrap_or_else(|error| conclude(*format, Err(error)));
+        return show_patch(list, *format).unwrap_or_else(|error| conclude(*format, Err(error)));
     }
-    let changes = &list.changes;
+    let changes = list.into_changes();
     let line = |change: &Change| {
         let refusal = change.refusal.as_ref().map(|why| format!("  (refused: {why})")).unwrap_or_default();
         printable(&format!("{:8} {}{refusal}", word(change), path(change))) + "\n"
@@ -94,24 +94,29 @@ pub fn changes(NameArgs { name, format }: &NameArgs, as_patch: bool) -> u8 {
 }
 
 /// Prints the changes as a patch. It is exact in a file or a pipe, and escaped on a terminal.
-fn show_patch(list: &ChangeList, format: Format) -> io::Result<u8> {
+fn show_patch(list: ChangeList, format: Format) -> io::Result<u8> {
+    let Patch { text, not_text } = list.patch(format == Format::Json)?;
     let is_named = |change: &&Change| change.refusal.is_some() && !change.is_refused_with_its_repository();
-    for change in list.changes.iter().filter(is_named).take(MAX_REFUSALS_SHOWN) {
-        say(format!("left out {}: {}", path(change), change.refusal.as_deref().unwrap_or_default()));
+    let left_out = Vec::from_iter(list.changes.iter().filter(is_named).chain(not_text));
+    for change in left_out.iter().take(MAX_REFUSALS_SHOWN) {
+        say(format!("left out {}: {}", path(change), change.refusal.as_deref().unwrap_or("it is not text")));
     }
+    if left_out.len() > MAX_REFUSALS_SHOWN {
+        say(format!("and {} more", left_out.len() - MAX_REFUSALS_SHOWN));
+    }
+    let changes = Vec::from_iter(list.changes.iter().map(as_json));
+    let left_out = Vec::from_iter(left_out.into_iter().map(path));
+    // The layers are let go before a reader can keep us waiting.
+    drop(list);
     if format != Format::Json && !io::stdout().is_terminal() {
-        let mut out = BufWriter::new(io::stdout().lock());
-        return match list.write_patch(&mut out).and_then(|()| out.flush()) {
+        return match io::stdout().write_all(&text).and_then(|()| io::stdout().flush()) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
             _ => Ok(0),
         };
     }
-    let mut patch = Vec::new();
-    list.write_patch(&mut patch)?;
-    let patch = String::from_utf8_lossy(&patch);
+    let patch = String::from_utf8_lossy(&text);
     let shown = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t") + "\n";
-    let json =
-        json!({ "ok": true, "changes": Vec::from_iter(list.changes.iter().map(as_json)), "patch": patch });
+    let json = json!({ "ok": true, "changes": changes, "patch": patch, "left_out": left_out });
     Ok(report(
         format,
         String::from_iter(patch.split_terminator('\n').map(shown)),

@@ -67,10 +67,11 @@ fn render(ReportArgs { logs, run, html, keys, format }: &ReportArgs) -> Result<S
     Ok(if *format == Format::Json { SafeJson::line(&report) + "\n" } else { report.text() })
 }
 
-/// Returns the files to read, and the sandbox's name if that is what was given.
-///
+/// The files to read, and the sandbox's name if that is what was given.
+type LogFiles<'a> = (Vec<PathBuf>, Option<&'a str>);
+
 /// A name comes before a file of that name, since the sandbox could have left one in the workspace.
-fn find_files(given: &[PathBuf]) -> Result<(Vec<PathBuf>, Option<&str>), CommandError> {
+fn find_files(given: &[PathBuf]) -> Result<LogFiles<'_>, CommandError> {
     let name = match given {
         [only] => only.to_str().filter(|name| *name != "-" && !name.contains('/')),
         _ => None,

@@ -203,7 +203,7 @@ fn granting_the_root_keeps_the_sandboxs_own_processes_devices_and_home() {
     let lab = Lab::new().file("../secret", "text");
     let script = "test -e /etc/fstab -o -d /run && echo root; cat ~/secret; ls /proc | grep -c '^[0-9]'; ls /dev | grep -c -e mem -e kmsg";
     let run = lab.shell(&format!("{WORK}allow read \"/\""), script);
-    assert!(["root\n3\n0\n", "root\n4\n0\n"].contains(&run.stdout.as_str()), "{run:#?}");
+    assert!(["root\n4\n0\n", "root\n5\n0\n"].contains(&run.stdout.as_str()), "{run:#?}");
 }
 
 #[test]

@@ -83,7 +83,10 @@ fn each_program_has_its_arguments_its_parent_and_its_status() {
     assert!(!is_activity(last) && last["exit_code"] == 3 && omitted(&events) == 0, "{last}");
     assert!(events.iter().all(|event| event["activity_name"] != "Gap"));
     assert!(lab.host("aee-shim log ../log").contains("exec \"ls\" ended with status 2"));
-    lab.try_host("head -n -1 ../log > cut; aee-shim log --verify cut").exits(0).says("no exit record");
+    // Away from its ledger, a log that is cut short looks like a live run's.
+    let elsewhere =
+        "XDG_STATE_HOME=$PWD/elsewhere aee-shim log --verify cut --key ~/.local/state/aee/audit/key.pub";
+    lab.try_host(&format!("head -n -1 ../log > cut; {elsewhere}")).exits(0).says("no exit record");
 }
 
 #[test]

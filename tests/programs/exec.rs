@@ -23,6 +23,7 @@ fn each_command_has_its_own_streams_directory_variables_and_status() {
     assert_eq!(lab.host(&format!("{exec} yes | head -1; echo ${{PIPESTATUS[0]}}")), "y\n141\n");
     let in_turns = "for n in 1 2 3; do echo $n; echo $n >&2; done";
     assert_eq!(lab.host(&format!("{exec} sh -c '{in_turns}' 2>&1")), "1\n1\n2\n2\n3\n3\n");
+    lab.try_host(&format!("{exec} echo lost > /dev/full")).exits(1).says("No space left");
     lab.try_host(&format!("{exec} absent")).exits(127).says("\"absent\" was not found");
     lab.try_host(&format!("{exec} ./sub/file")).exits(126);
     lab.try_host("aee-shim exec box --cwd absent -- true").exits(125).says("cannot enter");
@@ -169,4 +170,32 @@ fn from_a_terminal_a_command_has_a_terminal_of_its_own() {
         lab.host(&format!("script -qec '{outer}' /dev/null <> <(:)")),
         "31 97\r\n1\r\ndirect\r\n4\r\npiped\r\n"
     );
+}
+
+#[test]
+fn a_slow_terminal_gets_all_of_the_output() {
+    let reader = "import os, pty, time
+pid, master = pty.fork()
+if not pid: os.execvp('aee-shim', 'aee-shim exec box -- seq 8000'.split())
+seen = b''
+try:
+    while True: time.sleep(0.2); seen += os.read(master, 4096)
+except OSError: print(seen.split() == [b'%d' % n for n in range(1, 8001)])";
+    let lab = Lab::new();
+    let _sandbox = lab.start("box", WORK, &[]);
+    assert_eq!(Run::of(lab.command("python3").args(["-c", reader])).ok(), "True\n");
+}
+
+#[test]
+fn a_stopped_launcher_is_an_error_and_no_hang() {
+    let lab = Lab::new();
+    let _agent = lab.live_with(
+        WORK,
+        &["--name", "box"],
+        "until pkill -STOP -x aee-launcher; do sleep 0.1; done; pause",
+    );
+    lab.try_host("aee-shim exec box --timeout 1 -- echo ran")
+        .exits(125)
+        .prints("")
+        .says("did not start in time");
 }

@@ -32,7 +32,8 @@ fn a_sandbox_ends_with_its_owner() {
     eventually("the lock", || lab.try_host("flock -n lock true").status != 0);
     owner.signal("KILL");
     eventually("the end", || !is_running(&lab) && lab.try_host("flock -n lock true").status == 0);
-    assert!(lab.host("aee-shim log box").contains("its owner has gone"));
+    let log = lab.host("aee-shim log box");
+    assert!(log.contains("its owner has gone") && log.ends_with("status 0\n"), "{log}");
 }
 
 #[test]

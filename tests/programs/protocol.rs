@@ -40,9 +40,11 @@ print(sh("sleep 60").send(event="signal", number=15).finish()["status"])
 print(len(sh("head -c 3000000 /dev/zero; sleep 60 &").finish()["stdout"]))
 shell = sh("read -r _; stty size", terminal={"rows": 5, "columns": 6}).send(event="resize", rows=7, columns=8)
 print(shell.feed(b"\n").finish()["stdout"])
+print(sh("cat >/dev/null", terminal={"rows": 5, "columns": 6}).feed(b"abc").send(event="close_stdin").finish()["status"])
+slow = sh("head -c 343000 /dev/zero", terminal={"rows": 5, "columns": 6}); time.sleep(1); print(len(slow.finish()["stdout"]))
 print(Command(command="exec", argv=["true"] + ["x" * 1000] * 500).finish()["status"])
 "#;
-    let expected = "b'ABC' b'\\xff\\n' 3\nb'all'\n143\n3000000\nb'\\r\\n7 8\\r\\n'\n0\n";
+    let expected = "b'ABC' b'\\xff\\n' 3\nb'all'\n143\n3000000\nb'\\r\\n7 8\\r\\n'\n0\n343000\n0\n";
     assert_eq!(client(&Lab::new(), WORK, script), expected);
 }
 
@@ -72,7 +74,7 @@ fn a_bad_client_gets_a_clear_error_and_disturbs_no_other_command() {
 steady = sh("cat", stdin=True)
 for request in [dict(raw=b"{nonsense\n"), dict(raw=b"x" * (9 << 20) + b"\n"), dict(command="exec"), dict(command="exec", argv=[]),
         dict(command="exec", argv=[1]), dict(command="exec", argv=["a\0"]), dict(command="exec", argv=["true"], timeout=-1),
-        dict(command="exec", argv=["true"], env={"A=": ""}), dict(command="snapshot", label="x")]:
+        dict(command="exec", argv=["true"], env={"A=": ""}), dict(command="exec", argv=["true"], timout=1), dict(command="snapshot", label="x")]:
     print(Command(**request).reply["error"])
 for line in [b"{}\n", b'{"event": "stdin", "data": "!"}\n', b'{"event": "signal", "number": 999}\n', b"x" * (9 << 20)]:
     command = sh("sleep 60", stdin=True); command.socket.sendall(line); print(command.finish()["error"])
@@ -90,6 +92,7 @@ print(deaf.finish()["timed_out"], steady.feed(b"undisturbed").send(event="close_
         "NUL byte",
         "seconds above 0",
         "variable's name",
+        "no field \"timout\"",
         "--copy-on-write",
         "missing field `event`",
         "not base64",

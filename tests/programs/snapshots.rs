@@ -124,8 +124,15 @@ fn a_patch_makes_the_same_files_as_the_layer_has() {
     );
 
     lab.host("echo host >> long");
+    sandbox.exec("printf '\\0' > binary").exits(0);
     let patch = lab.try_host("aee-shim changes box --patch");
-    assert!(!patch.says("left out long: changed on the host").stdout.contains("a/long"));
+    assert!(
+        !patch
+            .says("left out binary: it is not text")
+            .says("left out long: changed on the host")
+            .stdout
+            .contains("a/long")
+    );
 }
 
 #[test]
@@ -148,4 +155,35 @@ fn each_model_turn_that_changed_files_can_be_undone() {
         lab.host(&format!("aee-shim rollback 2 {label}"));
         sandbox.exec("cat f").prints(files);
     }
+}
+
+#[test]
+fn looking_at_the_changes_keeps_no_copies_and_changes_no_outcome() {
+    let lab = Lab::new();
+    let sandbox = lab.start("box", WORK, LAYERED);
+    lab.host("aee-shim snapshot box start");
+    sandbox.exec("echo 1 > kept; mkdir out; echo x > out/x").exits(0);
+    for round in 1..=5 {
+        sandbox.exec("echo >> log").exits(0);
+        assert!(lab.host("aee-shim changes box --patch").contains(&format!("@@ -0,0 +1,{round} @@\n+\n")));
+    }
+    assert_eq!(lab.host("ls ~/.local/state/aee/layers/data | wc -l"), "2\n");
+    sandbox.exec("rm -r out").exits(0);
+    lab.host("mkdir out; echo host > out/own");
+    drop(sandbox);
+    assert_eq!(lab.host("aee-shim apply box >&2; cat kept out/*"), "1\nhost\n");
+}
+
+#[test]
+fn a_rollback_makes_room_on_a_full_disk_and_leaves_no_half_of_a_file() {
+    needs!("unshare");
+    let lab = Lab::new().file("big", &"x".repeat(3 << 20));
+    lab.policy(WORK);
+    let script = r#"mkdir ../small; mount -t tmpfs -o size=8m none ../small; export XDG_STATE_HOME=$PWD/../small
+        aee-shim start -p ../../policy.aee --name box --copy-on-write --owner $$ >&2; aee-shim snapshot box first >&2
+        aee-shim exec box -- sh -c "rm big; cat /dev/zero > zfill; chmod 500 ."; aee-shim rollback box first
+        aee-shim exec box -- sh -c "ls -A; wc -c < big; test -w ."; aee-shim exec box -- rm big
+        cat /dev/zero > ../small/host; aee-shim rollback box first || aee-shim exec box -- ls -A; aee-shim kill box"#;
+    let run = lab.try_host(&format!("unshare -Urm bash -c '{script}'"));
+    run.says("No space left").prints("box: back at first\nbig\n3145728\nbox: killed\n");
 }

@@ -90,7 +90,7 @@ fn confine_and_exec(
     let install_filters = || {
         init.receive::<()>().step("hear from init")?;
         if launches.is_some() {
-            // The launcher keeps a copy of init's memory, which nothing inside may read.
+            // The launcher keeps a copy of init's memory. That has no secret in it, and is hidden all the same.
             set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
             aee_sys::block_all_signals();
         } else {

@@ -46,6 +46,9 @@ pub struct CommandOptions {
     pub terminal: Option<TerminalOptions>,
     /// The reply carries the streams' descriptors, and no data passes as events.
     pub descriptors: bool,
+    /// Any other field is refused, since a misspelt timeout must not leave a command without one.
+    #[serde(flatten)]
+    pub unknown: BTreeMap<String, serde_json::Value>,
 }
 
 /// The terminal that a command is to have.

@@ -22,6 +22,13 @@ pub struct ChangeList {
     pub(crate) locked: LockedName,
 }
 
+impl ChangeList {
+    /// Lets go of the layers.
+    pub fn into_changes(self) -> Vec<Change> {
+        self.changes
+    }
+}
+
 /// A change to one path.
 pub struct Change {
     /// The path relative to the workspace, or absolute if it is in a repository outside that.

@@ -32,6 +32,7 @@ use std::path::Path;
 pub use crate::apply::Applied;
 pub use crate::changes::{Change, ChangeKind, ChangeList};
 pub use crate::live::MappedFiles;
+pub use crate::patch::Patch;
 pub use crate::protection::Protection;
 pub use crate::run::Layered;
 pub use crate::store::{LayerStack, Store};

@@ -12,11 +12,17 @@ use similar::{Algorithm, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 use crate::changes::{Change, ChangeList};
 
 const CONTEXT_LINES: usize = 3;
-/// A larger file is only said to differ, as a binary one is.
+/// A larger file counts as binary.
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 /// After this long on one file, the search for the shortest difference gives way to a longer one.
 const SEARCH_TIME: Duration = Duration::from_secs(1);
 const OWNER_EXECUTES: u32 = 0o100;
+
+pub struct Patch<'a> {
+    pub text: Vec<u8>,
+    /// The changes that it lacks since their files are binary. Even a mention of one would make git refuse it all.
+    pub not_text: Vec<&'a Change>,
+}
 
 /// A file before or after its change.
 struct Side {
@@ -28,25 +34,32 @@ struct Side {
 
 impl Change {
     /// Whether a patch has this change. It has none in a git directory, and none that `apply` would refuse.
-    pub fn is_in_patch(&self) -> bool {
+    fn is_in_patch(&self) -> bool {
         self.repository.is_none() && self.refusal.is_none()
     }
 }
 
 impl ChangeList {
-    pub fn write_patch(&self, out: &mut dyn Write) -> io::Result<()> {
+    /// With `needs_utf8`, a file in another encoding counts as binary.
+    pub fn patch(&self, needs_utf8: bool) -> io::Result<Patch<'_>> {
+        let mut patch = Patch { text: Vec::new(), not_text: Vec::new() };
         for change in self.changes.iter().filter(|change| change.is_in_patch()) {
             let old = Side::read(&change.on_host, change.old.as_ref())?;
             let new = Side::read(&self.locked.stack.workspace.join(&change.path), change.new.as_ref())?;
+            let is_text = |side: &Side| {
+                side.text.as_deref().is_some_and(|text| !needs_utf8 || str::from_utf8(text).is_ok())
+            };
             let is_link = |found: &Option<Metadata>| found.as_ref().is_some_and(Metadata::is_symlink);
-            if is_link(&change.old) == is_link(&change.new) {
-                write_file(out, &change.path, old.as_ref(), new.as_ref())?;
+            if !old.iter().chain(&new).all(is_text) {
+                patch.not_text.push(change);
+            } else if is_link(&change.old) == is_link(&change.new) {
+                write_file(&mut patch.text, &change.path, old.as_ref(), new.as_ref())?;
             } else {
-                write_file(out, &change.path, old.as_ref(), None)?;
-                write_file(out, &change.path, None, new.as_ref())?;
+                write_file(&mut patch.text, &change.path, old.as_ref(), None)?;
+                write_file(&mut patch.text, &change.path, None, new.as_ref())?;
             }
         }
-        Ok(())
+        Ok(patch)
     }
 }
 
@@ -77,8 +90,9 @@ fn write_file(out: &mut dyn Write, path: &Path, old: Option<&Side>, new: Option<
         }
         (Some(_), Some(_)) => String::new(),
     };
-    let [before, after] = [old, new].map(|side| side.map_or(Some(&[][..]), |side| side.text.as_deref()));
-    let is_same_text = before.is_some() && before == after;
+    let [before, after] =
+        [old, new].map(|side| side.and_then(|side| side.text.as_deref()).unwrap_or_default());
+    let is_same_text = before == after;
     if is_same_text && modes.is_empty() {
         return Ok(());
     }
@@ -86,13 +100,11 @@ fn write_file(out: &mut dyn Write, path: &Path, old: Option<&Side>, new: Option<
     write!(out, "diff --git {a} {b}\n{modes}")?;
     let [from, to] =
         [(old, &a), (new, &b)].map(|(side, name)| if side.is_some() { name } else { "/dev/null" });
-    match before.zip(after) {
-        _ if is_same_text => Ok(()),
-        Some((before, after)) => {
-            writeln!(out, "--- {from}\n+++ {to}").and_then(|()| write_hunks(out, before, after))
-        }
-        None => writeln!(out, "Binary files {from} and {to} differ"),
+    if is_same_text {
+        return Ok(());
     }
+    writeln!(out, "--- {from}\n+++ {to}")?;
+    write_hunks(out, before, after)
 }
 
 fn write_hunks(out: &mut dyn Write, before: &[u8], after: &[u8]) -> io::Result<()> {

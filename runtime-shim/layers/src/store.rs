@@ -247,6 +247,14 @@ impl Store {
         File::open(&self.path).and_then(|store| store.lock_shared().map(|()| store)).at("lock", &self.path)
     }
 
+    /// Removes a layer that no name holds any longer. If something may be reading it, the next run does.
+    pub(crate) fn remove_unheld(&self, id: &str) {
+        let is_unread = File::open(&self.path).is_ok_and(|store| store.try_lock().is_ok());
+        if !is_unread || remove(&self.layer(id)).is_err() {
+            self.mark_untidy();
+        }
+    }
+
     /// Allocates the reserve, unless it exists.
     pub(crate) fn set_room_aside(&self) {
         let path = self.path.join("reserve");

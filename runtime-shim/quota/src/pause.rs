@@ -56,7 +56,7 @@ impl Pause {
         let (still, is_still) = mpsc::channel();
         let tracer = std::thread::Builder::new()
             .name("pause".into())
-            .spawn(move || trace(init, &launcher, still, &released));
+            .spawn(move || trace(init, launcher, still, &released));
         let is_whole = are_tracees_paused
             && is_still.recv_timeout(Duration::from_secs(1)) == Ok(true)
             && why_unwatchable().is_none();
@@ -66,8 +66,8 @@ impl Pause {
 
 /// Stops each of the sandbox's threads, in repeated passes, until `released` closes. Once a pass finds no new
 /// thread, it sends on `still` whether all were stopped. A fork that was under way shows in the next pass.
-fn trace(init: Pid, launcher: &OnceLock<Pid>, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
-    let mut tree = ProcessTree::new(init);
+fn trace(init: Pid, launcher: Arc<OnceLock<Pid>>, still: mpsc::Sender<bool>, released: &mpsc::Receiver<()>) {
+    let mut tree = ProcessTree::with_launcher(init, launcher);
     let mut seen = HashSet::new();
     let mut still = Some(still);
     let mut is_whole = true;
@@ -81,10 +81,11 @@ fn trace(init: Pid, launcher: &OnceLock<Pid>, still: mpsc::Sender<bool>, release
         {
             return;
         }
-        let is_launcher = |pid: i32| launcher.get().is_some_and(|launcher| launcher.as_raw_pid() == pid);
         let tasks = members
             .iter()
-            .filter(|pid| !is_launcher(**pid) && !stat(**pid).is_some_and(|found| is_launcher(found.ppid)))
+            .filter(|pid| {
+                !tree.is_launcher(**pid) && !stat(**pid).is_some_and(|found| tree.is_launcher(found.ppid))
+            })
             .filter_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).ok())
             .flatten()
             .flatten();

@@ -62,7 +62,12 @@ impl Meter for ProcessMeter {
     fn read(&mut self, tree: &mut ProcessTree) -> MeterReading {
         let count = match tree.members() {
             Ok(members) => {
-                let threads = members.into_iter().filter_map(stat).map(|process| process.num_threads as u64);
+                // The kernel counts the launcher's children too, but they are no reason to end a sandbox.
+                let counted = members
+                    .into_iter()
+                    .filter_map(stat)
+                    .filter(|found| self.by_kernel || !tree.is_launcher(found.ppid));
+                let threads = counted.map(|process| process.num_threads as u64);
                 threads.sum::<u64>().saturating_sub(self.uncounted)
             }
             Err(_) if self.by_kernel => return MeterReading::Within,

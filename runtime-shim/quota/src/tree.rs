@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::unix::fs::DirEntryExt;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use procfs::FromRead;
@@ -15,6 +16,7 @@ pub struct ProcessTree {
     /// For each process ID, the inode in /proc that tells it from a later process with the same ID, and
     /// whether it is inside the sandbox.
     known: HashMap<i32, (u64, bool)>,
+    launcher: Arc<OnceLock<Pid>>,
 }
 
 /// Parses a file of /proc. A process may have any bytes in its name, which must not make it unreadable.
@@ -42,7 +44,16 @@ pub fn why_unwatchable() -> Option<String> {
 
 impl ProcessTree {
     pub fn new(init: Pid) -> Self {
-        Self { init: init.as_raw_pid(), known: HashMap::new() }
+        Self::with_launcher(init, Arc::default())
+    }
+
+    /// `launcher` is where the launcher's process ID is put, once it runs.
+    pub fn with_launcher(init: Pid, launcher: Arc<OnceLock<Pid>>) -> Self {
+        Self { init: init.as_raw_pid(), known: HashMap::new(), launcher }
+    }
+
+    pub fn is_launcher(&self, pid: i32) -> bool {
+        self.launcher.get().is_some_and(|launcher| launcher.as_raw_pid() == pid)
     }
 
     /// Returns the sandbox's processes, without init. A process is read only when it is first seen, so a call

@@ -172,7 +172,7 @@ impl Watch {
         let (queue, notices) = mpsc::channel();
         let (wakeup_reader, wakeup_writer) = io::pipe()?;
         rustix::fs::fcntl_setfl(&wakeup_writer, rustix::fs::OFlags::NONBLOCK)?;
-        let tree = ProcessTree::new(own.init);
+        let tree = ProcessTree::with_launcher(own.init, Arc::clone(&own.launcher));
         let readings = LatestUsage::default();
         let watcher = Watcher {
             watched_limits,

@@ -18,6 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
 use self::streams::{OUTPUT_GRACE, Streams};
+use crate::FAILED;
 use crate::arguments::ExecArgs;
 
 /// A supervisor that is busy with a large snapshot may take this long to answer.
@@ -52,6 +53,7 @@ fn run(ExecArgs { name, cwd, env, timeout, command }: ExecArgs) -> io::Result<Co
             streams: Some(*streams),
         }),
         descriptors: true,
+        ..CommandOptions::default()
     };
     let mut client = Client::connect(&Directory::open(&home())?, &name)?;
     let request = Request::Exec { argv: command.into_iter().map(Into::into).collect(), options };
@@ -66,11 +68,14 @@ fn run(ExecArgs { name, cwd, env, timeout, command }: ExecArgs) -> io::Result<Co
     let exit = follow(&mut client, &signals, &mut streams, relay.as_mut())?;
     // A signal now ends this process, which may be waiting for its own reader.
     aee_sys::restore_signals()?;
-    streams.finish()?;
+    let written = streams.finish();
     if let Some(relay) = relay {
         relay.finish_within(OUTPUT_GRACE);
     }
-    Ok(exit)
+    Ok(written.map_or_else(
+        |error| failure(FAILED, format!("cannot write the command's output: {error}")),
+        |()| exit,
+    ))
 }
 
 /// Starts relaying the command's terminal, and takes the streams that are that terminal out of `pipes`.

@@ -40,7 +40,7 @@ pub fn is_output_merged() -> bool {
 pub struct Streams {
     /// The command's outputs that nothing has come from yet, each with where it goes.
     idle: Vec<(OwnedFd, BorrowedFd<'static>)>,
-    copiers: Vec<JoinHandle<()>>,
+    copiers: Vec<JoinHandle<io::Result<()>>>,
     /// This pipe's reader hangs up when the command has ended.
     ended: (Arc<PipeReader>, Option<PipeWriter>),
 }
@@ -74,21 +74,20 @@ impl Streams {
                 self.idle.push((pipe, to));
             } else if found != PollFlags::HUP {
                 let ended = Arc::clone(&self.ended.0);
-                self.copiers
-                    .push(std::thread::Builder::new().spawn(move || _ = copy_output(&pipe, to, &ended))?);
+                self.copiers.push(std::thread::Builder::new().spawn(move || copy_output(&pipe, to, &ended))?);
             }
         }
         Ok(())
     }
 
-    /// Returns when all that the command wrote has been passed on. Call it when the command has ended.
+    /// Returns when all that the command wrote has been passed on. Call it when the command has ended. A
+    /// reader that has gone is no error.
     pub fn finish(mut self) -> io::Result<()> {
         self.ended.1 = None;
         self.pump()?;
-        for copier in self.copiers {
-            let _ = copier.join();
-        }
-        Ok(())
+        let results = Vec::from_iter(self.copiers.into_iter().filter_map(|copier| copier.join().ok()));
+        let mut errors = results.into_iter().filter_map(Result::err);
+        errors.find(|error| error.kind() != io::ErrorKind::BrokenPipe).map_or(Ok(()), Err)
     }
 }
 

@@ -10,7 +10,7 @@ mod modes;
 use std::io::{self, IsTerminal};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
@@ -35,6 +35,8 @@ const TICK: Duration = Duration::from_millis(50);
 /// The size of the kernel's input buffer for a terminal, and so of the longest line.
 const N_TTY_BUF_SIZE: usize = 4096;
 const OUTPUT_BUFFER_BYTES: usize = 16 << 10;
+/// A pseudoterminal holds less output than this.
+const MAX_HELD_BYTES: usize = 128 << 10;
 const MAX_TYPEAHEAD_LINES: usize = 64;
 /// `wait_for_output` checks this many times, at this interval, whether the output has been read.
 const OUTPUT_CHECKS: usize = 20;
@@ -58,6 +60,7 @@ pub struct Relay {
     master: OwnedFd,
     /// This channel closes when all output has been shown.
     output_done: Receiver<()>,
+    progress: Arc<OutputProgress>,
     replies: ReplyFilter,
     /// The caller's terminal, for reading, even when standard input comes from elsewhere.
     keyboard: BorrowedFd<'static>,
@@ -79,6 +82,14 @@ pub struct Relay {
     last_input: Vec<u8>,
 }
 
+/// How far the thread that copies the output has got.
+#[derive(Default)]
+struct OutputProgress {
+    shown_bytes: AtomicUsize,
+    /// It has shown all that it has read, and waits for more.
+    is_waiting: AtomicBool,
+}
+
 impl Relay {
     /// Starts relaying. `master` is the master side of the sandbox's pseudoterminal.
     pub fn start(master: OwnedFd, terminal: &aee_confine::Terminal) -> io::Result<Self> {
@@ -92,9 +103,11 @@ impl Relay {
                 Arc::clone(&is_on_alternate_screen),
             ));
         }
+        let progress = Arc::<OutputProgress>::default();
+        let shared = Arc::clone(&progress);
         let (output_running, output_done) = mpsc::channel();
         std::thread::Builder::new().name("terminal".into()).spawn(move || {
-            copy_output(&reader, &is_on_alternate_screen);
+            copy_output(&reader, &is_on_alternate_screen, &shared);
             drop(output_running);
         })?;
         let readable = |fd: &BorrowedFd<'_>| {
@@ -105,6 +118,7 @@ impl Relay {
         let mut relay = Self {
             master,
             output_done,
+            progress,
             replies: ReplyFilter::default(),
             keyboard: keyboard.unwrap_or(stdin()),
             has_input: keyboard.is_some(),
@@ -242,12 +256,14 @@ impl Relay {
     }
 
     /// Waits until the command's output has been shown, where a process in the background may still have the
-    /// terminal open. Such a process gets `patience` after the output has paused, and a few times that in all.
+    /// terminal open. That ends the wait by falling silent for `patience`, or by writing more than a terminal holds.
     pub fn finish_within(self, patience: Duration) {
-        for _ in 0..OUTPUT_CHECKS {
-            if self.output_done.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
-                || ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0)
-            {
+        let shown = || self.progress.shown_bytes.load(Ordering::SeqCst);
+        let before = shown();
+        while self.output_done.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let is_silent = ioctl_fionread(&self.master).is_ok_and(|bytes| bytes == 0)
+                && self.progress.is_waiting.load(Ordering::SeqCst);
+            if is_silent || shown() - before > MAX_HELD_BYTES {
                 return;
             }
         }
@@ -290,7 +306,7 @@ fn owns_screen(
 }
 
 /// Copies the command's output to the caller's terminal, and at its end undoes the modes that it left set.
-fn copy_output(master: &OwnedFd, is_on_alternate_screen: &AtomicBool) {
+fn copy_output(master: &OwnedFd, is_on_alternate_screen: &AtomicBool, progress: &OutputProgress) {
     let screen = screen().unwrap_or(stderr());
     let mut buffer = vec![0; OUTPUT_BUFFER_BYTES];
     let mut requests = RequestFilter::default();
@@ -301,13 +317,18 @@ fn copy_output(master: &OwnedFd, is_on_alternate_screen: &AtomicBool) {
         output.clear();
         match read(master, buffer.as_mut_slice()) {
             Ok(length @ 1..) => requests.pass(buffer.get(..length).unwrap_or_default(), &mut output),
-            Err(Errno::AGAIN | Errno::INTR) => _ = poll(&mut [PollFd::new(master, PollFlags::IN)], None),
+            Err(Errno::AGAIN | Errno::INTR) => {
+                progress.is_waiting.store(true, Ordering::SeqCst);
+                let _ = poll(&mut [PollFd::new(master, PollFlags::IN)], None);
+                progress.is_waiting.store(false, Ordering::SeqCst);
+            }
             _ => break,
         }
         modes.follow(&output);
         // With the caller's terminal gone, output is dropped so that the command is not held up.
         is_on_alternate_screen.fetch_or(modes.is_on_alternate_screen(), Ordering::Relaxed);
         let _ = write_all(screen, &output);
+        progress.shown_bytes.fetch_add(output.len(), Ordering::SeqCst);
         is_on_alternate_screen.store(modes.is_on_alternate_screen(), Ordering::Relaxed);
         show_held_notices();
         if requests.has_dropped && !std::mem::replace(&mut has_complained, true) {

@@ -70,22 +70,23 @@ impl Directory {
         copy_metadata_to(&self.file, &self.own_path(), &original.own_path(), &original.metadata()?)
     }
 
-    /// Copies the link or regular file `name` from `source`, and returns the copy if it is a file. Fails if
-    /// this directory has that name already.
-    pub fn copy_from(&self, source: &Self, name: &OsStr) -> Result<Option<File>> {
+    /// Copies the link or regular file `name` from `source` to `new_name`, which must be free, and returns the
+    /// copy if it is a file.
+    pub fn copy_from(&self, source: &Self, name: &OsStr, new_name: &OsStr) -> Result<Option<File>> {
         let shown = self.shown.join(name);
         let original = match openat(&source.file, name, CAREFULLY, Mode::empty()) {
             Err(Errno::LOOP) => {
                 let target = source.path_of(name).read_link().at("read", &shown)?;
-                return rustix::fs::symlinkat(target, &self.file, name).at("copy", &shown).map(|()| None);
+                return rustix::fs::symlinkat(target, &self.file, new_name).at("copy", &shown).map(|()| None);
             }
             opened => File::from(opened.at("open", &shown)?),
         };
         let model = original.metadata().at("look at", &shown)?;
         let flags = CAREFULLY | OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        let copy = File::from(openat(&self.file, name, flags, Mode::RUSR | Mode::WUSR).at("copy", &shown)?);
+        let copy =
+            File::from(openat(&self.file, new_name, flags, Mode::RUSR | Mode::WUSR).at("copy", &shown)?);
         copy_content(&original, &copy, model.len()).at("copy", &shown)?;
-        copy_metadata_to(&copy, &self.path_of(name), &source.path_of(name), &model).map(|()| Some(copy))
+        copy_metadata_to(&copy, &self.path_of(new_name), &source.path_of(name), &model).map(|()| Some(copy))
     }
 }
 

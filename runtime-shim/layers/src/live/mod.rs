@@ -1,7 +1,7 @@
 //! Snapshots, forks and rollbacks of a name whose sandbox is running.
 //!
 //! A mounted overlay cannot be given another top layer. So a capture copies what has changed in the top layer
-//! since the last capture into a new sealed layer, and the chain of those shows the files of that moment. A
+//! since the last snapshot into a new layer, and the chain of those shows the files of that moment. A
 //! rollback writes the snapshot's files through the mount, so that the sandbox's processes can go on.
 
 mod delta;
@@ -12,6 +12,7 @@ mod scan;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use self::delta::EarlierCopy;
 use self::directory::Directory;
 use self::scan::Node;
 use crate::area::Area;
@@ -35,35 +36,39 @@ pub struct LiveState {
     index: Option<OpenIndex>,
     /// The sealed layers that show the sandbox's files as they were when the top layer was as `scanned`.
     chain: Vec<String>,
-    /// The top layer's tree for each area at the last capture. This is empty before the first.
+    /// The top layer's tree for each area at the last snapshot, fork or rollback. It is empty before the first.
     scanned: Vec<Node>,
-    /// A snapshot or a fork has layers of the chain, or the chain is a snapshot's.
-    is_chain_shared: bool,
+    draft: Option<Draft>,
+}
+
+/// A layer with the changes since the chain's end. The next capture replaces it, unless it joins the chain.
+struct Draft {
+    id: String,
+    scanned: Vec<Node>,
 }
 
 impl Layered {
     /// Saves the sandbox's present files, for `Store::changes` to read.
     pub fn capture(&self, mapped: &MappedFiles) -> Result<()> {
-        self.state.borrow_mut().capture(&self.areas, mapped)
+        self.state.borrow_mut().capture(&self.areas, mapped).map(drop)
     }
 
     pub fn snapshot(&self, label: &str, mapped: &MappedFiles) -> Result<()> {
         let state = &mut *self.state.borrow_mut();
-        state.capture(&self.areas, mapped)?;
+        state.extend_chain(&self.areas, mapped)?;
         state.locked.label(label, state.chain.clone())?;
-        state.is_chain_shared = true;
         state.locked.save()
     }
 
     pub fn fork(&self, new: &str, mapped: &MappedFiles) -> Result<()> {
         let state = &mut *self.state.borrow_mut();
         let twin = state.locked.store.claim_new_name(new)?;
-        state.capture(&self.areas, mapped)?;
-        state.is_chain_shared = true;
+        state.extend_chain(&self.areas, mapped)?;
         twin.start_at(&state.locked.stack, state.chain.clone())
     }
 
-    /// Puts the files back as they were at a snapshot. If this fails part of the way, it can be tried again.
+    /// Puts the files back as they were at a snapshot. If this fails part of the way, each file is whole, as it
+    /// was then or as it is now, and it can be tried again.
     pub fn rollback(&self, label: &str, mapped: &MappedFiles) -> Result<()> {
         let state = &mut *self.state.borrow_mut();
         let wanted = state.locked.layers_to_return_to(label, &state.chain)?;
@@ -72,21 +77,20 @@ impl Layered {
         let differing =
             Vec::from_iter(state.chain.iter().skip(shared).chain(wanted.iter().skip(shared)).cloned());
         for (index, (area, now)) in self.areas.iter().zip(&now).enumerate() {
-            let since_capture = now.differences(state.scanned.get(index));
-            restore::restore(&state.locked.store, area, &wanted, (&differing, since_capture))?;
+            let since_chain = now.differences(state.scanned.get(index));
+            restore::restore(&state.locked.store, area, &wanted, (&differing, since_chain))?;
         }
         state.scanned = state.scan(&self.areas, mapped)?;
         scan::outwait(&state.scanned);
-        state.is_chain_shared = true;
-        state.set_chain(wanted)
+        state.chain = wanted;
+        state.set_draft(None)
     }
 
     /// Returns whether some snapshot has the files as they are now.
     pub fn is_in_a_snapshot(&self, mapped: &MappedFiles) -> bool {
         let state = self.state.borrow();
-        let is_unchanged = |now: Vec<Node>| state.is_as_captured(&now);
         state.locked.stack.snapshots.values().any(|layers| *layers == state.chain)
-            && state.scan(&self.areas, mapped).is_ok_and(is_unchanged)
+            && state.scan(&self.areas, mapped).is_ok_and(|now| are_alike(&now, &state.scanned))
     }
 
     pub fn labels(&self) -> Vec<String> {
@@ -94,23 +98,30 @@ impl Layered {
     }
 }
 
+fn are_alike(now: &[Node], before: &[Node]) -> bool {
+    now.iter().enumerate().all(|(index, now)| now.differences(before.get(index)).is_empty())
+}
+
 impl LiveState {
     /// The last of the name's layers must be the one that takes the run's writes.
     pub fn new(locked: LockedName, index: Option<OpenIndex>) -> Self {
         let chain = locked.stack.layers.split_last().map(|(_, below)| below.to_vec()).unwrap_or_default();
-        Self { locked, index, chain, scanned: Vec::new(), is_chain_shared: false }
+        Self { locked, index, chain, scanned: Vec::new(), draft: None }
     }
 
     /// Gives up the name once the sandbox is gone. Also returns the layers that are to replace all of its
     /// own, if the run's last state belongs on top of its snapshots, as it would between runs.
     pub fn finish(mut self, areas: &[Area]) -> (LockedName, Option<OpenIndex>, Option<Vec<String>>) {
         // If the last capture fails, the top layer still has everything.
-        let is_sealed = self.is_chain_shared && self.capture(areas, &MappedFiles::new()).is_ok();
-        if !std::mem::take(&mut self.locked.stack.captured).is_empty() {
-            self.locked.store.mark_untidy();
-            let _ = self.locked.save();
+        let is_sealed = !self.scanned.is_empty() && self.extend_chain(areas, &MappedFiles::new()).is_ok();
+        let sealed = is_sealed.then(|| self.chain.clone());
+        // Sealed layers stay in `captured` until they are saved as the name's own.
+        if !is_sealed {
+            self.chain.clear();
+            let _ = self.set_draft(None);
         }
-        (self.locked, self.index, is_sealed.then_some(self.chain))
+        self.locked.stack.captured.clear();
+        (self.locked, self.index, sealed)
     }
 
     fn top(&self) -> PathBuf {
@@ -123,30 +134,37 @@ impl LiveState {
         areas.iter().map(of_area).collect()
     }
 
-    fn is_as_captured(&self, now: &[Node]) -> bool {
-        now.iter().enumerate().all(|(index, now)| now.differences(self.scanned.get(index)).is_empty())
+    /// Makes the chain show the files as they are now.
+    fn extend_chain(&mut self, areas: &[Area], mapped: &MappedFiles) -> Result<()> {
+        self.scanned = self.capture(areas, mapped)?;
+        self.chain.extend(self.draft.take().map(|draft| draft.id));
+        if self.chain.len() < MAX_CHAIN {
+            return Ok(());
+        }
+        let _no_tidying = self.locked.store.prevent_tidying()?;
+        self.chain = vec![self.locked.flatten(&self.chain, self.locked.bases_of(&self.chain, None)?)?];
+        self.set_draft(None)
     }
 
-    /// Extends the chain by what has changed, if anything has.
-    fn capture(&mut self, areas: &[Area], mapped: &MappedFiles) -> Result<()> {
+    /// Makes the chain and the draft show the files as they are now, and returns the listing of those.
+    fn capture(&mut self, areas: &[Area], mapped: &MappedFiles) -> Result<Vec<Node>> {
         let now = self.scan(areas, mapped)?;
-        let mut chain = self.chain.clone();
-        let _no_tidying = self.locked.store.prevent_tidying()?;
-        if !self.is_as_captured(&now) {
+        if are_alike(&now, &self.scanned) {
+            self.set_draft(None)?;
+        } else if !self.draft.as_ref().is_some_and(|draft| are_alike(&now, &draft.scanned)) {
             scan::outwait(&now);
+            let no_tidying = self.locked.store.prevent_tidying()?;
             let id = self.locked.make_layer(policies_of(&self.top())?, Bases::new())?;
             let layer = self.locked.store.layer(&id);
-            chain.push(id);
+            let layers = [self.chain.as_slice(), std::slice::from_ref(&id)].concat();
             let filled = self
                 .fill(&layer, areas, &now)
-                .and_then(|()| self.locked.bases_of(&chain, self.index.as_ref()));
-            let bases = filled.inspect_err(|_| drop(remove(&layer)))?;
-            if chain.len() >= MAX_CHAIN {
-                chain = vec![self.locked.flatten(&chain, bases)?];
-            }
+                .and_then(|()| self.locked.bases_of(&layers, self.index.as_ref()));
+            filled.and_then(|_| self.set_captured(layers)).inspect_err(|_| drop(remove(&layer)))?;
+            drop(no_tidying);
+            self.set_draft(Some(Draft { id, scanned: now.clone() }))?;
         }
-        self.scanned = now;
-        self.set_chain(chain)
+        Ok(now)
     }
 
     /// Copies what has changed into the new `layer`, and readies it for its bases to be noted.
@@ -154,7 +172,13 @@ impl LiveState {
         let top = self.top();
         for (index, (area, now)) in areas.iter().zip(now).enumerate() {
             let [from, to] = [&top, layer].map(|layer| Directory::open(&layer.join(area.tree), &area.root));
-            delta::write(&from?, &to?, now, &now.differences(self.scanned.get(index)))?;
+            let earlier = self.draft.as_ref().and_then(|Draft { id, scanned }| {
+                Some(EarlierCopy {
+                    path: self.locked.store.layer(id).join(area.tree),
+                    listing: scanned.get(index)?,
+                })
+            });
+            delta::write((&from?, now), &to?, &now.differences(self.scanned.get(index)), earlier.as_ref())?;
         }
         let LayerNotes { unnoted_since, mut bases, .. } = read_json(&top.join("layer.json"))?;
         // The bases that earlier runs have noted in the top layer go with the first copy of it.
@@ -168,11 +192,20 @@ impl LiveState {
             .write(&layer.join("layer.json"), &LayerNotes { format: FORMAT, unnoted_since, bases })
     }
 
-    fn set_chain(&mut self, chain: Vec<String>) -> Result<()> {
-        self.chain.clone_from(&chain);
-        if std::mem::replace(&mut self.locked.stack.captured, chain) == self.chain {
+    /// Saves the chain and `draft` as what was last captured, and removes the draft that it replaces.
+    fn set_draft(&mut self, draft: Option<Draft>) -> Result<()> {
+        self.set_captured(self.chain.iter().chain(draft.as_ref().map(|draft| &draft.id)).cloned().collect())?;
+        if let Some(replaced) = std::mem::replace(&mut self.draft, draft) {
+            self.locked.store.remove_unheld(&replaced.id);
+        }
+        Ok(())
+    }
+
+    fn set_captured(&mut self, layers: Vec<String>) -> Result<()> {
+        let before = std::mem::replace(&mut self.locked.stack.captured, layers);
+        if before == self.locked.stack.captured {
             return Ok(());
         }
-        self.locked.save()
+        self.locked.save().inspect_err(|_| self.locked.stack.captured = before)
     }
 }

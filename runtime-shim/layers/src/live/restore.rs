@@ -4,7 +4,7 @@
 //! present time, as after a checkout, so that build tools see that it has changed.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -14,10 +14,10 @@ use crate::area::Area;
 use crate::compare::{are_identical, is_plain};
 use crate::namespace::in_own_mount_namespace;
 use crate::store::Store;
-use crate::{PathContext, Result, lstat, names_in, overlay, remove};
+use crate::{PathContext, Result, fresh_id, lstat, names_in, overlay, remove};
 
 /// Restores `area` to what the layers `wanted` show. It can differ from that only in the `differing` layers,
-/// and in what has been `touched` since the last capture.
+/// and in what has been `touched` since the last of the present ones.
 pub fn restore(
     store: &Store,
     area: &Area,
@@ -36,7 +36,10 @@ pub fn restore(
             aee_files::create_private(&snapshot).at("create", &snapshot)?;
             overlay::mount_layers(store, &Area { root: snapshot.clone(), ..area.clone() }, &layers, false)?;
         }
-        restore_entries(&Directory::open(&snapshot, &area.root)?, &present, Some(&touched))
+        let snapshot = Directory::open(&snapshot, &area.root)?;
+        [Pass::Remove, Pass::PutBack]
+            .into_iter()
+            .try_for_each(|pass| restore_entries(pass, &snapshot, &present, Some(&touched)))
     })
 }
 
@@ -55,49 +58,82 @@ fn add_entries(touched: &mut Differences, directory: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The work of a rollback. Removing comes first, since a full disk may need the room for the rest.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Remove,
+    PutBack,
+}
+
 /// Restores the `touched` entries of a directory, or all of them for `None`.
-fn restore_entries(snapshot: &Directory, present: &Directory, touched: Option<&Differences>) -> Result<()> {
-    let Some(touched) = touched else {
-        let names = BTreeSet::from_iter(snapshot.names()?.into_iter().chain(present.names()?));
-        return names.iter().try_for_each(|name| restore_entry(snapshot, present, name, None));
-    };
-    touched.0.iter().try_for_each(|(name, difference)| match difference {
-        Difference::Whole => restore_entry(snapshot, present, name, None),
-        Difference::Within(within) => restore_entry(snapshot, present, name, Some(within)),
-    })
+fn restore_entries(
+    pass: Pass,
+    snapshot: &Directory,
+    present: &Directory,
+    touched: Option<&Differences>,
+) -> Result<()> {
+    match touched {
+        None => {
+            for name in BTreeSet::from_iter(snapshot.names()?.into_iter().chain(present.names()?)) {
+                restore_entry(pass, (snapshot, present), &name, None)?;
+            }
+        }
+        Some(touched) => {
+            for (name, difference) in &touched.0 {
+                let within = if let Difference::Within(within) = difference { Some(within) } else { None };
+                restore_entry(pass, (snapshot, present), name, within)?;
+            }
+        }
+    }
+    let (original, path) = (snapshot.own_path(), present.own_path());
+    if pass == Pass::Remove
+        || are_identical((&original, Some(&snapshot.metadata()?)), (&path, Some(&present.metadata()?)))?
+    {
+        return Ok(());
+    }
+    present.copy_metadata_from(snapshot)
 }
 
 fn restore_entry(
-    snapshot: &Directory,
-    present: &Directory,
+    pass: Pass,
+    (snapshot, present): (&Directory, &Directory),
     name: &OsStr,
     touched: Option<&Differences>,
 ) -> Result<()> {
-    let (wanted, found) = (snapshot.look_at(name)?.filter(is_plain), present.look_at(name)?);
     let path = present.path_of(name);
-    let is_identical = are_identical((&snapshot.path_of(name), wanted.as_ref()), (&path, found.as_ref()))?;
-    match (&wanted, &found) {
+    match (snapshot.look_at(name)?.filter(is_plain), present.look_at(name)?) {
         (Some(wanted), Some(found)) if wanted.is_dir() && found.is_dir() => {
-            let (original, directory) = (snapshot.enter(name)?, present.enter(name)?);
-            restore_entries(&original, &directory, touched)?;
-            return if is_identical { Ok(()) } else { directory.copy_metadata_from(&original) };
+            restore_entries(pass, &snapshot.enter(name)?, &present.enter(name)?, touched)
         }
-        // A process that goes on may still be listening on this pipe or socket.
-        (None, Some(found)) if !is_plain(found) => return Ok(()),
-        _ if is_identical => return Ok(()),
-        _ => remove(&path)?,
+        // A process that goes on may still be listening on a pipe or a socket, so those stay.
+        (None, found) if found.as_ref().is_some_and(is_plain) => remove(&path),
+        (None, _) => Ok(()),
+        _ if pass == Pass::Remove => Ok(()),
+        (Some(wanted), _) if wanted.is_dir() => {
+            remove(&path)?;
+            restore_entries(pass, &snapshot.enter(name)?, &present.make_directory(name)?, None)
+        }
+        (wanted, found)
+            if are_identical((&snapshot.path_of(name), wanted.as_ref()), (&path, found.as_ref()))? =>
+        {
+            Ok(())
+        }
+        (_, found) => replace(snapshot, present, name, found.is_some_and(|found| found.is_dir())),
     }
-    match wanted {
-        None => Ok(()),
-        Some(wanted) if wanted.is_dir() => {
-            let (original, directory) = (snapshot.enter(name)?, present.make_directory(name)?);
-            restore_entries(&original, &directory, None)
-                .and_then(|()| directory.copy_metadata_from(&original))
+}
+
+/// Puts the snapshot's file or link in place by a rename, so that a failure leaves no half of it.
+fn replace(snapshot: &Directory, present: &Directory, name: &OsStr, is_directory_there: bool) -> Result<()> {
+    let draft_name = OsString::from(format!(".aee-rollback-{}", fresh_id()));
+    let (draft, path, shown) =
+        (present.path_of(&draft_name), present.path_of(name), present.shown.join(name));
+    let attempt = || {
+        let copy = present.copy_from(snapshot, name, &draft_name)?;
+        copy.map_or(Ok(()), |copy| copy.set_modified(SystemTime::now())).at("restore", &shown)?;
+        if is_directory_there {
+            remove(&path)?;
         }
-        Some(_) => {
-            let copy = present.copy_from(snapshot, name)?;
-            copy.map_or(Ok(()), |copy| copy.set_modified(SystemTime::now()))
-                .at("restore", &present.shown.join(name))
-        }
-    }
+        std::fs::rename(&draft, &path).at("restore", &shown)
+    };
+    attempt().inspect_err(|_| drop(remove(&draft)))
 }

@@ -19,12 +19,13 @@ use crate::{Result, overlay};
 const LONGEST_TICK: usize = 20;
 
 /// One entry of the top layer.
+#[derive(Clone)]
 pub struct Node {
     pub kind: NodeKind,
     pub children: BTreeMap<OsString, Node>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum NodeKind {
     /// A directory. Its times are left out, since a file that came and went is no change.
     Directory { is_opaque: bool, mode: u32, attributes: Attributes },

@@ -55,7 +55,7 @@ pub fn run(command: &NewCommand, mut client: Client, running: Running) {
     attendant.pass_on_last_output();
     let Attendant { mut process, streams, last_denial, interruption, .. } = attendant;
     let end = process.end.take().unwrap_or(End::Unreported);
-    let exit = outcome::describe(&command.launch, (end, interruption), last_denial, &shared.surroundings);
+    let exit = outcome::describe(command, (end, interruption), last_denial, &shared.surroundings);
     let mut leftovers = streams.into_leftovers();
     client.send(&CommandEvent::Exit(exit));
     drop(process);
@@ -74,7 +74,7 @@ fn start(
     let launch = &command.launch;
     let denials = shared.surroundings.audit.denials.follow()?;
     let (ours, theirs) = streams::pipes(command)?;
-    let (mut process, master) = CommandProcess::start(shared.launcher.as_ref(), launch, theirs, client)?;
+    let (mut process, master) = CommandProcess::start(shared.launcher.as_ref(), command, theirs, client)?;
     let connect = || {
         let ends = match master.as_ref().zip(launch.terminal) {
             Some((master, terminal)) => streams::with_terminal(ours, master, terminal.streams)?,

@@ -28,6 +28,8 @@ const FAREWELL_TIME: Duration = Duration::from_secs(1);
 /// A command that has been checked and recorded.
 pub struct NewCommand {
     pub launch: Launch,
+    /// What was asked for, as the log has it.
+    pub request: String,
     pub timeout: Option<Duration>,
     pub merges_output: bool,
 }

@@ -16,6 +16,7 @@ use aee_plan::Access;
 use rustix::io::Errno;
 use rustix::process::Signal;
 
+use super::NewCommand;
 use super::client::BadEvent;
 use super::process::End;
 use crate::error::{NOT_FOUND, SETUP_FAILED};
@@ -43,13 +44,24 @@ pub enum Interruption {
     NoSuchSignal(i32),
 }
 
-/// `last_denial` is the last that was reported while the command ran.
+/// Also records an end or a denial that the log would otherwise lack. `last_denial` is the last that was reported
+/// while the command ran.
 pub fn describe(
-    launch: &Launch,
+    NewCommand { launch, request, .. }: &NewCommand,
     (end, interruption): (End, Option<Interruption>),
     last_denial: Option<CommandDenial>,
     surroundings: &Surroundings,
 ) -> CommandExit {
+    if let Some(why) = &interruption {
+        let message = &format!("{request} was ended: {why}");
+        surroundings.audit.restraint(&Decision {
+            action: Action::Observed,
+            request: request.clone(),
+            rule: None,
+            message,
+        });
+    }
+    let reported = last_denial.as_ref().map(|denial| denial.request.as_str());
     let failed = |status, error: String| CommandExit { status, error: Some(error), ..CommandExit::default() };
     let exited = |status| CommandExit { status, ..CommandExit::default() };
     match (end, interruption, &launch.task) {
@@ -61,8 +73,12 @@ pub fn describe(
             let errno = Errno::from_raw_os_error(errno);
             let mut exit = match task {
                 Task::Program(words) => program_failure(launch, words, Some(errno), surroundings),
-                Task::ReadFile(path) => file_failure(launch, (path, Access::READ), errno, surroundings),
-                Task::WriteFile(path) => file_failure(launch, (path, Access::WRITE), errno, surroundings),
+                Task::ReadFile(path) => {
+                    file_failure(launch, (path, Access::READ), (errno, reported), surroundings)
+                }
+                Task::WriteFile(path) => {
+                    file_failure(launch, (path, Access::WRITE), (errno, reported), surroundings)
+                }
             };
             // The broker knows of links and other names that the host's side does not.
             let is_refusal = [Errno::ACCESS, Errno::PERM, Errno::ROFS].contains(&errno);
@@ -105,14 +121,16 @@ fn program_failure(
 fn file_failure(
     launch: &Launch,
     (path, access): (&OsString, Access),
-    errno: Errno,
+    (errno, reported): (Errno, Option<&str>),
     Surroundings { views, steps, audit }: &Surroundings,
 ) -> CommandExit {
     let path = Path::new(&launch.directory).join(path);
     let view = views.current();
     let denial = denial_of_access((&view, steps), &path, access, errno);
-    // The broker records its own denials, and never sees those of a path that is simply absent inside.
-    if let Some(Denial { request, message, rule, .. }) = denial.as_ref().filter(|_| errno == Errno::NOENT) {
+    // The broker records its own denials, but not those of the mounts.
+    if let Some(Denial { request, message, rule, .. }) =
+        denial.as_ref().filter(|denial| reported != Some(&denial.request))
+    {
         let decision =
             Decision { action: Action::Denied, request: request.clone(), rule: rule.as_ref(), message };
         audit.file(

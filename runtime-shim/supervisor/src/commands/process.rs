@@ -4,14 +4,18 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use aee_confine::{Channel, Ending, Failure, Launch, LaunchReport};
+use aee_confine::{Channel, Ending, Failure, LaunchReport};
 use aee_quota::ProcessTree;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use super::NewCommand;
 use super::client::Client;
 
+/// A command has as long as its timeout to start, within these bounds.
+const MIN_START_TIME: Duration = Duration::from_secs(2);
+const MAX_START_TIME: Duration = Duration::from_secs(60);
 /// A process that SIGKILL has not ended after this long is stuck in the kernel, and will end when it wakes.
 const KILL_TIME: Duration = Duration::from_secs(5);
 const KILL_ROUND_PAUSE: Duration = Duration::from_millis(1);
@@ -21,6 +25,10 @@ const KILL_ROUND_PAUSE: Duration = Duration::from_millis(1);
 pub enum StartError {
     #[error("the sandbox has ended, or a process inside has killed its aee-launcher")]
     NoLauncher,
+    #[error(
+        "the command did not start in time; a process inside may have stopped the sandbox's aee-launcher"
+    )]
+    Stalled,
     #[error("the client has gone")]
     NoClient,
     #[error(transparent)]
@@ -52,7 +60,7 @@ impl CommandProcess {
     /// Returns the process once it is about to do its task, with its terminal's master side if it has one.
     pub fn start(
         launcher: Option<&Channel>,
-        launch: &Launch,
+        NewCommand { launch, timeout, .. }: &NewCommand,
         streams: [OwnedFd; 3],
         client: &Client,
     ) -> Result<(Self, Option<OwnedFd>), StartError> {
@@ -62,6 +70,8 @@ impl CommandProcess {
             if is_closed { StartError::NoLauncher } else { error.into() }
         })?;
         drop(streams);
+        let patience = timeout.unwrap_or(MAX_START_TIME).clamp(MIN_START_TIME, MAX_START_TIME);
+        let patience = Timespec::try_from(patience).ok();
         let (mut keeper, mut leader, mut master, mut failure) = (None, None, None, None);
         loop {
             if let Some((keeper, leader)) = keeper.zip(leader) {
@@ -70,8 +80,9 @@ impl CommandProcess {
             }
             let mut polled = vec![PollFd::new(&reports, PollFlags::IN)];
             polled.extend(client.interest(false));
-            retry_on_intr(|| poll(&mut polled, None)).map_err(io::Error::from)?;
-            if polled.first().is_some_and(|reports| reports.revents().is_empty()) {
+            if retry_on_intr(|| poll(&mut polled, patience.as_ref())).map_err(io::Error::from)? == 0 {
+                return Err(StartError::Stalled);
+            } else if polled.first().is_some_and(|reports| reports.revents().is_empty()) {
                 return Err(StartError::NoClient);
             }
             match reports.receive_with_sender().or(Err(StartError::NoLauncher))? {

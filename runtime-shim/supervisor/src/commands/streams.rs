@@ -5,17 +5,22 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
-use rustix::io::{Errno, ioctl_fionbio, ioctl_fionread, retry_on_intr};
+use rustix::io::{Errno, ioctl_fionbio, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::termios::{SpecialCodeIndex, Winsize, tcgetattr, tcsetwinsize};
 
 use super::NewCommand;
 
 const READ_BYTES: usize = 64 << 10;
+/// Two pipes hold no more than this, even at the largest size that an ordinary user can give them.
+const MAX_HELD_BYTES: usize = 2 << 20;
+/// Output that is thrown away is read no more often than this, since no limit of the sandbox's counts that work.
+const DISCARD_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Standard input, output and error.
 pub type Ends = [OwnedFd; 3];
@@ -53,8 +58,10 @@ pub struct Streams {
     /// command still gets SIGPIPE if the client closes one.
     handed_over: Vec<OwnedFd>,
     master: Option<OwnedFd>,
-    /// How much more is read from each output, once that has been settled.
-    owed: Option<[u64; 2]>,
+    /// The last input did not end a line.
+    is_in_line: bool,
+    /// Once the output is cut off, this is how much more may be read.
+    bytes_left: Option<usize>,
 }
 
 impl Streams {
@@ -87,15 +94,10 @@ impl Streams {
     pub fn interest(&self, reads_output: bool) -> [Option<PollFd<'_>>; 3] {
         let input = self.input.as_ref().filter(|_| !self.unwritten.is_empty());
         let output = |index: usize| {
-            let end = self.outputs.get(index)?.as_ref().filter(|_| reads_output && self.wanted(index) > 0)?;
+            let end = self.outputs.get(index)?.as_ref().filter(|_| reads_output)?;
             Some(PollFd::new(end, PollFlags::IN))
         };
         [input.map(|end| PollFd::new(end, PollFlags::OUT)), output(0), output(1)]
-    }
-
-    fn wanted(&self, index: usize) -> usize {
-        let owed = self.owed.and_then(|owed| owed.get(index).copied());
-        owed.map_or(READ_BYTES, |owed| READ_BYTES.min(owed as usize))
     }
 
     pub fn is_input_backed_up(&self) -> bool {
@@ -103,6 +105,7 @@ impl Streams {
     }
 
     pub fn add_input(&mut self, data: Vec<u8>) {
+        self.is_in_line = data.last().map_or(self.is_in_line, |last| !b"\r\n".contains(last));
         self.unwritten.extend(data);
         self.write_input();
     }
@@ -121,7 +124,9 @@ impl Streams {
         if let Some(end) = self.input.take()
             && let Ok(modes) = tcgetattr(&end)
         {
-            let _ = rustix::io::write(end, &[modes.special_codes[SpecialCodeIndex::VEOF]]);
+            // The first of these only ends an unfinished line.
+            let keys = [modes.special_codes[SpecialCodeIndex::VEOF]].repeat(1 + usize::from(self.is_in_line));
+            let _ = rustix::io::write(end, &keys);
         }
     }
 
@@ -132,26 +137,30 @@ impl Streams {
 
     /// Reads standard output for `index` 0, and standard error for 1.
     pub fn read_output(&mut self, index: usize) -> Option<Vec<u8>> {
-        let mut data = Vec::with_capacity(self.wanted(index));
+        let mut data = Vec::with_capacity(READ_BYTES);
         let end = self.outputs.get_mut(index)?;
         match rustix::io::read(end.as_ref()?, spare_capacity(&mut data)) {
             Ok(1..) | Err(Errno::AGAIN | Errno::INTR) => {}
             Ok(0) | Err(_) => *end = None,
         }
-        if let Some(owed) = self.owed.as_mut().and_then(|owed| owed.get_mut(index)) {
-            *owed = owed.saturating_sub(data.len() as u64);
-        }
+        self.bytes_left = self.bytes_left.map(|left| left.saturating_sub(data.len()));
         Some(data).filter(|data| !data.is_empty())
     }
 
-    /// Settles that what the outputs hold now is the last to be passed on.
+    /// Settles that the outputs are read only for as long as they have something waiting.
     pub fn cut_off(&mut self) {
-        let held = |end: &Option<OwnedFd>| end.as_ref().and_then(|end| ioctl_fionread(end).ok()).unwrap_or(0);
-        self.owed = self.owed.or(Some(self.outputs.each_ref().map(held)));
+        self.bytes_left.get_or_insert(MAX_HELD_BYTES);
     }
 
     pub fn has_more_output(&self) -> bool {
-        self.outputs.iter().enumerate().any(|(index, end)| end.is_some() && self.wanted(index) > 0)
+        let mut open =
+            Vec::from_iter(self.outputs.iter().flatten().map(|end| PollFd::new(end, PollFlags::IN)));
+        match self.bytes_left {
+            None => !open.is_empty(),
+            Some(left) => {
+                left > 0 && poll(&mut open, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+            }
+        }
     }
 
     /// Returns the ends that a background process may still write to.
@@ -181,5 +190,6 @@ pub fn discard_output(mut ends: Vec<OwnedFd>) {
         if polled.is_empty() || retry_on_intr(|| poll(&mut polled, None)).is_err() {
             return;
         }
+        std::thread::sleep(DISCARD_INTERVAL);
     }
 }

@@ -20,6 +20,8 @@ pub(super) enum Refusal {
     Paused(String),
     #[error("no command can join this sandbox: {0}")]
     NoLauncher(#[from] NoLauncher),
+    #[error("this request has no field {}", quote(.0))]
+    UnknownField(String),
     #[error("`argv` names no program")]
     NoProgram,
     #[error("a path, an argument or a variable cannot have a NUL byte in it")]
@@ -57,14 +59,17 @@ impl Session<'_> {
         options: &CommandOptions,
     ) -> Result<(), Refusal> {
         self.prepared.launcher?;
-        if self.limits.is_paused() {
+        if let Some(field) = options.unknown.keys().next() {
+            return Err(Refusal::UnknownField(field.clone()));
+        } else if self.limits.is_paused() {
             return Err(Refusal::Paused(self.run.name.to_owned()));
         }
         let seconds = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero());
         let timeout = options.timeout.map(|given| seconds(given).ok_or(Refusal::Timeout)).transpose()?;
         let launch = self.describe_launch(task, options)?;
         let request = self.phrase(&launch);
-        if !self.record(ControlActivity::Exec, request, "asked for over the control socket") {
+        let message = format!("{request} was asked for over the control socket");
+        if !self.record(ControlActivity::Exec, request.clone(), &message) {
             return Err(Refusal::NotRecorded);
         }
         if !self.run.audit.denials.is_empty() {
@@ -73,7 +78,7 @@ impl Session<'_> {
         let client = Client::new(call, options.descriptors);
         Ok(self
             .commands
-            .start(NewCommand { launch, timeout, merges_output: options.merge_output }, client)?)
+            .start(NewCommand { launch, request, timeout, merges_output: options.merge_output }, client)?)
     }
 
     fn describe_launch(&self, task: Task, options: &CommandOptions) -> Result<Launch, Refusal> {

@@ -65,7 +65,7 @@ impl Session<'_> {
             // There is no command to pass a signal on to.
             _ if self.run.options.stay.is_some() => {
                 if ENDING_SIGNALS.contains(&signal) {
-                    self.order(&Order::Kill);
+                    self.dismiss();
                 }
             }
             (Signal::WINCH, Some(relay)) => relay.resize(),

@@ -16,6 +16,8 @@ pub struct Lifetime {
     /// A pidfd, which becomes readable when the owner ends.
     owner: Option<OwnedFd>,
     idle_timeout: Option<Duration>,
+    /// A sandbox with no command has been told to end, which is how such a one ends well.
+    pub is_over: bool,
 }
 
 impl Lifetime {
@@ -24,7 +26,7 @@ impl Lifetime {
         let follow = |owner| {
             pidfd_open(owner, PidfdFlags::empty()).step(format_args!("follow the owner, process {owner}"))
         };
-        Ok(Self { owner: owner.map(follow).transpose()?, idle_timeout })
+        Ok(Self { owner: owner.map(follow).transpose()?, idle_timeout, is_over: false })
     }
 
     pub fn owner(&self) -> Option<BorrowedFd<'_>> {
@@ -44,8 +46,13 @@ impl Session<'_> {
             Some(Duration::ZERO) => "ended, since no command has run for as long as its idle timeout",
             _ => return,
         };
-        self.lifetime = Lifetime::default();
         self.record(ControlActivity::Kill, "kill".to_owned(), message);
+        self.dismiss();
+    }
+
+    /// Ends every process, because the sandbox is no longer wanted.
+    pub(super) fn dismiss(&mut self) {
+        self.lifetime = Lifetime { is_over: self.run.options.stay.is_some(), ..Lifetime::default() };
         self.order(&Order::Kill);
     }
 }

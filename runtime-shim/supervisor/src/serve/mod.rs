@@ -177,6 +177,10 @@ impl<'a> Session<'a> {
         if matches!(ending, Ending::Signalled(_) | Ending::TimedOut | Ending::Aborted(_)) {
             stop_waiting_for_readers();
         }
+        let ending = match ending {
+            Ending::Signalled(_) if self.lifetime.is_over => Ending::Exited(0),
+            other => other,
+        };
         let was_interrupted = self.job.was_interrupted();
         let fatal_limit =
             self.limits.finish(matches!(ending, Ending::Exited(1..) | Ending::Signalled(ABORT)));

@@ -82,8 +82,8 @@ impl Session<'_> {
         self.announce(ControlActivity::Resume, "resumed")
     }
 
-    fn kill(&self) -> String {
-        self.order(&Order::Kill);
+    fn kill(&mut self) -> String {
+        self.dismiss();
         stop_waiting_for_readers();
         self.announce(ControlActivity::Kill, "killed")
     }
