@@ -70,7 +70,7 @@ fn a_bad_turn_is_rolled_back_and_two_forks_run_at_once() {
         )
     };
     let [mut one, mut other] = ["box", "twin"].map(live);
-    lab.order("snapshot box three").exits(1).says("in use");
+    lab.order("discard box").exits(1).says("in use");
     assert_eq!([one.finish().ok(), other.finish().ok()], ["1\nbox\n", "1\ntwin\n"]);
     lab.host("aee-shim rollback box two");
     lab.turn("box", "ls").prints("later\n");
