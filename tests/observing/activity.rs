@@ -177,7 +177,8 @@ fn a_named_sandbox_shows_its_activity_while_it_runs() {
 fn no_command_line_in_the_log_holds_a_credential() {
     let lab = Lab::new().file("../key", "declared-canary").file("copy", "declared-canary");
     let script = "env true --password canary1 -u me:canary2 https://me:canary3@a.test/?token=canary4 visible
-        sh -c 'DB_PASSWORD=canary5 true'; env true \"$(< copy)\"; touch \"$(< copy)\"";
+        sh -c 'DB_PASSWORD=canary5 true'; sh -c 'echo canary6 | true --password-stdin'
+        env true \"$(< copy)\"; touch \"$(< copy)\"";
     let rules = format!("{WORK}secret key = file \"~/key\"");
     lab.shell_with(&rules, AUDIT, script).exits(0);
     let log = lab.read("../log");

@@ -1,11 +1,11 @@
 //! Finds the credentials that one argument gives away by itself: `name=value`, `name: value`, the user
-//! information of a URL, and the tokens and keys of known shapes.
+//! information of a URL or a data source name, and the tokens and keys of known shapes.
 
 use std::ops::Range;
 
 use aee_settings::TOKEN_PREFIXES;
 
-use super::{SEPARATOR, is_credential, slice};
+use super::{SEPARATOR, is_credential, names_credential, slice};
 
 /// These are withheld along with those that settings files hold. A JWT starts with `eyJ`.
 const MORE_PREFIXES: [&str; 8] =
@@ -13,15 +13,18 @@ const MORE_PREFIXES: [&str; 8] =
 const MIN_TOKEN_BYTES: usize = 16;
 /// A longer word is no name of an option, a variable or a header.
 const MAX_NAME_BYTES: usize = 80;
+const MAX_LOGIN_CHARS: usize = 256;
 const QUOTES: [char; 2] = ['"', '\''];
 
-pub fn find(text: &str, found: &mut Vec<Range<usize>>) {
+/// `pattern_ends` is sorted, and has the last byte of each search pattern. No value follows a `:` or `=` there.
+pub fn find(text: &str, pattern_ends: &[usize], found: &mut Vec<Range<usize>>) {
     let mut at = 0;
     let mut is_in_word = false;
     while let Some(&byte) = text.as_bytes().get(at) {
         let hit = match byte {
             b':' if after(text, at).starts_with("://") => user_information(text, at),
-            b'=' | b':' => named_value(text, at),
+            b'=' | b':' if pattern_ends.binary_search(&at).is_err() => named_value(text, at),
+            b'@' => data_source_password(text, at),
             b'P' if after(text, at).starts_with("PRIVATE KEY-----") => Some(private_key(text, at)),
             _ if !is_in_word && byte.is_ascii_alphabetic() => token(text, at),
             _ => None,
@@ -56,7 +59,7 @@ fn named_value(text: &str, at: usize) -> Option<Range<usize>> {
     let length = before.chars().rev().take(MAX_NAME_BYTES).take_while(|c| is_name(*c)).count();
     let name = after(before, before.len() - length).trim_start_matches('-');
     // The name is tried on a stand-in first, since finding the value's end may take long.
-    if name.is_empty() || !is_credential(name, aee_settings::WITHHELD.repeat(2).as_str()) {
+    if !names_credential(name) {
         return None;
     }
     let is_spaced = is_header || slice(text, before.len()..at).ends_with(' ');
@@ -93,6 +96,16 @@ fn user_information(text: &str, at: usize) -> Option<Range<usize>> {
     let (user, _) = slice(text, authority.clone()).rsplit_once('@')?;
     (user.contains(':') || !slice(text, 0..at).ends_with("ssh"))
         .then(|| authority.start..authority.start + user.len())
+}
+
+/// Looks before the `@` at `at`, for Go's form of a MySQL address: `user:password@tcp(host)/database`.
+fn data_source_password(text: &str, at: usize) -> Option<Range<usize>> {
+    ["@tcp(", "@tcp4(", "@tcp6(", "@unix(", "@/"].iter().find(|form| after(text, at).starts_with(**form))?;
+    let is_inside = |c: &char| *c != SEPARATOR && !c.is_whitespace() && !QUOTES.contains(c);
+    let before = slice(text, 0..at).chars().rev().take(MAX_LOGIN_CHARS).take_while(is_inside);
+    let login = slice(text, at - before.map(char::len_utf8).sum::<usize>()..at);
+    let (_, password) = login.split_once("://").map_or(login, |(_, login)| login).split_once(':')?;
+    Some(at - password.len()..at)
 }
 
 fn private_key(text: &str, at: usize) -> Range<usize> {

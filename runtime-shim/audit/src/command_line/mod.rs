@@ -1,10 +1,13 @@
 //! Withholds the credentials in a command line.
 //!
-//! A credential is known by its value, by the option or the name before it, by its place in a URL, or by a
-//! prefix that its issuer gives it. Each argument is also read as a shell script. What only might be a
-//! credential is withheld. Every program of a build passes through here, so no regular expression is used.
+//! A credential is known by its value, by the option or the name before it, by its place in a URL or a command,
+//! by the program that it is fed to, or by a prefix that its issuer gives it. Each argument is also read as a
+//! shell script. What only might be a credential is withheld. Every program of a build passes through here, so
+//! no regular expression is used.
 
 mod inline;
+mod input;
+mod operands;
 mod options;
 mod shell;
 #[cfg(test)]
@@ -30,8 +33,10 @@ pub fn redact_command(words: &[impl AsRef<str>], secrets: &[String]) -> Vec<Stri
         text.push(SEPARATOR);
     }
     let mut found = find_values(&text, secrets);
-    inline::find(&text, &mut found);
-    options::find(&text, &arguments, 0, &mut found);
+    let mut pattern_ends = Vec::new();
+    options::find(&text, &arguments, 0, &mut found, &mut pattern_ends);
+    pattern_ends.sort_unstable();
+    inline::find(&text, &pattern_ends, &mut found);
     withhold(&text, found).split_terminator(SEPARATOR).map(str::to_owned).collect()
 }
 
@@ -74,6 +79,11 @@ fn withhold(text: &str, mut found: Vec<Range<usize>>) -> Cow<'_, str> {
 
 fn slice(text: &str, range: Range<usize>) -> &str {
     text.get(range).unwrap_or_default()
+}
+
+/// Returns whether an option, a variable or a header of this name can hold a credential.
+fn names_credential(name: &str) -> bool {
+    !name.is_empty() && is_credential(name, WITHHELD.repeat(2).as_str())
 }
 
 /// Returns whether a value is a credential, judging by the name of its option, variable or header.

@@ -2,21 +2,21 @@
 
 use std::ops::Range;
 
-use super::{is_credential, shell, slice};
+use super::{input, is_credential, operands, shell, slice};
 
 /// Scripts inside scripts are read to this depth.
 const MAX_DEPTH: usize = 4;
 
-/// A short option that takes a password, in the commands that have one of these words.
-struct ShortOption {
+/// An option whose name does not say that it takes a password, in the commands that have one of these words.
+struct ClientOption {
     commands: &'static [&'static str],
     option: &'static str,
     /// The password may be the next word. Otherwise the option alone makes the program ask for it.
     takes_next: bool,
 }
 
-const SHORT_OPTIONS: [ShortOption; 7] = [
-    ShortOption {
+const CLIENT_OPTIONS: [ClientOption; 14] = [
+    ClientOption {
         commands: &[
             "7z",
             "7za",
@@ -36,7 +36,7 @@ const SHORT_OPTIONS: [ShortOption; 7] = [
         option: "-p",
         takes_next: false,
     },
-    ShortOption {
+    ClientOption {
         commands: &[
             "login",
             "mongo",
@@ -51,33 +51,70 @@ const SHORT_OPTIONS: [ShortOption; 7] = [
         option: "-p",
         takes_next: true,
     },
-    ShortOption {
+    ClientOption {
         commands: &["bcp", "ipmitool", "mosquitto_pub", "mosquitto_sub", "sqlcmd", "unzip", "zip"],
         option: "-P",
         takes_next: true,
     },
-    ShortOption { commands: &["redis-cli", "valkey-cli"], option: "-a", takes_next: true },
-    ShortOption {
+    ClientOption { commands: &["redis-cli", "valkey-cli"], option: "-a", takes_next: true },
+    ClientOption {
         commands: &["ldapadd", "ldapdelete", "ldapmodify", "ldapsearch"],
         option: "-w",
         takes_next: true,
     },
-    ShortOption { commands: &["curl"], option: "-b", takes_next: true },
-    ShortOption { commands: &["openssl"], option: "-k", takes_next: true },
+    ClientOption { commands: &["curl"], option: "-b", takes_next: true },
+    ClientOption { commands: &["openssl"], option: "-k", takes_next: true },
+    ClientOption { commands: &["ssh-keygen"], option: "-N", takes_next: true },
+    ClientOption { commands: &["ssh-keygen"], option: "-P", takes_next: true },
+    ClientOption { commands: &["secret"], option: "-b", takes_next: true },
+    ClientOption { commands: &["secret"], option: "--body", takes_next: true },
+    ClientOption { commands: &["secret"], option: "--from-literal", takes_next: true },
+    ClientOption { commands: &["secret"], option: "--value", takes_next: true },
+    ClientOption { commands: &["secretsmanager"], option: "--secret-string", takes_next: true },
 ];
 
+impl ClientOption {
+    /// Returns where the password starts, if `word` is this option with the password attached.
+    fn attached(&self, word: &str) -> Option<usize> {
+        let rest = word.strip_prefix(self.option)?;
+        let password = if self.option.starts_with("--") { rest.strip_prefix('=')? } else { rest };
+        Some(word.len() - password.len())
+    }
+}
+
 /// Searches the words of one command, which are ranges of `text`. Those of a script, at a `depth` above 0,
-/// still have their quotes.
-pub fn find(text: &str, words: &[Range<usize>], depth: usize, found: &mut Vec<Range<usize>>) {
-    let mut short_options: Vec<&ShortOption> = Vec::new();
+/// still have their quotes. The last byte of each word of a search is added to `pattern_ends`.
+pub fn find(
+    text: &str,
+    words: &[Range<usize>],
+    depth: usize,
+    found: &mut Vec<Range<usize>>,
+    pattern_ends: &mut Vec<usize>,
+) {
+    let is_search = shell::is_search(text, words);
+    let unquoted =
+        |raw: &Range<usize>| if depth == 0 { raw.clone() } else { shell::unquoted(text, raw.clone()) };
+    if !is_search {
+        let arguments =
+            words.iter().take_while(|raw| depth == 0 || !shell::is_redirection(slice(text, (*raw).clone())));
+        operands::find(text, &Vec::from_iter(arguments.map(unquoted)), found);
+    }
+    let mut client_options: Vec<&ClientOption> = Vec::new();
     let mut is_setting = false;
     let mut previous = "";
     for raw in words {
-        let range = if depth == 0 { raw.clone() } else { shell::unquoted(text, raw.clone()) };
+        let range = unquoted(raw);
         let word = slice(text, range.clone());
+        if is_search {
+            pattern_ends
+                .extend((range.start + word.trim_end_matches(['"', '\'', '\\', ' ']).len()).checked_sub(1));
+        }
         let is_value = !word.starts_with('-');
         let is_whole = match previous.strip_prefix('-').map(|name| name.trim_start_matches('-')) {
-            Some(_) if short_options.iter().any(|short| short.takes_next && short.option == previous) => true,
+            _ if is_search => false,
+            Some(_) if client_options.iter().any(|client| client.takes_next && client.option == previous) => {
+                true
+            }
             Some(name) => {
                 is_value
                     && name.len() > 1
@@ -94,21 +131,21 @@ pub fn find(text: &str, words: &[Range<usize>], depth: usize, found: &mut Vec<Ra
             }
             None => is_setting && is_value && !previous.contains('=') && is_credential(previous, word),
         };
-        let attached = || {
-            short_options.iter().find(|short| word.starts_with(short.option)).map(|short| short.option.len())
-        };
+        let attached = || client_options.iter().find_map(|client| client.attached(word));
         let start = if is_whole { Some(0) } else { attached().or_else(|| password_in(previous, word)) };
         found.extend(start.map(|start| range.start + start..range.end));
-        if depth < MAX_DEPTH && word.contains(char::is_whitespace) {
-            for command in shell::commands(text, range) {
-                find(text, &command, depth + 1, found);
+        if depth < MAX_DEPTH && word.contains(|c: char| c.is_whitespace() || c == '<') {
+            let commands = shell::commands(text, range.clone());
+            input::find(text, &commands, range.end, found);
+            for command in commands {
+                find(text, &command, depth + 1, found, pattern_ends);
             }
         }
 
-        let program = word.rsplit('/').next().unwrap_or(word);
-        for short in SHORT_OPTIONS.iter().filter(|short| short.commands.contains(&program)) {
-            if !short_options.iter().any(|known| std::ptr::eq(*known, short)) {
-                short_options.push(short);
+        let program = shell::program_name(word);
+        for client in CLIENT_OPTIONS.iter().filter(|client| client.commands.contains(&program)) {
+            if !client_options.iter().any(|known| std::ptr::eq(*known, client)) {
+                client_options.push(client);
             }
         }
         // After these, as in `npm config set NAME VALUE`, a name needs no dashes.

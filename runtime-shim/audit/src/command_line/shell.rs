@@ -48,6 +48,22 @@ pub fn unquoted(text: &str, word: Range<usize>) -> Range<usize> {
     word.start + 1..word.end - usize::from(raw.len() > 1 && raw.ends_with(quote))
 }
 
+pub fn program_name(word: &str) -> &str {
+    word.rsplit('/').next().unwrap_or(word)
+}
+
+/// Returns whether a word of a script starts a redirection, as `>out` and `2>` do.
+pub fn is_redirection(word: &str) -> bool {
+    word.trim_start_matches(|c: char| c.is_ascii_digit()).starts_with(['<', '>'])
+}
+
+/// Returns whether a command searches for text, so that a credential's name in it is only a pattern.
+pub fn is_search(text: &str, words: &[Range<usize>]) -> bool {
+    let mut names = words.iter().map(|word| program_name(slice(text, word.clone())));
+    let program = names.find(|name| !["!", "do", "git", "if", "sudo", "then", "xargs"].contains(name));
+    program.is_some_and(|name| ["ack", "ag", "egrep", "fgrep", "grep", "rg", "zgrep"].contains(&name))
+}
+
 pub fn quoted(word: String) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
     if !word.is_empty() && word.chars().all(is_plain) {

@@ -34,6 +34,19 @@ fn credentials_are_withheld_wherever_they_stand() {
         &["sshpass", "-p", "canary", "ssh", "host"],
         &["docker", "login", "-p", "canary"],
         &["redis-cli", "-a", "canary"],
+        &["mysqladmin", "-u", "root", "password", "canary"],
+        &["redis-cli", "-h", "db", "AUTH", "me", "canary"],
+        &["htpasswd", "-cb", "file", "me", "canary"],
+        &["sudo", "rabbitmqctl", "add_user", "me", "canary"],
+        &["gh", "secret", "set", "NAME", "--body", "canary"],
+        &["gh", "secret", "set", "NAME", "--body=canary"],
+        &["kubectl", "create", "secret", "generic", "a", "--from-literal=b=canary"],
+        &["vault", "login", "-no-print", "canary"],
+        &["cargo", "login", "canary"],
+        &["ssh-keygen", "-p", "-P", "canary", "-N", "canary"],
+        &["sqlplus", "-S", "me/canary@db"],
+        &["migrate", "-database", "root:canary@canary@tcp(db:3306)/x"],
+        &["env", "DSN=mysql://root:canary/canary@unix(/run/db)/x"],
         &["env", "PGPASSWORD=canary", "GITHUB_TOKEN=canary", "DB_PASS=canary canary", "psql"],
         &["docker", "run", "--env=API_KEY=canary"],
         &["npm", "config", "set", "//npm.example/:_authToken", "canary"],
@@ -70,9 +83,41 @@ fn a_script_loses_its_credentials_and_nothing_else() {
         "tool --password \\\n  canary --verbose",
         "x=$(curl -u me:canary https://api.example/)",
         "psql -c \"ALTER USER app PASSWORD 'canary'\"",
+        "echo kept; echo canary | docker login -u me --password-stdin; echo kept | cat",
+        "printf '%s\\n' canary | tr -d x | gh auth login --with-token",
+        "echo -n canary | tool --token-stdin || echo kept",
+        "echo canary 2>&1 |\n sudo -kS ls",
+        "echo canary|chpasswd",
+        "echo canary | ssh host 'sudo -S ls'",
+        "ssh host \"echo canary | sudo -S ls\"",
+        "echo kept; (echo canary; echo canary) | passwd me",
+        "echo kept; { echo canary; echo canary; } | smbpasswd -s",
+        "sudo -S ls <<< 'canary'; cat <<< kept",
+        "chpasswd<<<canary",
+        "sudo -S ls < <(echo canary); echo kept",
+        "cat <<'EOF' | chpasswd\ncanary\nEOF\necho kept",
+        "chpasswd << EOF\ncanary",
+        "htpasswd -nb me canary > file",
+        "sqlplus me/canary@db @dir/a.sql",
+        "grep -q a b; echo password: canary",
+        "grep -r 'password: canary' src",
     ] {
         let redacted = redact_command(&["sh", "-c", script], &[])[2].replace('\'', "");
         assert_eq!(redacted, script.replace("canary", WITHHELD).replace('\'', ""));
+    }
+}
+
+#[test]
+fn text_that_is_fed_to_no_reader_of_passwords_is_left_alone() {
+    for script in [
+        "echo kept | sudo tee /etc/passwd",
+        "echo kept || sudo -S ls",
+        "echo kept | grep login",
+        "echo login failed | tee log",
+        "echo \"$TOKEN\" | docker login --password-stdin",
+        "grep -rn 'password:' src; rg \"token=\" 'src'",
+    ] {
+        assert_eq!(redact_command(&["sh", "-c", script], &[])[2], script);
     }
 }
 
@@ -81,6 +126,13 @@ fn other_arguments_are_left_alone() {
     let cases: &[&[&str]] = &[
         &["mkdir", "-p", "out", "", "é"],
         &["mysql", "-p", "app"],
+        &["grep", "-rn", "password:", "src"],
+        &["git", "grep", "password: ", "src"],
+        &["htpasswd", "-c", "file", "me"],
+        &["rabbitmqctl", "add_user", "me"],
+        &["gh", "pr", "create", "--body", "text"],
+        &["ssh-keygen", "-N", "", "-f", "key"],
+        &["sqlplus", "/", "as", "sysdba", "@dir/a.sql"],
         &["docker", "run", "-u", "1000:1000", "-p", "80:80", "image"],
         &["docker", "login", "--password-stdin", "registry.example"],
         &["git", "push", "-u", "origin", "main"],
@@ -104,7 +156,7 @@ fn a_line_shows_where_each_argument_ends() {
 
 #[test]
 fn text_that_is_cut_anywhere_keeps_its_words() {
-    let script = "é=\"é\\é\" curl -ué:é -H 'Cookie: é' \\\n--token=é\\\" a://é@é '";
+    let script = "é=\"é\\é\" curl -ué:é -H 'Cookie: é' \\\n--token=é\\\" a://é@é é:é@tcp( sqlplus é/é@; echo é|su <<<é <<é\né '";
     for (end, _) in script.char_indices() {
         assert_eq!(redact_command(&["sh", "-c", &script[..end], "\0"], &[]).len(), 4);
     }
