@@ -142,7 +142,7 @@ fn verify(files: &[PathBuf], trust: &Trust, format: Format) -> u8 {
         problems,
         ..
     } = &found;
-    for problem in problems {
+    for problem in problems.iter().filter(|_| !found.is_empty) {
         say(format!("{}, line {}: {}", problem.file, problem.line, problem.message));
     }
     let notes = [
@@ -165,6 +165,7 @@ fn verify(files: &[PathBuf], trust: &Trust, format: Format) -> u8 {
         Some(last) => {
             format!("{name}: ok (records: {records}, runs: {runs}, signed: {signed}, last hash: {last})\n")
         }
+        None if found.is_empty => format!("{name}: it has no records\n"),
         None => format!("{name}: the chain does not hold\n"),
     };
     report(format, human, SafeJson::line(&found), *ok)

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, Live, WORK, get, needs, needs_network};
+use crate::support::{Lab, Live, WORK, eventually, get, needs, needs_network};
 
 const CHAINED: &str = include_str!("../stored/audit-chained.jsonl");
 const UNCHAINED: &str = include_str!("../stored/audit-unchained.jsonl");
@@ -116,6 +116,7 @@ fn a_log_gives_the_same_report_however_it_was_saved() {
     {
         lab.try_host(&format!("{make} > saved; aee-shim report saved")).exits(2).says(message);
     }
+    assert_eq!(lab.host("aee-shim log --verify saved 2>&1; echo $?"), "saved: it has no records\n1\n");
     lab.try_host("head -c 900 log.gz > cut.gz; aee-shim report cut.gz").exits(2).says("cannot read cut.gz");
 }
 
@@ -131,12 +132,13 @@ fn a_run_is_reported_with_its_programs_files_responses_and_approver() {
     let mut live =
         Live::start(&mut lab.shim(&rules, &["--name", "box", "--audit", "../log"], &["bash", "-c", &script]));
     lab.waiting();
-    assert_eq!(column(&lab.json("report box")["gaps"], "kind"), ["no_exit"]);
+    assert_eq!(column(&lab.json("report box")["gaps"], "kind"), ["no_exit", "untraced"]);
     lab.host("aee-shim approve box 1");
     live.finish().exits(0);
 
     let report = lab.json("report box");
-    assert_eq!([&report["gaps"], &report["chain"]["signed"]], [&json!([]), &json!(true)], "{report:#}");
+    assert_eq!(column(&report["gaps"], "kind"), ["untraced"]);
+    assert_eq!(report["chain"]["signed"], true, "{report:#}");
     assert_eq!(column(&report["files"], "change"), ["created", "written", "deleted", "renamed"]);
     assert_eq!(column(&report["files"], "path")[1..], ["edited", "removed", "there"]);
     assert_eq!(report["temporary_files"], 1);
@@ -161,4 +163,40 @@ fn a_log_that_someone_else_signed_needs_their_key() {
         .file("key", include_str!("../stored/audit-signed.pub"));
     assert!(lab.host("aee-shim report log").contains("which is not your key"));
     assert_eq!(lab.json("report log --key key")["chain"]["signed"], true);
+}
+
+#[test]
+fn a_started_sandbox_is_reported_with_what_outlasts_its_rollback() {
+    let lab = Lab::new().file("base", "").file("../notes", "");
+    let rules = format!("{WORK}allow write \"~/notes\"\ncache \"~/.tool\"");
+    let sandbox = lab.start("box", &rules, &["--copy-on-write"]);
+    sandbox.exec("echo >> base").exits(0);
+    lab.host("aee-shim snapshot box one");
+    sandbox.exec("rm base; touch undone ~/notes ~/.tool/kept ~/own").exits(0);
+    lab.host("aee-shim rollback box one");
+    sandbox.exec("touch later").exits(0);
+    drop(sandbox);
+    eventually("the exit's record", || lab.json("report box")["run"]["exit_code"].is_number());
+
+    let report = lab.json("report box");
+    assert_eq!(column(&report["files"], "area"), ["workspace", "workspace", "host", "cache", "private"]);
+    assert_eq!(column(&report["files"], "path")[..2], ["base", "later"]);
+    assert_eq!([&report["files"][0]["change"], &report["undone_changes"]], [&json!("changed"), &json!(2)]);
+    let text = lab.host("aee-shim report box");
+    assert!(text.contains("untouched until `aee-shim apply box`"), "{text}");
+    assert!(text.contains("exec       bash -c 'touch later'") && !text.contains("asked for"), "{text}");
+    let log = lab.host("aee-shim log box");
+    assert!(log.contains("sandbox \"box\" started, and") && log.contains("sandbox \"box\" ended"), "{log}");
+}
+
+#[test]
+fn a_traced_run_lacks_nothing_and_its_private_files_are_told_apart_in_either_mode() {
+    for mode in ["namespaces", "landlock"] {
+        let lab = Lab::new();
+        let flags = ["--trace", "--isolation", mode, "--audit", "../log"];
+        lab.shell_with(WORK, &flags, "touch a /tmp/b ~/.c").exits(0);
+        let report = lab.json("report ../log");
+        assert_eq!(report["gaps"], json!([]));
+        assert_eq!(column(&report["files"], "area"), ["workspace", "private", "private"], "{mode}");
+    }
 }

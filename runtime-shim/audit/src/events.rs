@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::caller::Caller;
 use crate::decision::Decision;
+use crate::launch::LaunchDetails;
 use crate::log::{ExtraFields, Log};
 use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
 use crate::recent_denials::RecentDenials;
@@ -31,6 +32,7 @@ pub struct InspectedRequest<'a> {
 pub struct Audit {
     pub log: Option<Log>,
     pub denials: RecentDenials,
+    /// This is empty for a sandbox that was started to take the commands of `exec`.
     command: Vec<String>,
     /// The process ID of the sandbox's init, once it has been launched.
     init: OnceLock<i32>,
@@ -52,12 +54,13 @@ impl Audit {
     }
 
     /// Records the launch. The signing key is loaded here, so init must have been forked already.
-    pub fn launch(&self, init: i32) -> bool {
+    pub fn launch(&self, init: i32, details: &LaunchDetails<'_>) -> bool {
         self.init.get_or_init(|| init);
         if let Some(log) = &self.log {
             log.begin_signing();
         }
-        self.write_lifecycle(EventType::LAUNCH, None, "launched", None)
+        let message = if self.command.is_empty() { "started, and waits for commands" } else { "launched" };
+        self.write_lifecycle(EventType::LAUNCH, None, message, None, Some(details))
     }
 
     /// Records the end of the run, with the limit that caused it, if one did.
@@ -71,10 +74,11 @@ impl Audit {
             Some(status),
             reached.as_deref().unwrap_or("ended"),
             limit.map(|(_, origin)| origin),
+            None,
         )
     }
 
-    /// Records that a limit or a rule on system calls has acted on the sandbox.
+    /// Records that a limit or a rule on system calls has acted on the sandbox, or that a command was ended.
     pub fn restraint(&self, decision: &Decision<'_>) -> bool {
         self.write_control(ControlActivity::Restrain, decision, ExtraFields::default())
     }
@@ -123,11 +127,8 @@ impl Audit {
     }
 
     fn process_object(&self) -> Value {
-        json!({ "pid": self.init.get(), "name": self.program_name(), "cmd_line": self.command.join(" ") })
-    }
-
-    fn program_name(&self) -> &str {
-        self.command.first().map_or("", String::as_str)
+        let line = self.command.first().map(|_| self.command.join(" "));
+        json!({ "pid": self.init.get(), "name": self.command.first(), "cmd_line": line })
     }
 
     fn write_lifecycle(
@@ -136,21 +137,21 @@ impl Audit {
         status: Option<u8>,
         message: &str,
         rule: Option<&Origin>,
+        launch: Option<&LaunchDetails<'_>>,
     ) -> bool {
-        let decision = Decision {
-            action: Action::Observed,
-            request: format!("exec {}", quote(self.program_name())),
-            rule,
-            message,
-        };
         let Some(log) = &self.log else { return true };
+        let request = match self.command.first() {
+            Some(program) => format!("exec {}", quote(program)),
+            None => format!("sandbox {}", quote(&log.name)),
+        };
+        let decision = Decision { action: Action::Observed, request, rule, message };
         let fields = json!({ "actor": actor(), "device": device(), "process": self.process_object(), "exit_code": status });
         let workspace = (event == EventType::LAUNCH).then_some(&*log.workspace);
         log.write(
             event,
             &decision,
             &without_nulls(fields),
-            ExtraFields { workspace, ..ExtraFields::default() },
+            ExtraFields { workspace, launch, ..ExtraFields::default() },
         )
     }
 

@@ -20,6 +20,7 @@ use crate::chain::hash;
 use crate::decision::Decision;
 use crate::file::LogFile;
 use crate::key::SigningKey;
+use crate::launch::LaunchDetails;
 use crate::ledger::LedgerWriter;
 use crate::ocsf::{Action, EventType, OCSF_VERSION};
 use crate::outcomes::ResponseDetails;
@@ -65,7 +66,7 @@ pub struct Log {
     is_required: bool,
     /// `--audit` or `--otlp` asked for the records. Otherwise they are only a named sandbox's recent ones.
     pub(crate) is_requested: bool,
-    name: String,
+    pub(crate) name: String,
     /// A random ID, which is the `correlation_uid` of each of the run's records.
     run: String,
     write_error_notice: Once,
@@ -111,6 +112,8 @@ pub struct ExtraFields<'a> {
     pub by: Option<&'a Caller>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace: Option<&'a str>,
+    #[serde(flatten)]
+    pub launch: Option<&'a LaunchDetails<'a>>,
     #[serde(flatten)]
     pub response: Option<&'a ResponseDetails<'a>>,
     /// For a reload, the hash of the policy that takes effect with this record.

@@ -37,6 +37,9 @@ pub struct Verification {
     pub lost: u64,
     pub last_hash: Option<String>,
     pub problems: Vec<Problem>,
+    /// The files have only blank lines, if any.
+    #[serde(skip)]
+    pub is_empty: bool,
 }
 
 /// A line at which the chain does not hold.
@@ -109,7 +112,8 @@ pub fn verify(paths: &[PathBuf], trust: &Trust) -> Result<Verification, ReadErro
         message: error.to_string(),
     };
     if verification.records == 0 && verification.problems.is_empty() {
-        let error = if verification.unchained == 0 { ChainError::EmptyLog } else { ChainError::NoHashes };
+        verification.is_empty = verification.unchained == 0;
+        let error = if verification.is_empty { ChainError::EmptyLog } else { ChainError::NoHashes };
         verification.problems.push(problem(LinePosition { file_index: 0, line_number: 1 }, error));
     }
     let found = authenticity.finish(&earlier, position);

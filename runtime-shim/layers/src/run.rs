@@ -170,6 +170,11 @@ impl Layered {
         self.census_thread.set(self.census.take().and_then(Census::continue_in_thread));
     }
 
+    /// Returns the directories that the layer covers.
+    pub fn directories(&self) -> impl Iterator<Item = &Path> {
+        self.areas.iter().map(|area| &*area.root)
+    }
+
     /// Runs `work` on a thread that sees the workspace itself.
     pub fn on_the_host<T: Send>(&self, work: &(impl Fn() -> T + Sync)) -> Result<T> {
         let areas = &self.areas;

@@ -33,6 +33,7 @@ pub struct Order {
     pub time: u64,
     /// The record's `activity_name`.
     pub order: String,
+    pub request: String,
     pub message: String,
     pub refused: bool,
     pub by: Option<Caller>,
@@ -88,7 +89,7 @@ impl Decisions {
     pub fn add_order(&mut self, record: &Record, kind: OrderKind) {
         let list = match kind {
             OrderKind::Snapshot | OrderKind::Rollback | OrderKind::Fork => &mut self.snapshots,
-            OrderKind::Steering => &mut self.orders,
+            OrderKind::Steering | OrderKind::Interruption => &mut self.orders,
             OrderKind::Exec if record.is_denied() => &mut self.orders,
             // The timeline and the process tree have these, and there may be thousands.
             OrderKind::Exec => return,
@@ -96,6 +97,7 @@ impl Decisions {
         list.push(Order {
             time: record.time,
             order: record.activity_name.clone(),
+            request: record.aee().request.clone(),
             message: record.message.clone(),
             refused: record.is_denied(),
             by: record.aee().by.clone(),

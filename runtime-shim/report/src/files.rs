@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use serde::Serialize;
 
+use crate::areas::{Area, Areas, shorten, within};
 use crate::record::{FileEvent, FileType, Record};
 
 /// Renames can nest folders deeper than any one path could name. Only this much of such a path is kept.
@@ -46,6 +47,8 @@ pub struct FileChange {
     /// It is relative if it is in the workspace.
     pub path: String,
     pub in_workspace: bool,
+    /// A file of the user's that was moved to a directory of the sandbox's own keeps the area that it left.
+    pub area: Area,
     pub change: Change,
     #[serde(rename = "type")]
     pub file_type: FileType,
@@ -55,6 +58,24 @@ pub struct FileChange {
     pub also_changed: bool,
     /// The index of the last program that touched it.
     pub program: Option<usize>,
+}
+
+/// What one record says was done to a file.
+pub struct FileStep {
+    pub time: u64,
+    pub path: String,
+    pub event: FileEvent,
+    /// It is empty unless the file was renamed.
+    new_path: String,
+    file_type: FileType,
+    pub program: Option<usize>,
+}
+
+impl FileStep {
+    pub fn of(event: FileEvent, record: &Record, program: Option<usize>) -> Self {
+        let (path, new_path) = (record.file.path.clone(), record.file_result.path.clone());
+        Self { time: record.time, path, event, new_path, file_type: record.file.file_type(), program }
+    }
 }
 
 /// A name in a folder.
@@ -98,12 +119,13 @@ pub struct FileHistory {
 }
 
 impl FileHistory {
-    pub fn add(&mut self, event: FileEvent, record: &Record, program: Option<usize>) {
-        let Some(place) = self.resolve(&record.file.path) else { return };
+    pub fn add(&mut self, step: &FileStep) {
+        let event = step.event;
+        let Some(place) = self.resolve(&step.path) else { return };
         let exchange = self.last_rename.take_if(|last| {
             event == FileEvent::Rename
-                && (&last.to, &last.from) == (&record.file.path, &record.file_result.path)
-                && record.time.abs_diff(last.time) <= EXCHANGE_MILLISECONDS
+                && (&last.to, &last.from) == (&step.path, &step.new_path)
+                && step.time.abs_diff(last.time) <= EXCHANGE_MILLISECONDS
         });
         let index = match &exchange {
             Some(LastRename { replaced: Some(replaced), .. }) => *replaced,
@@ -113,18 +135,18 @@ impl FileHistory {
         let Some(node) = self.nodes.get_mut(index) else { return };
         node.is_named = true;
         node.is_guess = false;
-        node.file_type = record.file.file_type();
-        node.program = program;
+        node.file_type = step.file_type;
+        node.program = step.program;
         match event {
             FileEvent::Create | FileEvent::Update => node.is_changed = true,
             FileEvent::Delete => _ = self.vacate(place),
-            FileEvent::Rename if exchange.is_some() => _ = self.put(index, &record.file_result.path),
+            FileEvent::Rename if exchange.is_some() => _ = self.put(index, &step.new_path),
             FileEvent::Rename => {
                 // It leaves first, so that no record can put a folder inside itself.
                 self.vacate(place);
-                let (from, to) = (record.file.path.clone(), record.file_result.path.clone());
+                let (from, to) = (step.path.clone(), step.new_path.clone());
                 let replaced = self.put(index, &to);
-                self.last_rename = Some(LastRename { from, to, time: record.time, replaced });
+                self.last_rename = Some(LastRename { from, to, time: step.time, replaced });
             }
         }
     }
@@ -204,7 +226,8 @@ impl FileHistory {
     }
 
     /// Returns the changes, with the workspace's first, and the number of files that came and went.
-    pub fn net_changes(&self, workspace: Option<&str>) -> (Vec<FileChange>, u64) {
+    pub fn net_changes(&self, areas: &Areas<'_>) -> (Vec<FileChange>, u64) {
+        let workspace = areas.workspace;
         let paths =
             |node| (self.path(node, |node| node.before.as_ref()), self.path(node, |node| node.now.as_ref()));
         let named =
@@ -235,11 +258,22 @@ impl FileHistory {
                 (Some(_), Some(now)) if node.is_changed => (now, Change::Changed),
                 (Some(_), Some(_)) => continue,
             };
+            let area = match (areas.at(path), before.as_deref().map(|before| areas.at(before))) {
+                (now, Some(before)) if before.is_users() && !now.is_users() => before,
+                (now, _) => now,
+            };
+            // A private directory starts empty, so a rename in it replaced nothing older.
+            let change = match (area, change) {
+                (Area::Private, Change::Written) => Change::Created,
+                (Area::Private, Change::Gone) => continue,
+                _ => change,
+            };
             let is_renamed = change == Change::Renamed;
             let inside = within(workspace, path);
             changes.push(FileChange {
                 path: inside.unwrap_or(path).to_owned(),
-                in_workspace: inside.is_some(),
+                in_workspace: inside.is_some() && area == Area::Workspace,
+                area,
                 change,
                 file_type: node.file_type,
                 from: before
@@ -253,17 +287,8 @@ impl FileHistory {
         changes.sort_by_cached_key(|file| {
             let is_gits = file.path.split('/').next() == Some(".git");
             // A folder's contents must follow it directly, and `a.b` would come between `a` and `a/b`.
-            (!file.in_workspace, is_gits, file.path.replace('/', "\0"))
+            (file.area, is_gits, file.path.replace('/', "\0"))
         });
         (changes, temporary)
     }
-}
-
-fn within<'a>(workspace: Option<&str>, path: &'a str) -> Option<&'a str> {
-    path.strip_prefix(workspace?.trim_end_matches('/'))?.strip_prefix('/')
-}
-
-/// Returns `path` relative to the workspace if it is in there.
-pub fn shorten<'a>(workspace: Option<&str>, path: &'a str) -> &'a str {
-    within(workspace, path).unwrap_or(path)
 }

@@ -3,7 +3,8 @@
 use aee_audit::Verification;
 use serde::Serialize;
 
-use crate::record::{Event, OrderKind, Record};
+use crate::record::{Event, Record};
+use crate::rollbacks::NetEffect;
 use crate::runs::Run;
 use crate::words::{counted, number};
 
@@ -76,6 +77,8 @@ pub enum GapKind {
     UnknownRecords,
     UnknownParents,
     Rollbacks,
+    RepeatedChanges,
+    Untraced,
 }
 
 /// Something that the log does not say.
@@ -116,7 +119,6 @@ pub struct Losses {
     omitted: u64,
     lost: u64,
     unknown: u64,
-    rollbacks: u64,
 }
 
 impl Losses {
@@ -134,20 +136,20 @@ impl Losses {
         self.omitted = self.omitted.saturating_add(aee.omitted);
         self.lost = self.lost.saturating_add(aee.lost);
         self.unknown += u64::from(event == Event::Unknown);
-        self.rollbacks += u64::from(event == Event::Order(OrderKind::Rollback) && !record.is_denied());
     }
 
     /// `orphans` is the number of programs whose parent has no record.
-    pub fn gaps(&self, run: &Run, unread: &UnreadLines, orphans: u64) -> Vec<Gap> {
+    pub fn gaps(&self, run: &Run, unread: &UnreadLines, orphans: u64, effect: &NetEffect) -> Vec<Gap> {
         let mut gaps = Vec::new();
         let mut note = |kind, count: u64, message: String| {
             if count > 0 {
                 gaps.push(Gap { kind, count, message });
             }
         };
+        let is_earlier_release = run.has_launch && !self.has_full_record;
         note(
             GapKind::EarlierRelease,
-            u64::from(run.has_launch && !self.has_full_record),
+            u64::from(is_earlier_release),
             "An earlier release wrote this run. It recorded decisions, and no programs, file changes, responses or callers."
                 .into(),
         );
@@ -214,11 +216,27 @@ impl Losses {
         );
         note(
             GapKind::Rollbacks,
-            self.rollbacks,
+            u64::from(effect.is_uncertain),
+            if run.workspace.is_some() {
+                "A rollback went to a snapshot from before this run, so the net effect on the workspace cannot be told. Only the changes since then are listed."
+            } else {
+                "Without the run's start, what a rollback undid cannot be told, so the files listed include those changes."
+            }
+            .into(),
+        );
+        note(
+            GapKind::RepeatedChanges,
+            effect.maybe_redone,
             format!(
-                "The log does not say what {} undid, so the files listed include those changes.",
-                counted(self.rollbacks, "rollback")
+                "A rollback undid {} just written by a program that went on. If it wrote there again within ten seconds, that has no record.",
+                counted(effect.maybe_redone, "file")
             ),
+        );
+        note(
+            GapKind::Untraced,
+            u64::from(!run.traced && !is_earlier_release),
+            "Attempts to read or run a file that no rule grants fail, and are recorded only under --trace."
+                .into(),
         );
         gaps
     }

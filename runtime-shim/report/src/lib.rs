@@ -7,6 +7,8 @@
 //! The sandbox chose most of the text in a log, and how much of it there is. So nothing here recurses to a
 //! depth that the log decides, and all output is escaped in one place for each form.
 
+mod areas;
+mod copies;
 mod decisions;
 mod files;
 mod fold;
@@ -17,6 +19,7 @@ mod page;
 mod processes;
 mod record;
 mod report;
+mod rollbacks;
 mod runs;
 mod storage;
 mod summary;

@@ -8,7 +8,11 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use crate::record::{Process, ProcessReference, Record};
-use crate::words::duration;
+use crate::words::{clip, duration};
+
+const SHELLS: [&str; 7] = ["ash", "bash", "dash", "fish", "ksh", "sh", "zsh"];
+/// This much is kept of what comes before a script's `eval`.
+const PREAMBLE_CHARS: usize = 20;
 
 #[derive(Serialize)]
 pub struct Program {
@@ -91,4 +95,26 @@ impl Processes {
 
 pub fn command_of(process: &Process) -> &str {
     if process.cmd_line.is_empty() { &process.name } else { &process.cmd_line }
+}
+
+/// Returns whether a command line is a shell's with `-c`, which is how an agent runs what its model asks for.
+pub fn is_shell_command(command: &str) -> bool {
+    let mut words = command.split(' ');
+    let program = words.next().and_then(|path| path.rsplit('/').next());
+    program.is_some_and(|name| SHELLS.contains(&name))
+        && words
+            .take_while(|word| word.starts_with('-'))
+            .any(|word| !word.starts_with("--") && word.contains('c'))
+}
+
+/// Clips a command line. Agents put a long preamble before an `eval` of the model's command, so that is left out first.
+pub fn abridge(command: &str, most: usize) -> String {
+    let is_long = command.chars().nth(most).is_some();
+    match command.rsplit_once(" eval ").filter(|_| is_long && is_shell_command(command)) {
+        Some((preamble, rest)) => {
+            let start = String::from_iter(preamble.chars().take(PREAMBLE_CHARS));
+            clip(&format!("{start}… eval {}", rest.replace(r"'\''", "'")), most)
+        }
+        None => clip(command, most),
+    }
 }

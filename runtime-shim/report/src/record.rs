@@ -72,6 +72,8 @@ pub enum OrderKind {
     Snapshot,
     Rollback,
     Fork,
+    /// The shim ended a command, at its timeout or for a fault of its client.
+    Interruption,
     /// Any other, such as a pause or a reload.
     Steering,
 }
@@ -151,7 +153,8 @@ impl Record {
 
     fn control_event(&self) -> Event {
         match self.activity_name.as_str() {
-            name if name == ControlActivity::Restrain.name() => Event::Denial,
+            name if name == ControlActivity::Restrain.name() && self.is_denied() => Event::Denial,
+            name if name == ControlActivity::Restrain.name() => Event::Order(OrderKind::Interruption),
             name if name == ControlActivity::Ask.name() => Event::Ask,
             name if name == ControlActivity::Approve.name() => Event::Answer(Answer::Approved),
             name if name == ControlActivity::Reject.name() => Event::Answer(Answer::Rejected),
@@ -303,6 +306,9 @@ pub struct AeeFields {
     pub because: Option<String>,
     pub sandbox: Option<String>,
     pub workspace: Option<String>,
+    pub traced: bool,
+    pub copy_on_write: Vec<String>,
+    pub directories: Directories,
     pub policy_hash: Option<String>,
     pub secret: Option<String>,
     pub id: Option<u64>,
@@ -315,6 +321,15 @@ pub struct AeeFields {
     pub omitted: u64,
     pub rotated: bool,
     pub hash: Option<String>,
+}
+
+/// The sandbox's own directories, and the host's paths that show through beneath them.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Directories {
+    pub private: Vec<String>,
+    pub cache: Vec<String>,
+    pub host: Vec<String>,
 }
 
 /// Who gave an order on the control socket.

@@ -3,13 +3,16 @@
 use aee_audit::Verification;
 use serde::Serialize;
 
+use crate::areas::Areas;
+use crate::copies::{CopiedFile, Copies};
 use crate::decisions::{Approval, Decisions, Denial, Order};
-use crate::files::{FileChange, FileHistory};
+use crate::files::{FileChange, FileStep};
 use crate::gaps::{Chain, Gap, Losses, UnreadLines};
 use crate::models::Models;
 use crate::network::{Destination, Network};
 use crate::processes::{Processes, Program};
-use crate::record::{Event, Record};
+use crate::record::{Event, OrderKind, Record};
+use crate::rollbacks::FileJournal;
 use crate::runs::Run;
 use crate::tally::Tally;
 use crate::timeline::{Moment, Timeline};
@@ -35,10 +38,13 @@ pub struct Report {
     /// The connections that came in to each `listen` port.
     pub(crate) inbound: Tally,
     pub(crate) destinations: Vec<Destination>,
+    pub(crate) copied_out: Vec<CopiedFile>,
     pub(crate) programs: Vec<Program>,
     pub(crate) files: Vec<FileChange>,
     /// The number of files that were created and deleted again.
     pub(crate) temporary_files: u64,
+    /// The number of changes that rollbacks undid.
+    pub(crate) undone_changes: u64,
     pub(crate) timeline: Vec<Moment>,
 }
 
@@ -49,7 +55,8 @@ pub struct ReportBuilder {
     models: Models,
     network: Network,
     processes: Processes,
-    files: FileHistory,
+    files: FileJournal,
+    copies: Copies,
     mcp_requests: Tally,
     timeline: Timeline,
 }
@@ -62,7 +69,9 @@ impl ReportBuilder {
         match event {
             Event::ProgramStart => is_notable = self.processes.start(record),
             Event::ProgramEnd => self.processes.end(record),
-            Event::File(change) => self.files.add(change, record, self.processes.find(&record.actor.process)),
+            Event::File(change) => {
+                self.files.add_step(FileStep::of(change, record, self.processes.find(&record.actor.process)));
+            }
             Event::Connection => self.network.add_connection(record),
             Event::InboundConnection => self.network.add_inbound(record),
             Event::ConnectionEnd => self.network.add_connection_end(record),
@@ -72,10 +81,19 @@ impl ReportBuilder {
                 self.models.add(record);
             }
             Event::McpRequest => self.mcp_requests.add(&record.aee().request),
-            Event::Denial => is_notable = self.decisions.add_denial(record),
+            Event::Denial => {
+                is_notable = self.decisions.add_denial(record);
+                self.copies.add_denial(record);
+            }
             Event::Ask => self.decisions.add_question(record),
             Event::Answer(answer) => self.decisions.add_answer(record, answer),
-            Event::Order(kind) => self.decisions.add_order(record, kind),
+            Event::Order(kind) => {
+                self.decisions.add_order(record, kind);
+                self.files.add_order(record, kind);
+                if kind == OrderKind::Exec {
+                    self.copies.add_order(record);
+                }
+            }
             Event::Launch | Event::Exit | Event::Unknown => {}
         }
         self.timeline.add(record, event, is_notable, run);
@@ -89,15 +107,16 @@ impl ReportBuilder {
         unread: &UnreadLines,
         verification: &Verification,
     ) -> Report {
-        let Self { losses, decisions, models, network, processes, files, mcp_requests, timeline } = self;
-        let (files, temporary_files) = files.net_changes(run.workspace.as_deref());
+        let Self { losses, decisions, models, network, processes, files, copies, mcp_requests, timeline } =
+            self;
+        let effect = files.net_effect(&Areas::of(&run), &processes.programs);
         let (destinations, inbound) = network.finish();
         let Decisions { mut denials, approvals, snapshots, orders, .. } = decisions;
         denials.sort_by_key(|denial| std::cmp::Reverse(denial.count));
         Report {
             ok: true,
             chain: Chain::of(verification, losses.has_hashes),
-            gaps: losses.gaps(&run, unread, processes.orphans),
+            gaps: losses.gaps(&run, unread, processes.orphans, &effect),
             log,
             run,
             other_runs,
@@ -109,9 +128,11 @@ impl ReportBuilder {
             mcp_requests,
             inbound,
             destinations,
+            copied_out: copies.finish(),
             programs: processes.programs,
-            files,
-            temporary_files,
+            files: effect.files,
+            temporary_files: effect.temporary,
+            undone_changes: effect.undone,
             timeline: timeline.finish(),
         }
     }

@@ -8,7 +8,7 @@ use aee_audit::Verification;
 use serde::Serialize;
 
 use crate::gaps::UnreadLines;
-use crate::record::{Event, Record};
+use crate::record::{Directories, Event, Record};
 use crate::report::{Report, ReportBuilder};
 use crate::storage::ReportError;
 use crate::words::clip;
@@ -28,8 +28,13 @@ pub struct Selection<'a> {
 pub struct Run {
     pub id: String,
     pub sandbox: Option<String>,
+    /// A sandbox that was started to take the commands of `exec` has none.
     pub command: Option<String>,
     pub workspace: Option<String>,
+    pub traced: bool,
+    /// The directories whose changes went to a layer.
+    pub copy_on_write: Vec<String>,
+    pub directories: Directories,
     /// The hash of the policy at the run's first record.
     pub policy_hash: Option<String>,
     pub first_time: u64,
@@ -48,6 +53,9 @@ impl Run {
         let event = record.event();
         if event == Event::Launch {
             self.workspace.clone_from(&record.aee().workspace);
+            self.traced = record.aee().traced;
+            self.copy_on_write.clone_from(&record.aee().copy_on_write);
+            self.directories.clone_from(&record.aee().directories);
         }
         if event == Event::Exit {
             self.exit_code = record.exit_code;

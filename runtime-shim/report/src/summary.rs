@@ -1,7 +1,10 @@
 //! Words the parts of a report that the terminal and the page both show.
 
+use crate::areas::Area;
+use crate::copies::CopiedFile;
 use crate::decisions::{Approval, Denial, Order};
 use crate::files::{Change, FileChange};
+use crate::fold::files;
 use crate::network::{Destination, Push};
 use crate::record::{Answer, Traffic};
 use crate::report::Report;
@@ -9,15 +12,44 @@ use crate::runs::Run;
 use crate::words::{by, clip, counted, counts, date, duration, number, traffic};
 
 const MAX_STATUSES: usize = 6;
+pub const COPIES_HEADING: &str = "Files asked for over the control socket, and not denied";
 
 impl Report {
-    /// Returns the changes in the workspace and those outside it, each under its heading, if there are any.
-    pub(crate) fn file_sections(&self) -> impl Iterator<Item = (&'static str, &[FileChange])> {
-        let (inside, outside) = self.files.split_at(self.files.partition_point(|file| file.in_workspace));
-        let elsewhere = if self.run.workspace.is_some() { "Outside the workspace" } else { "In any folder" };
-        [("In the workspace", inside), (elsewhere, outside)]
+    /// Returns the changes of each area that has any, under its heading.
+    pub(crate) fn file_sections(&self) -> impl Iterator<Item = (&'static str, Area, &[FileChange])> {
+        self.files.chunk_by(|a, b| a.area == b.area).filter_map(|files| {
+            let area = files.first()?.area;
+            let heading = match area {
+                Area::Workspace if self.run.copy_on_write.is_empty() => "In the workspace",
+                Area::Workspace => "In the workspace's layer",
+                Area::Host if self.run.workspace.is_some() => "Outside the workspace",
+                Area::Host => "In any folder",
+                Area::Cache => "In the sandbox's caches, kept for its next run",
+                Area::Private => "In the sandbox's private folders, thrown away at its end",
+            };
+            Some((heading, area, files))
+        })
+    }
+
+    /// Returns the changes that are not in a folder of the sandbox's own.
+    pub(crate) fn users_files(&self) -> &[FileChange] {
+        self.files.split_at(self.files.partition_point(|file| file.area.is_users())).0
+    }
+
+    /// Counts the changes to the user's files by kind, and the others by area.
+    pub(crate) fn file_totals(&self) -> String {
+        let in_area = |area| self.files.iter().filter(|file| file.area == area).count() as u64;
+        let others = [
+            (in_area(Area::Cache), "in caches"),
+            (in_area(Area::Private), "thrown away"),
+            (self.undone_changes, "undone"),
+        ];
+        let others = others
             .into_iter()
-            .filter(|(_, files)| !files.is_empty())
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{} {what}", number(count)));
+        let users = Some(files::describe(self.users_files())).filter(|text| !text.is_empty());
+        Vec::from_iter(users.into_iter().chain(others)).join("; ")
     }
 
     /// Explains the words in the list of files that need it, and what is not in the list.
@@ -34,6 +66,12 @@ impl Report {
             notes.push(format!(
                 "Not listed: {}, created and deleted again.",
                 counted(self.temporary_files, "temporary file")
+            ));
+        }
+        if self.undone_changes > 0 {
+            notes.push(format!(
+                "Not listed: {} that a rollback undid.",
+                counted(self.undone_changes, "change")
             ));
         }
         notes
@@ -62,7 +100,20 @@ impl Report {
 
 impl Run {
     pub fn command(&self) -> &str {
-        self.command.as_deref().unwrap_or("(the command is not in the log)")
+        match &self.command {
+            Some(command) => command,
+            None if self.has_launch || self.exit_message.is_some() => {
+                "(none of its own: started to take those of exec)"
+            }
+            None => "(the command is not in the log)",
+        }
+    }
+
+    /// Says where the changes of a copy-on-write run went.
+    pub fn layer_note(&self) -> Option<String> {
+        let name = clip(self.sandbox.as_deref().unwrap_or("NAME"), 80);
+        (!self.copy_on_write.is_empty())
+            .then(|| format!("copy-on-write: the workspace is untouched until `aee-shim apply {name}`"))
     }
 
     pub fn when(&self) -> String {
@@ -121,6 +172,14 @@ impl Approval {
 impl Order {
     pub fn label(&self) -> String {
         if self.refused { "refused".into() } else { clip(&self.order.to_lowercase(), 10) }
+    }
+}
+
+impl CopiedFile {
+    /// Says who asked, and how often.
+    pub fn circumstances(&self) -> String {
+        let times = (self.count > 1).then(|| counted(self.count, "time"));
+        Vec::from_iter(self.by.as_ref().map(by).into_iter().chain(times)).join(", ")
     }
 }
 

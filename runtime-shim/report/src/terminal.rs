@@ -4,19 +4,23 @@ use crate::decisions::Order;
 use crate::fold::files::{self, FileRow};
 use crate::fold::processes::{self, Branch};
 use crate::fold::timeline::{self, TimelineRow};
+use crate::processes::{abridge, is_shell_command};
 use crate::report::Report;
-use crate::summary::left_out;
+use crate::summary::{COPIES_HEADING, left_out};
 use crate::words::{self, clip, counted, counts, date, number, offset, ref_update, visible};
 
 const MAX_LINE_CHARS: usize = 300;
 /// A command or a path is clipped to this, so that what follows it stays in sight.
 const MAX_FIELD_CHARS: usize = 100;
+const MAX_SCRIPT_CHARS: usize = 160;
 const MAX_LISTED: usize = 15;
 const MAX_NAMED: usize = 6;
 const MAX_MOMENTS: usize = 20;
 const MAX_UNFOLDED_MOMENTS: usize = 40;
 const MAX_PROGRAMS: usize = 40;
 const MAX_FILES: usize = 40;
+/// The sandbox's caches and private folders each get this many rows.
+const MAX_OWN_FILES: usize = 6;
 
 #[derive(Default)]
 struct Screen(String);
@@ -68,7 +72,11 @@ impl Report {
         self.show_timeline(&mut screen);
         if !self.programs.is_empty() {
             screen.heading("Programs");
-            show_branch(&mut screen, &processes::fold(&self.programs, MAX_PROGRAMS, MAX_LISTED), None);
+            show_branch(
+                &mut screen,
+                &processes::fold(&self.programs, &self.files, MAX_PROGRAMS, MAX_LISTED),
+                None,
+            );
         }
         self.show_files(&mut screen);
         self.show_destinations(&mut screen);
@@ -90,6 +98,7 @@ impl Report {
         screen.line(format!("Run {}{sandbox}{among}", run.id));
         screen.fact("Command", run.command());
         screen.fact("Workspace", run.workspace.as_deref().unwrap_or_default());
+        screen.fact("Layer", run.layer_note().unwrap_or_default());
         screen.fact("Time", run.when());
         screen.fact("Exit", run.outcome());
         let failed = match self.failed_programs() {
@@ -99,10 +108,11 @@ impl Report {
         if !self.programs.is_empty() {
             screen.fact("Programs", format!("{}{failed}", number(self.programs.len() as u64)));
         }
-        screen.fact("Files", files::describe(&self.files));
+        screen.fact("Files", self.file_totals());
         let network = counts([(self.destinations.len() as u64, "destination"), (self.requests(), "request")]);
         let traffic = self.traffic().map(|total| format!("; {}", words::traffic(total)));
         screen.fact("Network", network + &traffic.unwrap_or_default());
+        screen.fact("Copied out", counts([(self.copied_out.len() as u64, "file")]));
         screen.fact("Inbound", self.inbound.describe(MAX_NAMED));
         for (name, model) in self.models.models.iter().take(MAX_NAMED) {
             let (turns, tokens) = (counted(model.turns, "turn"), words::tokens(model.tokens));
@@ -154,7 +164,9 @@ impl Report {
         screen.heading("Timeline");
         for row in timeline::fold(&self.timeline, MAX_MOMENTS, MAX_UNFOLDED_MOMENTS) {
             let (time, label, text) = match row {
-                TimelineRow::Single(moment) => (moment.time, moment.kind.words().0, clip(&moment.text, 140)),
+                TimelineRow::Single(moment) => {
+                    (moment.time, moment.kind.words().0, abridge(&moment.text, 140))
+                }
                 TimelineRow::Stretch(stretch) => {
                     let lead = clip(timeline::lead(stretch), 60);
                     let time = stretch.first().map_or(0, |moment| moment.time);
@@ -166,12 +178,12 @@ impl Report {
     }
 
     fn show_files(&self, screen: &mut Screen) {
-        if !self.files.is_empty() || self.temporary_files > 0 {
+        if !self.files.is_empty() || !self.file_notes().is_empty() {
             screen.heading("Files");
         }
-        for (heading, changes) in self.file_sections() {
+        for (heading, area, changes) in self.file_sections() {
             screen.line(format!("  {heading}"));
-            for row in files::fold(changes, MAX_FILES) {
+            for row in files::fold(changes, if area.is_users() { MAX_FILES } else { MAX_OWN_FILES }) {
                 let (label, text) = match row {
                     FileRow::Single(file) => (file.change.word(), clip(&files::label(file), 160)),
                     FileRow::Folder(path, all) => {
@@ -207,6 +219,18 @@ impl Report {
                 screen.line(format!("    pushed   … {rest}"));
             }
         });
+        if self.copied_out.is_empty() {
+            return;
+        } else if self.destinations.is_empty() {
+            screen.heading("What left, for where");
+        }
+        screen.line(format!("  {COPIES_HEADING}"));
+        for file in self.copied_out.iter().take(MAX_LISTED) {
+            screen.line(format!("    {}  {}", field(&file.path), file.circumstances()));
+        }
+        if let Some(rest) = left_out(self.copied_out.len(), MAX_LISTED) {
+            screen.line(format!("    … {rest}"));
+        }
     }
 }
 
@@ -219,7 +243,8 @@ fn show_branch(screen: &mut Screen, branch: &Branch<'_>, indent: Option<&str>) {
     };
     for (position, (program, below)) in (1..).zip(&branch.shown) {
         let (own, deeper) = prefixes(position == branch.shown.len() && branch.folded.is_none());
-        screen.line(format!("  {own}{}  [{}]", field(&program.command), program.outcome()));
+        let most = if is_shell_command(&program.command) { MAX_SCRIPT_CHARS } else { MAX_FIELD_CHARS };
+        screen.line(format!("  {own}{}  [{}]", abridge(&program.command, most), program.outcome()));
         show_branch(screen, below, Some(&deeper));
     }
     if let Some(folded) = &branch.folded {

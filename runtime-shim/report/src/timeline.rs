@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use crate::files::shorten;
+use crate::areas::shorten;
 use crate::models::model_of;
 use crate::network::status;
-use crate::processes::command_of;
+use crate::processes::{abridge, command_of, is_shell_command};
 use crate::record::{Answer, Event, FileEvent, OrderKind, Record};
 use crate::runs::Run;
 use crate::tally::Tally;
@@ -16,6 +16,8 @@ use crate::words::{by, clip, ref_update, tokens};
 const MAX_TEXT_CHARS: usize = 400;
 const MAX_TOOLS_NAMED: usize = 5;
 const MAX_REFS_NAMED: usize = 3;
+/// A script's name follows its interpreter and that one's option.
+const WORDS_THAT_NAME_A_PROGRAM: usize = 3;
 const FIRST_ERROR_STATUS: u16 = 400;
 
 /// The kinds of line. A timeline that must be folded keeps the earlier kinds longest.
@@ -28,9 +30,12 @@ pub enum MomentKind {
     Order,
     Snapshot,
     Denial,
+    /// A command or a copy of a file that was asked for over the control socket.
     Exec,
     Model,
-    /// A program that the command itself started.
+    /// A shell with `-c` that the command itself started.
+    Shell,
+    /// Another program that the command itself started.
     TopProgram,
     Program,
     Failure,
@@ -48,7 +53,7 @@ impl MomentKind {
     }
 
     pub fn is_program(self) -> bool {
-        matches!(self, Self::TopProgram | Self::Program)
+        matches!(self, Self::Shell | Self::TopProgram | Self::Program)
     }
 
     /// Returns the label of a line, and the noun by which folded lines are counted.
@@ -62,7 +67,7 @@ impl MomentKind {
             Self::Denial => ("denied", "denial"),
             Self::Exec => ("exec", "command"),
             Self::Model => ("model", "model turn"),
-            Self::TopProgram | Self::Program => ("program", "program"),
+            Self::Shell | Self::TopProgram | Self::Program => ("program", "program"),
             Self::Failure => ("failed", "failure"),
             Self::File => ("file", "file event"),
             Self::Request => ("request", "request"),
@@ -86,13 +91,24 @@ pub struct Timeline {
     moments: Vec<Option<Moment>>,
     /// The lines of the requests that have no response yet, by method and URL.
     unanswered: HashMap<String, Vec<usize>>,
+    /// The lines of the `exec` orders whose programs have not started, by the program's name.
+    unstarted: HashMap<String, Vec<usize>>,
 }
 
 impl Timeline {
-    /// Adds a record's line. A request and its response share one, unless it failed. `is_notable` marks the
-    /// first of equal denials, and a program that the command itself started.
+    /// Adds a record's line. A request and its response share one, unless it failed, and so do an `exec` and
+    /// its program. `is_notable` marks the first of equal denials, and a program that the command itself started.
     pub fn add(&mut self, record: &Record, event: Event, is_notable: bool, run: &Run) {
-        let Some(moment) = Moment::of(record, event, is_notable, run) else { return };
+        let Some(mut moment) = Moment::of(record, event, is_notable, run) else { return };
+        if event == Event::Order(OrderKind::Exec)
+            && !record.is_denied()
+            && let Some(program) = record.aee().request.strip_prefix("exec ")
+        {
+            self.unstarted.entry(program_name(program).to_owned()).or_default().push(self.moments.len());
+        }
+        if event == Event::ProgramStart && self.remove_order_for(record) {
+            moment.kind = MomentKind::Exec;
+        }
         if event == Event::Request {
             self.unanswered.entry(record.request_line()).or_default().push(self.moments.len());
         }
@@ -110,6 +126,14 @@ impl Timeline {
         self.moments.push(Some(moment));
     }
 
+    /// Removes the line of the `exec` that asked for this program, and returns whether there was one.
+    fn remove_order_for(&mut self, Record { process, .. }: &Record) -> bool {
+        let has_parent = process.parent_process.as_ref().is_some_and(|parent| parent.uid.is_some());
+        let mut words = process.cmd_line.split(' ').take(WORDS_THAT_NAME_A_PROGRAM).filter(|_| !has_parent);
+        let index = words.find_map(|word| self.unstarted.get_mut(program_name(word))?.pop());
+        index.and_then(|index| self.moments.get_mut(index)?.take()).is_some()
+    }
+
     /// Returns the lines by time. Programs and files are written after the event, so the log's order differs.
     pub fn finish(self) -> Vec<Moment> {
         let mut moments = Vec::from_iter(self.moments.into_iter().flatten());
@@ -125,14 +149,20 @@ impl Moment {
         let (request, message) = (&aee.request, &record.message);
         let caller = || aee.by.as_ref().map(|caller| format!(", {}", by(caller))).unwrap_or_default();
         let (kind, text) = match event {
+            Event::Launch if record.process.cmd_line.is_empty() => (MomentKind::Run, message.clone()),
             Event::Launch => (MomentKind::Run, format!("launched {}", record.process.cmd_line)),
             Event::Exit => {
                 let status = record.exit_code.map(|code| format!(" with status {code}"));
                 (MomentKind::Run, format!("{message}{}", status.unwrap_or_default()))
             }
             Event::ProgramStart => {
-                let kind = if is_notable { MomentKind::TopProgram } else { MomentKind::Program };
-                (kind, command_of(&record.process).to_owned())
+                let command = command_of(&record.process);
+                let kind = match is_notable {
+                    true if is_shell_command(command) => MomentKind::Shell,
+                    true => MomentKind::TopProgram,
+                    false => MomentKind::Program,
+                };
+                (kind, abridge(command, MAX_TEXT_CHARS))
             }
             Event::ProgramEnd => {
                 let code = record.exit_code.filter(|code| *code != 0)?;
@@ -155,11 +185,14 @@ impl Moment {
             Event::Ask => (MomentKind::Approval, format!("{request} waits, by {}", aee.rule)),
             Event::Answer(Answer::Withdrawn) => (MomentKind::Approval, format!("{request} was withdrawn")),
             Event::Answer(_) => (MomentKind::Approval, format!("{message}{}", caller())),
+            Event::Order(OrderKind::Exec) if !record.is_denied() => {
+                (MomentKind::Exec, format!("{request} was asked for{}", caller()))
+            }
             Event::Order(order) => {
                 let kind = match order {
                     OrderKind::Exec => MomentKind::Exec,
                     OrderKind::Snapshot | OrderKind::Rollback | OrderKind::Fork => MomentKind::Snapshot,
-                    OrderKind::Steering => MomentKind::Order,
+                    OrderKind::Steering | OrderKind::Interruption => MomentKind::Order,
                 };
                 (kind, format!("{message}{}", caller()))
             }
@@ -167,6 +200,11 @@ impl Moment {
         };
         Some(Self { time: record.time, kind, text: clip(&text, MAX_TEXT_CHARS) })
     }
+}
+
+/// Returns the last name of a path, which may be in quotes.
+fn program_name(path: &str) -> &str {
+    path.trim_matches(['"', '\'']).rsplit('/').next().unwrap_or(path)
 }
 
 fn describe_file(record: &Record, change: FileEvent, workspace: Option<&str>) -> String {

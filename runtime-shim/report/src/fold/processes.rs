@@ -1,8 +1,10 @@
 //! Folds the process tree. It is filled from the top, so that one busy command hides no other.
 
-use std::collections::{HashMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use crate::processes::Program;
+use crate::files::FileChange;
+use crate::processes::{Program, is_shell_command};
 use crate::tally::Tally;
 use crate::words::{counted, number};
 
@@ -21,8 +23,15 @@ pub struct Branch<'a> {
 }
 
 /// Shows at most `most` programs, and at most `most_siblings` with one parent.
-pub fn fold(programs: &[Program], most: usize, most_siblings: usize) -> Branch<'_> {
-    let mut tree = Tree { programs, children: HashMap::new(), is_shown: vec![false; programs.len()] };
+pub fn fold<'a>(
+    programs: &'a [Program],
+    files: &[FileChange],
+    most: usize,
+    most_siblings: usize,
+) -> Branch<'a> {
+    let writers = writers(programs, files);
+    let mut tree =
+        Tree { programs, children: HashMap::new(), writers, is_shown: vec![false; programs.len()] };
     for (index, program) in programs.iter().enumerate() {
         tree.children.entry(program.parent).or_default().push(index);
     }
@@ -40,9 +49,22 @@ pub fn fold(programs: &[Program], most: usize, most_siblings: usize) -> Branch<'
     tree.branch(None)
 }
 
+/// Returns the programs that changed a file of the user's, with their ancestors.
+fn writers(programs: &[Program], files: &[FileChange]) -> HashSet<usize> {
+    let mut writers = HashSet::new();
+    for file in files.iter().filter(|file| file.area.is_users()) {
+        let mut next = file.program;
+        while let Some(index) = next.filter(|index| writers.insert(*index)) {
+            next = programs.get(index).and_then(|program| program.parent);
+        }
+    }
+    writers
+}
+
 struct Tree<'a> {
     programs: &'a [Program],
     children: HashMap<Option<usize>, Vec<usize>>,
+    writers: HashSet<usize>,
     is_shown: Vec<bool>,
 }
 
@@ -52,14 +74,22 @@ impl<'a> Tree<'a> {
         indexes.filter_map(|index| Some((*index, self.programs.get(*index)?)))
     }
 
-    /// Chooses up to `most` children. Those that failed get up to half of the places, and the earliest the rest.
+    /// Chooses up to `most` children. Those that failed get up to half of the places. Shell commands come first,
+    /// then what changed files, what started others, what failed, and the earliest.
     fn choose(&self, parent: Option<usize>, most: usize) -> Vec<usize> {
-        let failed = self.children(parent).filter(|(_, child)| child.has_failed());
-        let mut chosen = Vec::from_iter(failed.map(|(index, _)| index).take(most / 2));
-        let others = self
-            .children(parent)
-            .map(|(index, _)| index)
-            .filter(|index| chosen.binary_search(index).is_err());
+        let mut ranked = Vec::from_iter(self.children(parent));
+        ranked.sort_by_cached_key(|(index, child)| {
+            let has_children = self.children.contains_key(&Some(*index));
+            Reverse((
+                is_shell_command(&child.command),
+                self.writers.contains(index),
+                has_children,
+                child.has_failed(),
+            ))
+        });
+        let failed = ranked.iter().filter(|(_, child)| child.has_failed());
+        let mut chosen = Vec::from_iter(failed.map(|(index, _)| *index).take(most / 2));
+        let others = ranked.iter().map(|(index, _)| *index).filter(|index| !chosen.contains(index));
         let others = Vec::from_iter(others.take(most - chosen.len()));
         chosen.extend(others);
         chosen.sort_unstable();

@@ -15,7 +15,11 @@ const MIN_BAR_HEIGHT: u64 = 6;
 /// Each strip's label, its colour's class, and what it counts.
 const STRIPS: [(&str, &str, &[MomentKind]); 5] = [
     ("Model", "model", &[MomentKind::Model]),
-    ("Programs", "plain", &[MomentKind::TopProgram, MomentKind::Program]),
+    (
+        "Programs",
+        "plain",
+        &[MomentKind::Exec, MomentKind::Shell, MomentKind::TopProgram, MomentKind::Program],
+    ),
     ("Files", "good", &[MomentKind::File]),
     ("Network", "info", &[MomentKind::Request, MomentKind::Connection, MomentKind::Push]),
     ("Denials", "bad", &[MomentKind::Denial, MomentKind::RepeatedDenial]),

@@ -32,6 +32,7 @@ impl Report {
                 p.badges {
                     span.badge.(exit_tone) { (run.outcome()) }
                     a.badge.(chain_tone) href="#log" { (chain) }
+                    @if !run.copy_on_write.is_empty() { a.badge href="#files" { "copy-on-write" } }
                     @if !self.other_runs.is_empty() {
                         a.badge href="#log" { "one of " (number(self.other_runs.len() as u64 + 1)) " runs in this log" }
                     }
@@ -99,7 +100,7 @@ impl Report {
         html! {
             div.tiles {
                 (tile("Programs", recorded(self.programs.len() as u64), format!("{} failed", number(self.failed_programs()))))
-                (tile("Files changed", recorded(self.files.len() as u64), format!("{} in the workspace", number(in_workspace))))
+                (tile("Files changed", recorded(self.users_files().len() as u64), format!("{} in the workspace", number(in_workspace))))
                 (tile("Destinations", Some(self.destinations.len() as u64), sent.unwrap_or(counted(self.requests(), "request"))))
                 (tile("Denials", Some(self.denial_count()), format!("{} distinct", number(self.denials.len() as u64))))
                 (tile("Tokens", recorded(tokens.input.saturating_add(tokens.output)), format!("{} out", number(tokens.output))))
@@ -197,7 +198,7 @@ impl Report {
 }
 
 /// Shows a list under a title, unless it is empty.
-fn card<T>(title: &str, items: &[T], row: impl Fn(&T) -> Markup) -> Markup {
+pub(super) fn card<T>(title: &str, items: &[T], row: impl Fn(&T) -> Markup) -> Markup {
     html! { @if !items.is_empty() { div.card { h3 { (title) } (list(items, row)) } } }
 }
 

@@ -5,15 +5,16 @@ use std::cmp::Reverse;
 use maud::{Markup, html};
 
 use super::chart::chart;
-use super::overview::tally_card;
+use super::overview::{card, tally_card};
 use super::{MAX_COMMAND_CHARS, code, list, note, sample};
 use crate::files::{Change, FileChange};
 use crate::fold::files::{self, FileRow};
 use crate::fold::processes::{self, Branch};
 use crate::fold::timeline::{self, TimelineRow};
 use crate::network::Destination;
-use crate::processes::Program;
+use crate::processes::{Program, abridge};
 use crate::report::Report;
+use crate::summary::COPIES_HEADING;
 use crate::timeline::{Moment, MomentKind};
 use crate::words::{self, clip, counted, offset, ref_update};
 
@@ -26,6 +27,8 @@ const MAX_OPEN_BRANCH: u64 = 8;
 /// A longer command shows two lines until it is clicked.
 const MAX_UNCLAMPED_BYTES: usize = 200;
 const MAX_FILES: usize = 100;
+/// The sandbox's caches and private folders each get this many rows.
+const MAX_OWN_FILES: usize = 10;
 /// A folded row opens on this many of the things that it stands for.
 const MAX_INSIDE: usize = 30;
 
@@ -57,6 +60,7 @@ impl Report {
             MomentKind::Run
             | MomentKind::Order
             | MomentKind::Exec
+            | MomentKind::Shell
             | MomentKind::TopProgram
             | MomentKind::Program
             | MomentKind::Unknown => "plain",
@@ -93,7 +97,7 @@ impl Report {
                 @if self.programs.is_empty() {
                     p.folded { "The log names no program that the command started." }
                 } @else {
-                    div.card.tree { (branch(&processes::fold(&self.programs, MAX_PROGRAMS, MAX_SIBLINGS))) }
+                    div.card.tree { (branch(&processes::fold(&self.programs, &self.files, MAX_PROGRAMS, MAX_SIBLINGS))) }
                 }
             }
         }
@@ -103,11 +107,13 @@ impl Report {
         html! {
             section #files {
                 h2 { "Files changed" }
+                @if let Some(text) = self.run.layer_note() { p.folded { "This run was " (text) "." } }
                 @if self.files.is_empty() { p.folded { "The log names no lasting change to a file." } }
-                @for (heading, changes) in self.file_sections() {
+                @for (heading, area, changes) in self.file_sections() {
                     div.card {
                         h3 { (heading) " " (note(&files::describe(changes))) }
-                        @for row in files::fold(changes, MAX_FILES) {
+                        @let most = if area.is_users() { MAX_FILES } else { MAX_OWN_FILES };
+                        @for row in files::fold(changes, most) {
                             @match row {
                                 FileRow::Single(file) => (self.file(file)),
                                 FileRow::Folder(path, all) => (self.folder(code(&format!("{path}/")), all)),
@@ -158,6 +164,12 @@ impl Report {
                     p.folded { "The log names no connection or request that left the sandbox." }
                 }
                 (list(&self.destinations, destination))
+                (card(COPIES_HEADING, &self.copied_out, |file| html! {
+                    div.row {
+                        span.main { (code(&file.path)) br; (note(&file.circumstances())) }
+                        span.side { (offset(self.run.first_time, file.first_time)) }
+                    }
+                }))
                 (tally_card("Connections that came in", &self.inbound))
             }
         }
@@ -184,7 +196,7 @@ fn program_cells(program: &Program, descendants: u64) -> Markup {
     html! {
         span.main {
             @if program.command.len() > MAX_UNCLAMPED_BYTES {
-                code.clamped tabindex="0" { (clip(&program.command, MAX_COMMAND_CHARS)) }
+                code.clamped tabindex="0" { (abridge(&program.command, MAX_COMMAND_CHARS)) }
             } @else {
                 (code(&program.command))
             }

@@ -1,5 +1,7 @@
 //! The net effect on files, and how a long list of them is folded.
 
+use serde_json::json;
+
 use super::{Log, assert_has};
 use crate::fold::files::{FileRow, fold, label};
 
@@ -95,4 +97,87 @@ fn folding_keeps_to_its_rows_and_accounts_for_every_file() {
         assert!(rows.len() <= most, "{most}");
     }
     assert_eq!(fold(&report.files, 320).len(), 320);
+}
+
+#[test]
+fn the_net_effect_follows_snapshots_and_rollbacks() {
+    for (steps, expected) in [
+        ("create a; snapshot s; delete a; create b", "created b"),
+        ("create a; snapshot s; delete a; create b; rollback s", "created a"),
+        ("snapshot s; change a; rollback s; change b", "changed b"),
+        ("snapshot s; create a; create /out; rollback s", "created /out"),
+        ("snapshot s; create a; snapshot t; rollback s; create b; rollback t", "created a"),
+        ("rename a b; snapshot s; rename b c; rollback s; change b", "renamed b from a, and changed"),
+    ] {
+        assert_eq!(net(steps), expected, "{steps}");
+    }
+}
+
+#[test]
+fn a_change_that_was_written_late_is_undone_by_its_time_and_counted() {
+    let mut log = Log::started(json!({ "copy_on_write": ["/work", "/repository"] }));
+    log.files("snapshot s; create /repository/a; create b; rollback s");
+    log.lines.swap(3, 4);
+    let report = log.report();
+    assert!(report.files.is_empty() && !report.text().contains("cannot be told"));
+    for shown in [report.text(), report.page()] {
+        assert_has(&shown, &["2 changes that a rollback undid", "untouched until `aee-shim apply box-aaaa`"]);
+    }
+}
+
+#[test]
+fn a_rollback_to_an_earlier_runs_label_leaves_the_net_effect_unknown() {
+    let mut log = Log::launched();
+    log.files("create a; snapshot s; rollback older; create b");
+    assert_has(&log.report().text(), &["cannot be told", "Files       1 created; 1 undone", "created  b"]);
+    let text = log.files("rollback s").report().text();
+    assert!(text.contains("created  a") && !text.contains("cannot be told"), "{text}");
+}
+
+#[test]
+fn the_sandboxs_own_files_are_listed_apart() {
+    let directories = json!({
+        "private": ["/tmp", "/home", "/work/build"],
+        "cache": ["/home/.npm"],
+        "host": ["/home/notes", "/home/.npm/shared"],
+    });
+    let mut log = Log::started(json!({ "directories": directories }));
+    log.files(
+        "snapshot s; create build/a; create /home/.npm/a; rollback s; change /home/notes; create /tmpx",
+    );
+    log.files(
+        "create /home/.npm/shared/a; create /tmp/t; rename /tmp/t /tmp/a; rename moved /tmp/b; create z",
+    );
+    let expected = "
+  In the workspace
+    renamed  /tmp/b from moved
+    created  z
+  Outside the workspace
+    created  /home/.npm/shared/a
+    changed  /home/notes
+    created  /tmpx
+  In the sandbox's caches, kept for its next run
+    created  /home/.npm/a
+  In the sandbox's private folders, thrown away at its end
+    created  /tmp/a
+    created  build/a
+";
+    assert_has(
+        &log.report().text(),
+        &[expected, "3 created, 1 changed, 1 renamed; 1 in caches; 2 thrown away"],
+    );
+}
+
+#[test]
+fn a_program_that_outlives_a_rollback_may_have_redone_its_change() {
+    let warns = |ends_first: bool| {
+        let mut log = Log::launched();
+        let change = json!({ "file": { "path": "/work/a" }, "actor": { "process": { "uid": "1" } } });
+        log.start(1, 0, "agent").files("snapshot s").add((1001, 3, 3), change, json!({}));
+        if ends_first {
+            log.end(1, 0);
+        }
+        log.files("rollback s").report().text().contains("undid 1 file just written")
+    };
+    assert!(warns(false) && !warns(true));
 }

@@ -1,6 +1,7 @@
 //! Tests reports on logs that are built here, record by record.
 
 mod files;
+mod orders;
 mod reading;
 mod rendering;
 
@@ -53,8 +54,17 @@ impl Log {
         self.add(
             (1007, 1, 3),
             json!({ "process": { "cmd_line": command } }),
-            json!({ "workspace": WORKSPACE }),
+            json!({ "workspace": WORKSPACE, "traced": true }),
         )
+    }
+
+    /// Begins a log whose launch has `aee` as its `unmapped.aee`, and no command.
+    fn started(mut aee: Value) -> Self {
+        let mut log = Self::launched();
+        (log.lines, log.sequence) = (Vec::new(), 0);
+        aee["workspace"] = WORKSPACE.into();
+        log.add((1007, 1, 3), json!({ "message": "started, and waits for commands" }), aee);
+        log
     }
 
     fn exit(&mut self, code: u8) -> &mut Self {
@@ -75,6 +85,7 @@ impl Log {
     }
 
     /// Adds a file's record for each step, such as `create a` or `rename a b`. A folder's path ends in `/`.
+    /// The steps `snapshot LABEL` and `rollback LABEL` add those orders.
     fn files(&mut self, steps: &str) -> &mut Self {
         let file = |path: &str| {
             let whole = if path.starts_with('/') { path.to_owned() } else { format!("{WORKSPACE}/{path}") };
@@ -86,6 +97,11 @@ impl Log {
                 ["change", path] => (3, json!({ "file": file(path) })),
                 ["delete", path] => (4, json!({ "file": file(path) })),
                 ["rename", from, to] => (5, json!({ "file": file(from), "file_result": file(to) })),
+                [order @ ("snapshot" | "rollback"), _] => {
+                    let activity = if order == "snapshot" { "Snapshot" } else { "Rollback" };
+                    self.control(activity, step, json!({ "request": step }));
+                    continue;
+                }
                 ["exchange", a, b] => {
                     let time = self.time;
                     self.files(&format!("rename {a} {b}")).time = time;

@@ -133,3 +133,25 @@ fn a_long_timeline_is_divided_at_the_programs_that_the_command_started() {
         "program    make\n   0:00.3  …          cc  [30 programs]\n   0:03.3  program    make test\n";
     assert_has(&log.report().text(), &[expected]);
 }
+
+#[test]
+fn an_agents_housekeeping_hides_none_of_its_shell_commands() {
+    let mut log = Log::launched();
+    log.start(1, 0, "agent");
+    for uid in 100..200 {
+        log.start(uid, 1, "git -c a=b status").end(uid, (uid % 2 == 0).into());
+    }
+    let preamble = "true && ".repeat(100);
+    log.start(2, 1, &format!(r"/bin/bash -l -c '{preamble}eval '\''rm old'\'' && {}'", "p".repeat(60)));
+    log.start(3, 1, "patch").start(4, 1, "make").start(5, 4, "cc");
+    log.add(
+        (1001, 3, 3),
+        json!({ "file": { "path": "/work/a" }, "actor": { "process": { "uid": "3" } } }),
+        json!({}),
+    );
+    let text = log.report().text();
+    assert_has(
+        &text,
+        &["├ /bin/bash -l -c 'tru… eval 'rm old'", "program    /bin/bash -l", "├ patch", "├ make"],
+    );
+}

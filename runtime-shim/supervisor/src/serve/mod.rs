@@ -13,6 +13,7 @@ mod events;
 mod exec;
 mod file_rules;
 mod job_control;
+mod launch;
 mod lifetime;
 mod limits;
 pub mod mcp;
@@ -114,7 +115,7 @@ impl<'a> Session<'a> {
         let Spawned { init, handle, broker, mut streams, unkept } = spawned;
         let SandboxHandle { control, sockets, holds, launches, .. } = handle;
         let plan = &run.options.plan;
-        if !run.audit.launch(init.pid.as_raw_pid()) {
+        if !run.audit.launch(init.pid.as_raw_pid(), &launch::details(run, &prepared.sandbox.steps)) {
             return Err(Error::Refused("not starting".to_owned()));
         }
         let terminal = prepared.sandbox.terminal.as_ref();
