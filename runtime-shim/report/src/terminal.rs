@@ -112,7 +112,9 @@ impl Report {
         let network = counts([(self.destinations.len() as u64, "destination"), (self.requests(), "request")]);
         let traffic = self.traffic().map(|total| format!("; {}", words::traffic(total)));
         screen.fact("Network", network + &traffic.unwrap_or_default());
-        screen.fact("Copied out", counts([(self.copied_out.len() as u64, "file")]));
+        if !self.copied_out.is_empty() {
+            screen.fact("Copied out", format!("up to {}", counted(self.copied_out.len() as u64, "file")));
+        }
         screen.fact("Inbound", self.inbound.describe(MAX_NAMED));
         for (name, model) in self.models.models.iter().take(MAX_NAMED) {
             let (turns, tokens) = (counted(model.turns, "turn"), words::tokens(model.tokens));

@@ -54,8 +54,8 @@ pub fn describe(stretch: &[Moment]) -> String {
     counts(kinds.into_iter().map(|(kind, count)| (count, kind.words().1)))
 }
 
-/// Returns the first program of a stretch, which usually explains the rest of it, or else its first line.
+/// Returns the first program or command of a stretch, which usually explains the rest of it, or else its first line.
 pub fn lead(stretch: &[Moment]) -> &str {
-    let program = stretch.iter().find(|moment| moment.kind.is_program());
+    let program = stretch.iter().find(|moment| moment.kind.is_program() || moment.kind == MomentKind::Exec);
     program.or(stretch.first()).map_or("", |moment| &moment.text)
 }
