@@ -37,8 +37,8 @@ pub trait Broker {
     /// Reads new file rules from `stream`, and answers there once they are in force.
     fn replace_rules(&mut self, stream: OwnedFd);
 
-    /// Forgets which denials have been reported, so that each is reported again when it next happens.
-    fn repeat_denials(&mut self);
+    /// Forgets which denials and changes have been reported, so that each is reported again when it next happens.
+    fn report_again(&mut self);
 
     /// Hears what `wait` reported about a process while init was emptying the sandbox.
     fn note_reaped(&mut self, process: Pid, status: WaitStatus);

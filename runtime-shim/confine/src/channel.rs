@@ -112,8 +112,9 @@ pub enum Order {
     Clock(bool),
     /// The message carries a socket, over which the broker takes new file rules and then answers.
     ReplaceRules,
-    /// The broker reports each denial once more, for the sake of a command that has not heard of it.
-    RepeatDenials,
+    /// The broker forgets which denials and changes it has reported. A new command has heard of none of the
+    /// first, and a snapshot divides the second.
+    ReportAgain,
     Kill,
 }
 

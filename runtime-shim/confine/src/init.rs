@@ -287,7 +287,7 @@ impl<'a> Init<'a> {
                     self.broker.replace_rules(stream);
                 }
             }
-            Order::RepeatDenials => self.broker.repeat_denials(),
+            Order::ReportAgain => self.broker.report_again(),
             Order::Kill => self.signal_scope.signal(Signal::KILL),
             Order::Start => {}
         }

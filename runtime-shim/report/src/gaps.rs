@@ -1,12 +1,17 @@
 //! Says how far a log can be trusted: whether its chain holds, and what it lacks.
 
-use aee_audit::Verification;
+use std::collections::BTreeSet;
+
+use aee_audit::{ControlActivity, Verification};
 use serde::Serialize;
 
 use crate::record::{Event, Record};
 use crate::rollbacks::NetEffect;
 use crate::runs::Run;
 use crate::words::{counted, number};
+
+/// The shim has fewer reasons than this for a gap, so a log with more was not written by it.
+const MAX_REASONS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -77,7 +82,7 @@ pub enum GapKind {
     UnknownRecords,
     UnknownParents,
     Rollbacks,
-    RepeatedChanges,
+    Unobserved,
     Untraced,
 }
 
@@ -119,6 +124,8 @@ pub struct Losses {
     omitted: u64,
     lost: u64,
     unknown: u64,
+    /// Why the shim could not record some programs or files, in its own words.
+    unobserved: BTreeSet<String>,
 }
 
 impl Losses {
@@ -135,6 +142,9 @@ impl Losses {
         }
         self.omitted = self.omitted.saturating_add(aee.omitted);
         self.lost = self.lost.saturating_add(aee.lost);
+        if record.activity_name == ControlActivity::Gap.name() && self.unobserved.len() < MAX_REASONS {
+            self.unobserved.insert(record.message.clone());
+        }
         self.unknown += u64::from(event == Event::Unknown);
     }
 
@@ -224,14 +234,9 @@ impl Losses {
             }
             .into(),
         );
-        note(
-            GapKind::RepeatedChanges,
-            effect.maybe_redone,
-            format!(
-                "A rollback undid {} just written by a program that went on. If it wrote there again within ten seconds, that has no record.",
-                counted(effect.maybe_redone, "file")
-            ),
-        );
+        for why in &self.unobserved {
+            note(GapKind::Unobserved, 1, format!("The shim could not see everything: {why}."));
+        }
         note(
             GapKind::Untraced,
             u64::from(!run.traced && !is_earlier_release),

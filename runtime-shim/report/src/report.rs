@@ -109,7 +109,7 @@ impl ReportBuilder {
     ) -> Report {
         let Self { losses, decisions, models, network, processes, files, copies, mcp_requests, timeline } =
             self;
-        let effect = files.net_effect(&Areas::of(&run), &processes.programs);
+        let effect = files.net_effect(&Areas::of(&run));
         let (destinations, inbound) = network.finish();
         let Decisions { mut denials, approvals, snapshots, orders, .. } = decisions;
         denials.sort_by_key(|denial| std::cmp::Reverse(denial.count));

@@ -3,15 +3,11 @@
 //! As with commits, each change in the layer has a parent, and a label names one. A rollback moves the head, so
 //! it can also bring back work that an earlier rollback undid.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use crate::areas::Areas;
 use crate::files::{FileChange, FileHistory, FileStep};
-use crate::processes::Program;
-use crate::record::{FileEvent, OrderKind, Record};
-
-/// For this long after a program's change to a file, the broker records no other by that program.
-const REPEAT_MILLISECONDS: u64 = 10_000;
+use crate::record::{OrderKind, Record};
 
 /// A snapshot or a rollback.
 struct LayerOrder {
@@ -36,8 +32,6 @@ pub struct NetEffect {
     pub undone: u64,
     /// A rollback did something that the log does not tell.
     pub is_uncertain: bool,
-    /// The number of files that a program could have changed again after a rollback, with no record.
-    pub maybe_redone: u64,
 }
 
 /// Keeps a run's changes until its end, since they are written late and any later rollback may undo them.
@@ -63,7 +57,7 @@ impl FileJournal {
         }
     }
 
-    pub fn net_effect(&self, areas: &Areas<'_>, programs: &[Program]) -> NetEffect {
+    pub fn net_effect(&self, areas: &Areas<'_>) -> NetEffect {
         let has_rollback = self.orders.iter().any(|order| order.is_rollback);
         let (is_undone, has_unknown_base) =
             if has_rollback { self.find_undone(areas) } else { (Vec::new(), false) };
@@ -78,29 +72,7 @@ impl FileJournal {
             temporary,
             undone: undone.net_changes(areas).0.len() as u64,
             is_uncertain: has_unknown_base || (has_rollback && areas.workspace.is_none()),
-            maybe_redone: self.count_maybe_redone(&is_undone, programs),
         }
-    }
-
-    /// Counts the files whose last change was undone while its program lived, and too soon for a repeat to show.
-    fn count_maybe_redone(&self, is_undone: &[bool], programs: &[Program]) -> u64 {
-        let rollbacks =
-            Vec::from_iter(self.orders.iter().filter(|order| order.is_rollback).map(|order| order.time));
-        let mut paths = HashSet::new();
-        for (step, is_undone) in self.steps.iter().zip(is_undone) {
-            let next = rollbacks.get(rollbacks.partition_point(|time| *time <= step.time));
-            let program = step.program.and_then(|index| programs.get(index));
-            let is_hidden = next.zip(program).is_some_and(|(rollback, program)| {
-                rollback.abs_diff(step.time) < REPEAT_MILLISECONDS
-                    && program.end_time.map_or(!program.replaced, |end| end > *rollback)
-            });
-            if *is_undone && is_hidden && matches!(step.event, FileEvent::Create | FileEvent::Update) {
-                paths.insert(&step.path);
-            } else {
-                paths.remove(&step.path);
-            }
-        }
-        paths.len() as u64
     }
 
     /// Returns for each step whether it was undone, and whether the last state has an unknown base.

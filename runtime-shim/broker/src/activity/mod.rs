@@ -112,6 +112,11 @@ impl ActivityRecorder {
         }
     }
 
+    /// Has the next change to any file recorded, even if it repeats one.
+    pub fn forget_repeats(&self) {
+        lock(&self.0).repeats.forget_all();
+    }
+
     /// Records, once in a run, that something cannot be recorded.
     pub fn note_gap(&self, gap: Gap) {
         let Collected { outbox, gaps, .. } = &mut *lock(&self.0);

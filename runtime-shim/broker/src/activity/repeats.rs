@@ -37,7 +37,7 @@ impl Repeats {
         false
     }
 
-    /// Call this when a directory has moved, since a known path may then lead to another file.
+    /// Call this when a directory has moved or been rolled back, since a known path may then lead to another file.
     pub fn forget_all(&mut self) {
         self.current.clear();
         self.previous.clear();

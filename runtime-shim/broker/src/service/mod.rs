@@ -196,7 +196,10 @@ impl aee_confine::Broker for Service {
         });
     }
 
-    fn repeat_denials(&mut self) {
+    fn report_again(&mut self) {
+        if let Some(activity) = &self.activity {
+            activity.forget_repeats();
+        }
         if let Some(files) = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref()) {
             files.repeat_denials();
         }

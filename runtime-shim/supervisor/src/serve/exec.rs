@@ -73,7 +73,7 @@ impl Session<'_> {
             return Err(Refusal::NotRecorded);
         }
         if !self.run.audit.denials.is_empty() {
-            self.order(&Order::RepeatDenials);
+            self.order(&Order::ReportAgain);
         }
         let client = Client::new(call, options.descriptors);
         Ok(self

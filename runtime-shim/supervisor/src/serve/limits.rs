@@ -116,10 +116,9 @@ impl<'a> LimitMonitor<'a> {
         if self.is_paused() { Ok(()) } else { Err(PauseError::Incomplete) }
     }
 
-    /// Runs `work` with the sandbox's processes stopped, as far as they can be. Its clock goes on.
-    pub fn while_still<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let _guard = (!self.is_paused()).then(|| self.stop_processes());
-        work()
+    /// Stops the sandbox's processes, as far as they can be, until the result is dropped. Its clock goes on.
+    pub fn hold_still(&mut self) -> Option<PauseGuard> {
+        (!self.is_paused()).then(|| self.stop_processes().ok()).flatten()
     }
 
     fn stop_processes(&mut self) -> std::io::Result<PauseGuard> {

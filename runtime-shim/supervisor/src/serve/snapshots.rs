@@ -6,9 +6,10 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use aee_audit::ControlActivity;
+use aee_confine::Order;
 use aee_control::{InvalidName, check_name};
 use aee_layers::{Layered, MappedFiles};
-use aee_quota::ProcessTree;
+use aee_quota::{PauseGuard, ProcessTree};
 use procfs::process::{MMPermissions, MMapPath, Process};
 use rustix::process::Pid;
 
@@ -30,23 +31,23 @@ pub(super) enum SnapshotError {
 impl Session<'_> {
     pub(super) fn snapshot(&mut self, label: &str) -> Result<String, SnapshotError> {
         check_name(label)?;
-        self.with_still_layer(|layered, mapped| layered.snapshot(label, mapped))?;
+        let _still = self.with_still_layer(|layered, mapped| layered.snapshot(label, mapped))?;
         Ok(self.note(ControlActivity::Snapshot, label, format!("saved as {label}")))
     }
 
     pub(super) fn rollback(&mut self, label: &str) -> Result<String, SnapshotError> {
-        self.with_still_layer(|layered, mapped| layered.rollback(label, mapped))?;
+        let _still = self.with_still_layer(|layered, mapped| layered.rollback(label, mapped))?;
         Ok(self.note(ControlActivity::Rollback, label, format!("back at {label}")))
     }
 
     pub(super) fn fork(&mut self, name: &str) -> Result<String, SnapshotError> {
         check_name(name)?;
-        self.with_still_layer(|layered, mapped| layered.fork(name, mapped))?;
+        let _still = self.with_still_layer(|layered, mapped| layered.fork(name, mapped))?;
         Ok(self.note(ControlActivity::Fork, name, format!("forked as {name}")))
     }
 
     pub(super) fn capture(&mut self) -> Result<String, SnapshotError> {
-        self.with_still_layer(Layered::capture).map(|()| "captured".to_owned())
+        self.with_still_layer(Layered::capture).map(|_| "captured".to_owned())
     }
 
     /// Takes a snapshot for the model turns that wait, unless one already has the files as they are.
@@ -63,17 +64,21 @@ impl Session<'_> {
         }
     }
 
+    /// Runs `work` with the processes stopped. They stay so until the result is dropped, so that no change of
+    /// theirs comes between the work and its record.
     fn with_still_layer(
         &mut self,
         work: impl FnOnce(&Layered, &MappedFiles) -> Result<(), aee_layers::Error>,
-    ) -> Result<(), SnapshotError> {
+    ) -> Result<Option<PauseGuard>, SnapshotError> {
         let layered = self.run.layered.ok_or(SnapshotError::NoLayer)?;
-        let init = self.init_pid;
         raise_descriptor_limit();
-        Ok(self.limits.while_still(|| work(layered, &mapped_files(init)))?)
+        let still = self.limits.hold_still();
+        work(layered, &mapped_files(self.init_pid))?;
+        Ok(still)
     }
 
     fn note(&self, activity: ControlActivity, subject: &str, done: String) -> String {
+        self.order(&Order::ReportAgain);
         self.record(activity, format!("{} {subject}", activity.name().to_lowercase()), &done);
         done
     }
