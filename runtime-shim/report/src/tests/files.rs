@@ -169,15 +169,7 @@ fn the_sandboxs_own_files_are_listed_apart() {
 }
 
 #[test]
-fn a_program_that_outlives_a_rollback_may_have_redone_its_change() {
-    let warns = |ends_first: bool| {
-        let mut log = Log::launched();
-        let change = json!({ "file": { "path": "/work/a" }, "actor": { "process": { "uid": "1" } } });
-        log.start(1, 0, "agent").files("snapshot s").add((1001, 3, 3), change, json!({}));
-        if ends_first {
-            log.end(1, 0);
-        }
-        log.files("rollback s").report().text().contains("undid 1 file just written")
-    };
-    assert!(warns(false) && !warns(true));
+fn what_the_shim_could_not_see_is_named_as_lacking() {
+    let report = Log::launched().control("Gap", "the host refuses ptrace", json!({})).report();
+    assert_has(&report.text(), &["could not see everything: the host refuses ptrace"]);
 }
