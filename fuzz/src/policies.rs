@@ -99,6 +99,8 @@ pub fn import(input: &[u8]) {
         Some("opensandbox") => Tool::Opensandbox,
         Some("srt") => Tool::Srt,
         Some("seccomp") => Tool::Seccomp,
+        Some("claude") => Tool::Claude,
+        Some("codex") => Tool::Codex,
         _ => Tool::Agentbound,
     };
     match convert(tool, Path::new(label), settings, Architecture::X86_64) {

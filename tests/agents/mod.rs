@@ -19,6 +19,7 @@ macro_rules! for_agents {
 
 mod claude_code;
 mod headless;
+mod imported;
 mod logins;
 mod screens;
 mod table;

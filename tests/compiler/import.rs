@@ -4,9 +4,15 @@ use crate::support::{Lab, Run};
 
 /// Imports `text` to policy.aee, which must pass `check` and `fmt --check`, and give each request its verdict.
 #[track_caller]
-fn imported(lab: &Lab, tool: &str, text: &str, verdicts: &[(&str, &str)]) -> Run {
-    lab.write("source", text).unwrap();
-    let run = lab.try_host(&format!("aeepc import --from {tool} source > policy.aee"));
+pub fn imported(lab: &Lab, tool: &str, text: &str, verdicts: &[(&str, &str)]) -> Run {
+    imported_as(lab, tool, "source", text, verdicts)
+}
+
+/// Does as [`imported`], from a file at this path.
+#[track_caller]
+pub fn imported_as(lab: &Lab, tool: &str, file: &str, text: &str, verdicts: &[(&str, &str)]) -> Run {
+    lab.write(file, text).unwrap();
+    let run = lab.try_host(&format!("aeepc import --from {tool} {file} > policy.aee"));
     run.exits(0);
     let checked = lab.try_host("aeepc check policy.aee && aeepc fmt --check policy.aee");
     assert!(checked.status == 0 && !checked.stderr.contains("never_applies"), "{checked:#?}");
@@ -88,6 +94,90 @@ network_policies:
     let clean = lab.read("policy.aee");
     imported(&lab, "openshell", &format!("\u{feff}{}", text.replace('\n', "\r\n")), &[]);
     assert_eq!(lab.read("policy.aee"), clean);
+}
+
+#[test]
+fn a_websocket_that_openshell_lets_through_is_carried_or_named() {
+    let text = r#"
+preset: {name: chat}
+network_policies:
+  chat:
+    endpoints:
+      - host: gateway.example
+        port: 443
+        protocol: rest
+        enforcement: enforce
+        rules: [{allow: {method: GET, path: "/live/**"}}, {allow: {method: POST, path: "/**"}}]
+        deny_rules: [{method: GET, path: /live/admin}]
+      - {host: full.example, port: 443, protocol: rest, enforcement: enforce, access: full}
+      - {host: files.example, port: 443, protocol: rest, enforcement: enforce, access: read-only}
+      - host: frames.example
+        port: 443
+        protocol: websocket
+        enforcement: enforce
+        websocket_credential_rewrite: true
+        rules:
+          - allow: {method: GET, path: /a}
+          - allow: {method: WEBSOCKET_TEXT, path: /a}
+          - allow: {method: WEBSOCKET_TEXT, path: /b}
+"#;
+    let verdicts = [
+        ("allow", r#"http WEBSOCKET "https://gateway.example/live/a""#),
+        ("deny", r#"http WEBSOCKET "https://gateway.example/live/admin""#),
+        ("deny", r#"http WEBSOCKET "https://gateway.example/other""#),
+        ("allow", r#"http WEBSOCKET "https://full.example/a""#),
+        ("allow", r#"http GET "https://files.example/a""#),
+        ("deny", r#"http WEBSOCKET "https://files.example/a""#),
+        ("allow", r#"http WEBSOCKET "https://frames.example/a""#),
+    ];
+    let run = imported(&Lab::new(), "openshell", text, &verdicts);
+    run.says("source:13: not carried: WebSockets to https://files.example")
+        .says("source:18: not carried: `websocket_credential_rewrite`: no credential")
+        .says("source:22: permits more: a WebSocket may be opened");
+    assert!(!run.stderr.contains("source:21"), "{run:#?}");
+}
+
+#[test]
+fn fence_settings_get_what_they_extend() {
+    let user = r#"{"filesystem": {"allowWrite": ["."], "denyRead": ["~/keys"]}, "network": {"allowLocalOutbound": true}}"#;
+    let team = r#"{"extends": "@base", "network": {"deniedDomains": ["x.a.example"]},
+        "filesystem": {"defaultDenyRead": true}, "quota": 1}"#;
+    let lab = Lab::new().file("../.config/fence/fence.json", user).file("team/base.json", team);
+    let own = r#"{"extends": "./team/base.json", "filesystem": {"defaultDenyRead": false, "allowRead": ["~/notes"]},
+        "network": {"allowedDomains": ["*.a.example"], "allowLocalOutboundPorts": [5432]}}"#;
+    let verdicts = [
+        ("allow", r#"write "./a""#),
+        ("allow", r#"read "~/notes""#),
+        ("deny", r#"read "~/other""#),
+        ("deny", r#"read "~/keys/id""#),
+        ("allow", r#"connect "y.a.example:443""#),
+        ("deny", r#"connect "x.a.example:443""#),
+        ("allow", r#"connect "localhost:5432""#),
+    ];
+    imported(&lab, "fence", own, &verdicts).says("team/base.json:2: permits more: `quota`");
+
+    let verdicts =
+        [("allow", r#"write "./a""#), ("deny", r#"write "./a.pem""#), ("deny", r#"read "~/.ssh/id""#)];
+    imported(&lab, "fence", r#"{"extends": "code"}"#, &verdicts).says("fence config show");
+    lab.try_host("aee-shim run -p policy.aee -- sh -c 'echo made > new; cat new'").prints("made\n");
+    imported(
+        &lab,
+        "fence",
+        r#"{"extends": "other"}"#,
+        &[("allow", r#"read "./a""#), ("deny", r#"write "./a""#)],
+    )
+    .says("the workspace is read-only");
+
+    lab.write("broken.json", "{\n\n\"network\": []}").unwrap();
+    for (base, error) in [
+        ("./absent.json", "source:2: ./absent.json is missing"),
+        ("./team", "source:2: ./team is missing, or is not a file"),
+        ("./broken.json", "source:2: in ./broken.json:3: expected named fields"),
+        ("./source", "`extends` goes in a circle"),
+    ] {
+        lab.write("source", format!("{{\n\"extends\": \"{base}\"}}")).unwrap();
+        lab.try_host("aeepc import --from fence source").exits(1).prints("").says(error);
+    }
 }
 
 #[test]
@@ -240,6 +330,24 @@ fn a_malformed_file_gets_an_error_with_its_line() {
             "source:2: `a.*.example`",
         ),
         ("agentbound", "{\0\"\0", "source:1: the file is not UTF-8"),
+        ("srt", "{\"sandbox\": {}}", "give --from claude"),
+        ("claude", "{\"network\": {}}", "give --from srt"),
+        ("claude", "{\"permissions\": {\n\"deny\": \"Bash\"}}", "source:2: `deny` must be a list"),
+        ("codex", "a = 1\na = 2", "source:2: this is not TOML"),
+        ("codex", &format!("a = {}", "[".repeat(100_000)), "source:1: "),
+        ("codex", "\nsandbox_mode = \"workspace_write\"", "source:2: `workspace_write` is not read-only"),
+        ("codex", "profile = \"a\"", "source:1: there is no [profiles.a]"),
+        ("codex", "default_permissions = \"a\"", "source:1: there is no permission profile `a`"),
+        (
+            "codex",
+            "default_permissions = \"a\"\npermissions.a.extends = \"a\"",
+            "source:2: `extends` goes in a circle",
+        ),
+        (
+            "codex",
+            "default_permissions = \"a\"\npermissions.a.filesystem.src = \"read\"",
+            "source:2: `src` must start",
+        ),
         ("agentbound", "", "source:1: the file is empty"),
     ] {
         lab.write("source", text).unwrap();

@@ -4,6 +4,7 @@ mod commands;
 mod cost;
 mod export;
 mod import;
+mod import_agents;
 mod meaning;
 mod modules;
 mod private_files;

@@ -1,4 +1,4 @@
-//! Parses JSON or YAML into a tree that knows each value's line, and which of its keys have been read.
+//! Parses JSON, YAML or TOML into a tree that knows each value's line, and which of its keys have been read.
 //!
 //! Looking a key up marks it as read, so that the keys which no importer knows can be reported afterwards.
 
@@ -9,6 +9,7 @@ use std::rc::Rc;
 use aee_lang::Source;
 use jsonc_parser::ast::Value as Json;
 use jsonc_parser::common::Ranged;
+use toml::de::{DeTable, DeValue};
 use yaml_rust2::parser::{Event, Parser};
 use yaml_rust2::scanner::TScalarStyle;
 
@@ -33,7 +34,7 @@ pub struct Node {
 enum Value {
     Null,
     Text(String),
-    /// A JSON number or boolean.
+    /// A number or boolean of JSON or TOML, or a date.
     Bare(String),
     List(Vec<Rc<Node>>),
     Map(Vec<Rc<Entry>>),
@@ -54,8 +55,101 @@ enum KeyState {
     Dismissed,
 }
 
+#[derive(Clone, Copy)]
+pub enum Syntax {
+    Json,
+    Yaml,
+    Toml,
+}
+
+/// How a document is laid over another. Mappings are always merged key by key.
+#[derive(Clone, Copy)]
+pub enum Merge {
+    /// Each value replaces the one beneath it.
+    Replace,
+    /// Lists are joined, and a `true` stays, except under these keys.
+    Accumulate { except: &'static [&'static str] },
+}
+
+pub fn parse(source: &Source, syntax: Syntax) -> Result<Rc<Node>> {
+    match syntax {
+        Syntax::Json => json(source),
+        Syntax::Yaml => yaml(&source.text),
+        Syntax::Toml => toml(source),
+    }
+}
+
+fn toml(source: &Source) -> Result<Rc<Node>> {
+    // The error's message is used alone, since its display quotes a line that may hold a credential.
+    let table = DeTable::parse(&source.text).map_err(|error| Malformed {
+        line: source.line(error.span().map_or(0, |span| span.start)),
+        message: format!("this is not TOML: {}", error.message()),
+    })?;
+    from_toml(&DeValue::Table(table.into_inner()), 1, source, 0)
+}
+
+fn from_toml(value: &DeValue<'_>, line: usize, source: &Source, depth: usize) -> Result<Rc<Node>> {
+    if depth > MAX_DEPTH {
+        return malformed(line, format!("this nests more than {MAX_DEPTH} deep"));
+    }
+    let inner = |value, offset| from_toml(value, source.line(offset), source, depth + 1);
+    let value = match value {
+        DeValue::String(text) => Value::Text(text.to_string()),
+        DeValue::Integer(number) => Value::Bare(number.to_string()),
+        DeValue::Float(number) => Value::Bare(number.to_string()),
+        DeValue::Boolean(truth) => Value::Bare(truth.to_string()),
+        DeValue::Datetime(date) => Value::Bare(date.to_string()),
+        DeValue::Array(items) => Value::List(
+            items.iter().map(|item| inner(item.get_ref(), item.span().start)).collect::<Result<_>>()?,
+        ),
+        DeValue::Table(table) => {
+            let mut fields = Vec::from_iter(table.iter());
+            fields.sort_by_key(|(key, _)| key.span().start);
+            let mut entries = Vec::new();
+            for (key, value) in fields {
+                let value = inner(value.get_ref(), key.span().start)?;
+                entries.push(Entry::new(key.get_ref().to_string(), value.line, value));
+            }
+            Value::Map(entries)
+        }
+    };
+    Node::new(line, value)
+}
+
+/// Returns `over` laid on `base`.
+pub fn merge(base: &Rc<Node>, over: &Rc<Node>, how: Merge) -> Result<Rc<Node>> {
+    let value = match (&base.value, &over.value, how) {
+        (Value::Map(beneath), Value::Map(above), _) => {
+            let mut unmatched: HashMap<_, _> = above.iter().map(|entry| (&entry.key, entry)).collect();
+            let mut entries = Vec::new();
+            for entry in beneath {
+                let Some(upper) = unmatched.remove(&entry.key) else {
+                    entries.push(Rc::clone(entry));
+                    continue;
+                };
+                let is_excepted =
+                    matches!(how, Merge::Accumulate { except } if except.contains(&entry.key.as_str()));
+                let value =
+                    merge(&entry.value, &upper.value, if is_excepted { Merge::Replace } else { how })?;
+                entries.push(Entry::new(upper.key.clone(), upper.line, value));
+            }
+            entries.extend(above.iter().filter(|entry| unmatched.contains_key(&entry.key)).cloned());
+            Value::Map(entries)
+        }
+        (Value::List(beneath), Value::List(above), Merge::Accumulate { .. }) => {
+            Value::List([beneath.as_slice(), above].concat())
+        }
+        (Value::Bare(truth), Value::Bare(_), Merge::Accumulate { .. }) if truth == "true" => {
+            return Ok(Rc::clone(base));
+        }
+        (_, Value::Null, _) => return Ok(Rc::clone(base)),
+        _ => return Ok(Rc::clone(over)),
+    };
+    Node::new(over.line, value)
+}
+
 /// Parses JSON. Comments and trailing commas are allowed.
-pub fn json(source: &Source) -> Result<Rc<Node>> {
+fn json(source: &Source) -> Result<Rc<Node>> {
     let options = jsonc_parser::ParseOptions {
         allow_loose_object_property_names: false,
         allow_missing_commas: false,
@@ -104,7 +198,7 @@ fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
         if !keys.insert(key.clone()) {
             return malformed(line, format!("`{key}` is given twice"));
         } else if key != "<<" {
-            entries.push(Rc::new(Entry { key, line, value, state: Cell::new(KeyState::Unread) }));
+            entries.push(Entry::new(key, line, value));
         } else if let Value::List(several) = &value.value {
             merged.extend(several.iter().cloned());
         } else {
@@ -118,7 +212,7 @@ fn map(fields: Vec<(usize, String, Rc<Node>)>) -> Result<Value> {
 }
 
 /// Parses a file that holds one YAML document.
-pub fn yaml(text: &str) -> Result<Rc<Node>> {
+fn yaml(text: &str) -> Result<Rc<Node>> {
     let mut parser = Parser::new_from_str(text);
     let mut anchors = HashMap::new();
     // The stack of open lists and mappings, each with its line, anchor and items. The first stands for the
@@ -172,6 +266,12 @@ pub fn yaml(text: &str) -> Result<Rc<Node>> {
     }
 }
 
+impl Entry {
+    fn new(key: String, line: usize, value: Rc<Node>) -> Rc<Self> {
+        Rc::new(Self { key, line, value, state: Cell::new(KeyState::Unread) })
+    }
+}
+
 impl Node {
     fn new(line: usize, value: Value) -> Result<Rc<Self>> {
         let size = 1 + match &value {
@@ -204,6 +304,18 @@ impl Node {
         Ok(self.take(key, KeyState::Read)?.map(|entry| &*entry.value))
     }
 
+    /// Returns a field's value for [`merge`]. Its keys are not reported with this node's, so the caller
+    /// reports those of the result.
+    pub fn detach(&self, key: &str) -> Result<Option<Rc<Self>>> {
+        Ok(self.take(key, KeyState::Dismissed)?.map(|entry| Rc::clone(&entry.value)))
+    }
+
+    /// Returns this mapping without `key`.
+    pub fn without(&self, key: &str) -> Result<Rc<Self>> {
+        let kept = self.fields()?.iter().filter(|entry| entry.key != key);
+        Self::new(self.line, Value::Map(kept.cloned().collect()))
+    }
+
     pub fn require(&self, key: &str) -> Result<&Self> {
         self.get(key)?.map_or_else(|| malformed(self.line, format!("`{key}` is missing here")), Ok)
     }
@@ -229,6 +341,18 @@ impl Node {
             .iter()
             .inspect(|entry| entry.state.set(KeyState::Read))
             .map(|entry| (&*entry.key, &*entry.value)))
+    }
+
+    /// Returns the entries of a field that is a mapping. An absent field has none.
+    pub fn table(&self, key: &str) -> Result<Vec<(&str, &Self)>> {
+        Ok(self.get(key)?.map(Self::entries).transpose()?.into_iter().flatten().collect())
+    }
+
+    /// Passes over the keys that have not been read, and returns each with its line.
+    pub fn dismiss_rest(&self) -> Result<Vec<(usize, &str)>> {
+        let unread = self.fields()?.iter().filter(|entry| entry.state.get() == KeyState::Unread);
+        let dismissed = unread.inspect(|entry| entry.state.set(KeyState::Dismissed));
+        Ok(dismissed.map(|entry| (entry.line, entry.key.as_str())).collect())
     }
 
     /// Returns the items of a list field. An absent field has none.

@@ -70,3 +70,25 @@ pub fn host(text: &str) -> String {
     let escaped = text.replace('\\', "\\\\").replace('"', "\\\"");
     if is_bare { format!("[{escaped}]") } else { escaped }
 }
+
+/// Whether a host is written with a port.
+pub fn has_port(host: &str) -> bool {
+    host.rsplit(']').next().is_some_and(|end| end.matches(':').count() == 1)
+}
+
+/// Escapes a host as [`host`] does, and gives it every port if it names none.
+pub fn host_and_ports(text: &str) -> String {
+    host(text) + if has_port(text) { "" } else { ":*" }
+}
+
+/// Returns a pattern of another tool's that matches only `text`.
+pub fn literal(text: &str) -> String {
+    let mut pattern = String::new();
+    for c in text.chars() {
+        if "\\*?[{".contains(c) {
+            pattern.push('\\');
+        }
+        pattern.push(c);
+    }
+    pattern
+}

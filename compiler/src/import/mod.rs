@@ -3,22 +3,28 @@
 //! What cannot be expressed exactly is expressed more narrowly, or left out. Either way it is listed as a
 //! loss, and so is each place where the result permits more than its source.
 
+mod agent;
 mod agentbound;
+mod claude;
+mod codex;
 mod document;
+mod fence;
+mod files;
 mod globs;
 mod opensandbox;
 mod openshell;
+mod paths;
 mod seccomp;
 mod srt;
 
 use std::collections::HashSet;
 use std::path::Path;
 
-use aee_lang::Source;
 use aee_plan::Architecture;
 use clap::ValueEnum;
 
-use self::document::Node;
+use self::document::{Node, Syntax};
+use self::files::Files;
 use crate::losses::{LossKind, Losses};
 use aee_draft::{Draft, is_valid};
 
@@ -39,6 +45,11 @@ pub enum Tool {
     Seccomp,
     /// An AgentBound manifest
     Agentbound,
+    /// Claude Code's settings.json
+    #[value(alias = "claude-code")]
+    Claude,
+    /// Codex's config.toml
+    Codex,
 }
 
 /// Why a file cannot be imported, and the line at fault.
@@ -59,75 +70,89 @@ fn malformed<T>(line: usize, message: impl Into<String>) -> Result<T> {
 struct Import {
     draft: Draft,
     losses: Losses,
-    /// The source file's name, for the locations of losses.
-    file: String,
+    files: Files,
     /// The statements that `rule` has written, so that none is written twice.
     written: HashSet<String>,
 }
 
-/// Converts `bytes`, the contents of `file`, and returns a policy that compiles, with its losses.
+/// Converts `bytes`, the contents of `file`, and returns a policy that compiles, with its losses. A file that
+/// this one is layered on, such as the one in Fence's `extends`, is read from the disk.
 pub fn convert(
     tool: Tool,
     file: &Path,
     bytes: &[u8],
     architecture: Architecture,
 ) -> Result<(String, Losses)> {
-    if bytes.len() > MAX_BYTES {
-        return malformed(1, format!("the file is larger than {} MiB", MAX_BYTES >> 20));
-    }
-    let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let readable = valid.split('\0').next().unwrap_or(valid);
-    let source = Source::new("", readable);
-    if readable.len() < bytes.len() {
-        return malformed(
-            source.line(source.text.len()),
-            "the file is not UTF-8 text from here on; save it as UTF-8",
-        );
-    }
-    let is_yaml =
-        tool == Tool::Openshell || file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
-    let top = if is_yaml { document::yaml(&source.text)? } else { document::json(&source)? };
-
     let mut draft = Draft::new("aee 1\n".to_owned());
     let name = aee_load::base_name(file);
     draft.comment(&format!(
         "Imported from {name}. `aeepc check` and `aeepc exposure` show where data can go."
     ));
     draft.paragraph();
-    let mut import = Import {
-        draft,
-        losses: Losses::default(),
-        file: file.display().to_string(),
-        written: HashSet::new(),
+    let mut import =
+        Import { draft, losses: Losses::default(), files: Files::default(), written: HashSet::new() };
+    match read(tool, file, bytes, architecture, &mut import) {
+        Ok(text) => Ok((text, import.losses)),
+        Err(error) => Err(import.files.relocate(error)),
+    }
+}
+
+/// Runs the tool's importer, and returns the policy's text.
+fn read(
+    tool: Tool,
+    file: &Path,
+    bytes: &[u8],
+    architecture: Architecture,
+    import: &mut Import,
+) -> Result<String> {
+    let has_yaml_ending = file.extension().is_some_and(|ending| ending == "yaml" || ending == "yml");
+    let syntax = match tool {
+        Tool::Codex => Syntax::Toml,
+        Tool::Openshell => Syntax::Yaml,
+        _ if has_yaml_ending => Syntax::Yaml,
+        _ => Syntax::Json,
+    };
+    let own = import.files.parse(file, bytes, syntax, 1)?;
+    let top = match tool {
+        Tool::Srt => fence::with_bases(own, file, import)?,
+        Tool::Codex => codex::with_base(own, file, import)?,
+        _ => own,
     };
     match tool {
-        Tool::Openshell => openshell::read(&top, &mut import),
-        Tool::Opensandbox => opensandbox::read(&top, &mut import),
-        Tool::Srt => srt::read(&top, &mut import),
-        Tool::Seccomp => seccomp::read(&top, architecture, &mut import),
-        Tool::Agentbound => agentbound::read(&top, &mut import),
+        Tool::Openshell => openshell::read(&top, import),
+        Tool::Opensandbox => opensandbox::read(&top, import),
+        Tool::Srt => srt::read(&top, import),
+        Tool::Seccomp => seccomp::read(&top, architecture, import),
+        Tool::Agentbound => agentbound::read(&top, import),
+        Tool::Claude => claude::read(&top, file, import),
+        Tool::Codex => codex::read(&top, file, import),
     }?;
-    top.report_unread(&mut |line, key| {
-        import.permits_more(line, format!("`{key}` is not known, so any restriction in it is lost"))
-    });
+    import.report_unread(&top);
 
     let text = import.draft.finish();
     let compiled = aee_load::compile_text(&text, architecture);
     match compiled.diagnostics.iter().find(|one| one.is_error()) {
         Some(error) => malformed(top.line, format!("this makes no valid policy: {}", error.message)),
-        None => Ok((text, import.losses)),
+        None => Ok(text),
     }
 }
 
 impl Import {
     /// Records that something on the source's `line` is left out, or is narrower in the result.
     fn not_carried(&mut self, line: usize, message: impl Into<String>) {
-        self.losses.add(format!("{}:{line}", self.file), LossKind::NotCarried, message.into());
+        self.losses.add(self.files.locate(line), LossKind::NotCarried, message.into());
     }
 
     /// Records that the result permits more than the source's `line` does.
     fn permits_more(&mut self, line: usize, message: impl Into<String>) {
-        self.losses.add(format!("{}:{line}", self.file), LossKind::PermitsMore, message.into());
+        self.losses.add(self.files.locate(line), LossKind::PermitsMore, message.into());
+    }
+
+    /// Records each key under `node` that no importer has read.
+    fn report_unread(&mut self, node: &Node) {
+        node.report_unread(&mut |line, key| {
+            self.permits_more(line, format!("`{key}` is not known, so any restriction in it is lost"))
+        });
     }
 
     /// Passes over each of `keys` in `node`, and records those that are set as not carried.

@@ -7,6 +7,7 @@ use aee_lang::Glob;
 use aee_plan::quote;
 
 use super::document::Node;
+use super::fence::Template;
 use super::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
@@ -40,6 +41,9 @@ const IGNORED_KEYS: [&str; 14] = [
 ];
 
 pub fn read(top: &Node, import: &mut Import) -> Result<()> {
+    if top.has_any(&["sandbox", "permissions"]) && !top.has_any(&["network", "filesystem"]) {
+        return malformed(top.line, "these look like Claude Code's settings; give --from claude");
+    }
     if !top.has_any(&["network", "filesystem", "command", "extends"]) {
         return malformed(top.line, "expected the settings of srt or Fence, with `network` or `filesystem`");
     }
@@ -59,24 +63,24 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
     import
         .not_carried(top.line, "the caller's variables: `std.base` passes a few, and `allow env` names more");
 
-    read_files(top, files, is_fence, import)?;
+    let template = Template::of(top)?;
+    if let Some(template) = &template {
+        template.write(import);
+    }
+    read_files(top, files, is_fence, template.is_some(), import)?;
     if let Some(network) = network {
         read_network(network, import)?;
     }
     if let Some(credentials) = top.get("credentials")? {
-        read_credentials(credentials, import)?;
+        import.draft.paragraph();
+        for (line, path) in read_credentials(credentials, import)? {
+            if let Some(path) = quoted_path(line, path, true, import) {
+                import.rule(line, format!("deny read {path}"));
+            }
+        }
     }
     if let Some(commands) = top.get("command")? {
         read_commands(commands, import)?;
-    }
-    if let Some(base) = top.get("extends")? {
-        import.permits_more(
-            base.line,
-            format!(
-                "the denies of {}, which this extends, are not read; import it too, and `use` it",
-                base.text()?
-            ),
-        );
     }
     if let Some(line) = top.dismiss("ssh")? {
         import.permits_more(line, "`ssh`: no rule sees what is run over SSH");
@@ -126,9 +130,17 @@ fn is_inside(allowed: &str, denied: &str) -> bool {
     }
 }
 
-fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Import) -> Result<()> {
+fn read_files(
+    top: &Node,
+    files: Option<&Node>,
+    is_fence: bool,
+    has_template: bool,
+    import: &mut Import,
+) -> Result<()> {
     let flag = |key| files.map_or(Ok(None), |files| files.flag(key)).map(|set| set == Some(true));
-    let (is_closed, is_strict) = (flag("defaultDenyRead")?, flag("strictDenyRead")?);
+    // What a template denies is not known, so only what is named can be read.
+    let is_closed = flag("defaultDenyRead")? || has_template;
+    let is_strict = flag("strictDenyRead")?;
     let line = files.map_or(top.line, |files| files.line);
     import.draft.paragraph();
     if is_strict {
@@ -188,12 +200,8 @@ fn read_files(top: &Node, files: Option<&Node>, is_fence: bool, import: &mut Imp
 
 fn read_network(network: &Node, import: &mut Import) -> Result<()> {
     import.draft.paragraph();
-    let has_port = |host: &str| host.rsplit(']').next().is_some_and(|end| end.matches(':').count() == 1);
     for (line, host) in network.texts("allowedDomains")? {
-        import.rule(
-            line,
-            format!("allow connect \"{}{}\"", globs::host(host), if has_port(host) { "" } else { ":*" }),
-        );
+        import.rule(line, format!("allow connect \"{}\"", globs::host_and_ports(host)));
     }
     let reasons = network.get("deniedDomainReasons")?.map(Node::entries).transpose()?;
     let reasons: std::collections::HashMap<_, _> = reasons.into_iter().flatten().collect();
@@ -208,6 +216,12 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
         let because = because.unwrap_or_default();
         import.rule(line, Some(rule.clone() + &because).filter(|whole| is_valid(whole)).unwrap_or(rule));
     }
+    import.dismiss_keys(network, &["strictAllowlist"])?;
+    read_local_network(network, import)
+}
+
+/// Imports what `network` says about loopback, Unix sockets and proxies. Claude Code has the same keys.
+pub fn read_local_network(network: &Node, import: &mut Import) -> Result<()> {
     let binds = network.flag("allowLocalBinding")? == Some(true);
     let ports = network.list("allowLocalOutboundPorts")?;
     let reaches_host = network.flag("allowLocalOutbound")?;
@@ -232,7 +246,6 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
     let ignored = [
         "allowAllUnixSockets",
         "allowMachLookup",
-        "strictAllowlist",
         "tlsTerminate",
         "parentProxy",
         "upstreamProxy",
@@ -247,18 +260,17 @@ fn read_network(network: &Node, import: &mut Import) -> Result<()> {
     Ok(())
 }
 
-fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
-    import.draft.paragraph();
+/// Denies the variables that `credentials` lists, and returns its files for the caller to deny.
+pub fn read_credentials<'a>(credentials: &'a Node, import: &mut Import) -> Result<Vec<(usize, &'a str)>> {
+    let mut files = Vec::new();
     for (list, key) in [("files", "path"), ("envVars", "name")] {
         for entry in credentials.list(list)? {
             let line = entry.line;
             let target = entry.require(key)?.text()?;
-            let rule = match list {
-                "files" => quoted_path(line, target, true, import).map(|path| format!("deny read {path}")),
-                _ => Some(format!("deny env {}", quote(target))),
-            };
-            if let Some(rule) = rule {
-                import.rule(line, rule);
+            if list == "files" {
+                files.push((line, target));
+            } else {
+                import.rule(line, format!("deny env {}", quote(target)));
             }
             if entry.optional_text("mode")? == Some("mask") {
                 import.not_carried(
@@ -272,7 +284,8 @@ fn read_credentials(credentials: &Node, import: &mut Import) -> Result<()> {
             }
         }
     }
-    import.dismiss_keys(credentials, &["allowPlaintextInject", "awsPairs", "sigv4"])
+    import.dismiss_keys(credentials, &["allowPlaintextInject", "awsPairs", "sigv4"])?;
+    Ok(files)
 }
 
 fn read_commands(commands: &Node, import: &mut Import) -> Result<()> {

@@ -12,11 +12,10 @@ const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
 /// These keys are not imported. Each loosens or tunes inspection, or binds a credential that a `secret` must
 /// declare instead.
-const IGNORED_KEYS: [&str; 13] = [
+const IGNORED_KEYS: [&str; 12] = [
     "allow_encoded_slash",
     "credential_binding",
     "request_body_credential_rewrite",
-    "websocket_credential_rewrite",
     "allow_uninspected_credentials",
     "credential_signing",
     "signing_service",
@@ -79,6 +78,9 @@ fn read(endpoint: &Node, by: Option<&str>, import: &mut Import) -> Result<()> {
             });
         let site = EndpointScope { origins: origins.collect(), scope: endpoint.optional_text("path")?, by };
         requests::read(endpoint, protocol, &site, import)?;
+    }
+    if let Some(line) = endpoint.dismiss("websocket_credential_rewrite")? {
+        import.not_carried(line, "`websocket_credential_rewrite`: no credential is put into a WebSocket's messages, so a client that logs in that way needs the real one");
     }
     for key in IGNORED_KEYS {
         let note = if key.ends_with("bytes") || ["mcp", "json_rpc"].contains(&key) {

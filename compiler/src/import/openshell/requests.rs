@@ -2,6 +2,8 @@
 //!
 //! An allow that cannot be expressed exactly is left out. A deny is widened until it can be expressed.
 
+use std::collections::HashSet;
+
 use aee_plan::quote;
 
 use crate::import::document::Node;
@@ -33,6 +35,10 @@ struct RequestRule {
     is_wider: bool,
     /// Whether it only opens a session, which aee allows along with the endpoint's other rules.
     only_opens_session: bool,
+    /// Whether it is a REST rule that covers `GET`, by which OpenShell also lets a WebSocket through.
+    admits_upgrade: bool,
+    /// Whether it allows a WebSocket's messages, and leaves its opening to another rule.
+    needs_upgrade_rule: bool,
 }
 
 /// Imports an endpoint's `access`, `rules` and `deny_rules`.
@@ -51,7 +57,9 @@ pub fn read(endpoint: &Node, protocol: &str, site: &EndpointScope<'_>, import: &
                 return malformed(access.line, format!("`{other}` is not read-only, read-write or full"));
             }
         };
-        rules.push((access.line, false, RequestRule { action: action.to_owned(), ..RequestRule::default() }));
+        let admits_upgrade = ["", "rest"].contains(&protocol);
+        let parts = RequestRule { action: action.to_owned(), admits_upgrade, ..RequestRule::default() };
+        rules.push((access.line, false, parts));
     }
     let allowed = endpoint.list("rules")?.into_iter().map(|rule| Ok((rule.require("allow")?, false)));
     for entry in allowed.chain(endpoint.list("deny_rules")?.into_iter().map(|rule| Ok((rule, true)))) {
@@ -63,6 +71,9 @@ pub fn read(endpoint: &Node, protocol: &str, site: &EndpointScope<'_>, import: &
             endpoint.line,
             "this endpoint has no `access` or `rules`, so nothing is allowed there",
         );
+    }
+    if site.by.is_some() && !site.origins.is_empty() {
+        carry_upgrades(endpoint, &mut rules, site, import)?;
     }
     let has_any = rules.iter().any(|(_, denies, parts)| !denies && !parts.action.is_empty());
     rules.retain(|(_, denies, parts)| *denies || site.by.is_some() && !(parts.only_opens_session && has_any));
@@ -98,6 +109,39 @@ pub fn read(endpoint: &Node, protocol: &str, site: &EndpointScope<'_>, import: &
                     site.origins.join(", ")
                 ),
             ),
+        }
+    }
+    Ok(())
+}
+
+/// Adds `WEBSOCKET` to the allows by which OpenShell lets an upgrade through, since aee asks for that word.
+/// An endpoint that only reads does not get it, because a WebSocket's messages could carry any file out.
+fn carry_upgrades(
+    endpoint: &Node,
+    rules: &mut [(usize, bool, RequestRule)],
+    site: &EndpointScope<'_>,
+    import: &mut Import,
+) -> Result<()> {
+    let allows = || rules.iter().filter(|(_, denies, _)| !denies).map(|(line, _, parts)| (*line, parts));
+    let opened: HashSet<_> = allows()
+        .filter(|(_, parts)| parts.only_opens_session)
+        .map(|(_, parts)| parts.path.as_deref())
+        .collect();
+    for (line, parts) in allows().filter(|(_, parts)| parts.needs_upgrade_rule) {
+        if !opened.contains(&parts.path.as_deref()) && !opened.contains(&Some("/**")) {
+            import.permits_more(line, "a WebSocket may be opened on all of this rule's path, and in OpenShell only where a `GET` rule allows it too");
+        }
+    }
+    let sends = allows().any(|(_, parts)| {
+        parts.action.split([' ', ',']).any(|word| !["", "http", "GET", "HEAD", "OPTIONS"].contains(&word))
+    });
+    let is_meant = sends || endpoint.flag("websocket_credential_rewrite")? == Some(true);
+    for (_, _, parts) in rules.iter_mut().filter(|(_, denies, parts)| !denies && parts.admits_upgrade) {
+        if is_meant {
+            parts.action += ", WEBSOCKET";
+        } else {
+            let origins = site.origins.join(", ");
+            import.not_carried(endpoint.line, format!("WebSockets to {origins}, which OpenShell lets through as a `GET`; this endpoint only reads, so add `WEBSOCKET` to its rule if it needs one"));
         }
     }
     Ok(())
@@ -179,6 +223,8 @@ impl RequestRule {
             (_, word) if aee_lang::METHODS.contains(&word) => format!("http {word}"),
             _ => String::new(),
         };
+        self.admits_upgrade = ["http GET", "http ANY"].contains(&self.action.as_str());
+        self.needs_upgrade_rule = protocol == "websocket" && method.eq_ignore_ascii_case("WEBSOCKET_TEXT");
         let path = if denies {
             rule.optional_text("path")?.unwrap_or("/**")
         } else {
