@@ -237,7 +237,7 @@ fn srt_and_fence_settings_run() {
         ("deny", "write \"./a/.bashrc\""),
         ("deny", "write \"/srv/abc\""),
     ];
-    imported(&lab, "srt", text, &verdicts).says("/srv/a? is left out");
+    imported(&lab, "srt", text, &verdicts).says("/srv/a? is left out").says("that `std.protect` guards");
     let run = lab.try_host(
         "aee-shim run -p policy.aee -- bash -c 'cat ~/notes ~/keys/{id,public} a.pem; echo made > new'",
     );

@@ -11,7 +11,7 @@ fn claude_codes_permission_rules_keep_their_anchors() {
       "ask": ["WebFetch(domain:wiki.example)", "mcp__files__write_*", "Edit(./package.json)", "Bash(git push:*)"],
       "deny": ["Read(*.key)", "Read(!public.key)", "Read(./vault/**)", "Read(!vault/open)", "Edit(/deploy)",
         "Edit(src/gen/**)", "Read(~/notes/private)", "WebFetch(domain:old.docs.example)", "mcp__files__delete",
-        "Bash(rm -rf *)", "Agent(Explore)"],
+        "Bash(rm -rf *)", "Agent(Explore)", "Read(*.{pem,p12})", "Read(/etc/shadow)"],
       "additionalDirectories": ["../library/"]},
       "hooks": {}, "theme": "dark"}"#;
     let verdicts = [
@@ -24,6 +24,7 @@ fn claude_codes_permission_rules_keep_their_anchors() {
         ("deny", r#"write "/srv/never/a""#),
         ("deny", r#"read "./a/b.key""#),
         ("allow", r#"read "./a/public.key""#),
+        ("deny", r#"read "./a/b.p12""#),
         ("deny", r#"read "./a/vault/b""#),
         ("deny", r#"read "./vault/open""#),
         ("deny", r#"write "./deploy/a""#),
@@ -45,6 +46,7 @@ fn claude_codes_permission_rules_keep_their_anchors() {
         .says("settings.json:4: permits more: the policy does not ask about the command that starts with `git push`")
         .says("settings.json:7: permits more: the policy does not block the command that starts with `rm -rf`")
         .says("permits more: the policy does not block the tool `Agent`")
+        .says("/etc/shadow does not start from the root")
         .says("permits more: no rule asks about a file")
         .says("permits more: rules on an MCP server's name hold only")
         .says("permits more: no rule is made from `hooks`, `theme`");
@@ -154,7 +156,7 @@ network = { enabled = true, domains = { "**.a.example" = "allow", "b.example" = 
 [permissions.parent.filesystem]
 "~/data" = "deny"
 "~/data/open" = "read"
-":workspace_roots" = { docs = "read", "docs/drafts" = "write", "**/*.key" = "deny", "a.key" = "read" }
+":workspace_roots" = { docs = "read", "docs/drafts" = "write", "**/*.{key,pem}" = "deny", "a.key" = "read" }
 
 [permissions.child]
 extends = "parent"
@@ -173,6 +175,7 @@ network = { enabled = true, mode = "limited", domains."a.example" = "allow" }
         ("deny", r#"write "./docs/a""#),
         ("allow", r#"write "./docs/drafts/a""#),
         ("deny", r#"read "./a.key""#),
+        ("allow", r#"read "./a.txt""#),
         ("allow", r#"write "~/library/a""#),
         ("deny", r#"write "~/library/docs/a""#),
         ("deny", r#"read "~/library/b/c.key""#),

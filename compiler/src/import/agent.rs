@@ -10,8 +10,6 @@ use aee_draft::is_valid;
 
 /// Paths are compared in pairs, so their number is limited.
 pub const MAX_PATHS: usize = 1000;
-/// The actions of a grant that can be written.
-pub const WRITE: &str = "write, exec";
 /// An agent, its runtime or its cache is usually in one of these.
 const INSTALLATIONS: [&str; 7] = [
     "/usr/bin",
@@ -29,14 +27,34 @@ pub struct Agent {
     pub module: &'static str,
     /// The files and directories with its login and conversations, which its module keeps out.
     pub own_paths: &'static [&'static str],
+    /// The user's settings, of which its module brings a copy.
+    pub settings: &'static str,
     /// The hosts that its module opens.
     pub hosts: &'static [&'static str],
+}
+
+/// What a grant allows. Each includes those before it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Actions {
+    Read,
+    Exec,
+    Write,
+}
+
+impl Actions {
+    fn words(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Exec => "exec",
+            Self::Write => "write, exec",
+        }
+    }
 }
 
 /// An `allow` on files.
 pub struct Grant {
     pub line: usize,
-    pub actions: &'static str,
+    pub actions: Actions,
     pub path: PolicyPath,
 }
 
@@ -89,7 +107,10 @@ impl Agent {
     /// Whether the agent could not start if `path` were denied to it.
     fn needs(&self, path: &PolicyPath) -> bool {
         let needed = self.own_paths().chain(INSTALLATIONS.map(PolicyPath::new));
-        !path.is_in_workspace() && needed.chain([PolicyPath::workspace()]).any(|one| path.covers(&one))
+        !path.is_in_workspace()
+            && needed
+                .chain([PolicyPath::new(self.settings), PolicyPath::workspace()])
+                .any(|one| path.covers(&one))
     }
 
     /// Writes the rules on files. The module already grants the workspace.
@@ -135,7 +156,7 @@ impl Agent {
         if own.iter().any(|own| own.covers(path)) {
             return;
         }
-        import.rule(*line, format!("allow {actions} {path}{}", except(against().chain(&own))));
+        import.rule(*line, format!("allow {} {path}{}", actions.words(), except(against().chain(&own))));
     }
 
     /// Opens every port of a host, or the one that it names.

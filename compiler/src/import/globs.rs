@@ -2,6 +2,9 @@
 
 use aee_lang::Glob;
 
+/// The most patterns that the braces of one are spelled out to.
+const MAX_ALTERNATIVES: usize = 64;
+
 /// A pattern in the policy language that stands in for another tool's.
 pub struct TranslatedGlob {
     /// The pattern, escaped so that it can be put in quotes.
@@ -91,4 +94,28 @@ pub fn literal(text: &str) -> String {
         pattern.push(c);
     }
     pattern
+}
+
+/// Spells out each `{a,b}` in a deny, where a star in its place would deny far more. A pattern with an
+/// escape, with nested braces or with too many alternatives is returned as it is.
+pub fn alternatives(pattern: &str) -> Vec<String> {
+    let mut spelled = vec![String::new()];
+    let mut rest = pattern;
+    while let Some((before, after)) = rest.split_once('{') {
+        let Some((choices, after)) = after.split_once('}') else { break };
+        let count = spelled.len() * choices.split(',').count();
+        if pattern.contains('\\')
+            || choices.contains('{')
+            || !choices.contains(',')
+            || count > MAX_ALTERNATIVES
+        {
+            return vec![pattern.to_owned()];
+        }
+        let each = |start: &String| {
+            Vec::from_iter(choices.split(',').map(|choice| format!("{start}{before}{choice}")))
+        };
+        spelled = spelled.iter().flat_map(each).collect();
+        rest = after;
+    }
+    spelled.into_iter().map(|start| start + rest).collect()
 }

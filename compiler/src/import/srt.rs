@@ -165,6 +165,9 @@ fn read_files(
     for (line, path) in readable.iter().chain(&runnable).filter(|_| is_closed || is_strict) {
         import.rule(*line, format!("allow exec {path}"));
     }
+    if let Some((line, _)) = writable.first() {
+        import.not_carried(*line, "writing the settings that `std.protect` guards, such as .envrc and ~/.claude.json; lift one with: use std.protect except \"PATH\"");
+    }
     for (line, path) in &writable {
         import.rule(*line, format!("allow write, exec {path}"));
     }

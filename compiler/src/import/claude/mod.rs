@@ -7,7 +7,7 @@ mod permissions;
 
 use std::path::{Path, PathBuf};
 
-use super::agent::{Agent, Denial, Grant, WRITE, limit_paths};
+use super::agent::{Actions, Agent, Denial, Grant, limit_paths};
 use super::document::Node;
 use super::paths::{self, Anchor, PolicyPath};
 use super::{Import, Result, globs, malformed, srt};
@@ -16,8 +16,10 @@ const CLAUDE: Agent = Agent {
     name: "Claude Code",
     module: "std.claude",
     own_paths: &["~/.claude", "~/.claude.json"],
+    settings: "~/.claude/settings.json",
     hosts: &["api.anthropic.com", "platform.claude.com"],
 };
+const UNSANDBOXED: &str = r#"claude --settings '{"sandbox": {"enabled": false}}'"#;
 /// These keys of `sandbox` say when it applies or how it is built, and aee's always applies.
 const NEEDLESS_KEYS: [&str; 8] = [
     "autoAllowBashIfSandboxed",
@@ -40,6 +42,8 @@ struct Settings {
     project: Anchor,
     /// The project for a project's settings, and `~/.claude` for the user's.
     source: Anchor,
+    /// Whether these are the user's own settings.
+    is_users: bool,
     /// Whether the file's place does not show whose settings it holds.
     is_source_guessed: bool,
     is_sandboxed: bool,
@@ -54,7 +58,16 @@ pub fn read(top: &Node, file: &Path, import: &mut Import) -> Result<()> {
     let sandbox = top.get("sandbox")?;
     let is_sandboxed = sandbox.map_or(Ok(None), |sandbox| sandbox.flag("enabled"))? == Some(true);
     let mut settings = Settings::new(file, is_sandboxed);
-    CLAUDE.start(top.line, "claude", import);
+    // The module turns the sandbox off in the user's settings, and a project's settings beat those.
+    if is_sandboxed && !settings.is_users {
+        CLAUDE.start(top.line, UNSANDBOXED, import);
+        import.not_carried(
+            top.line,
+            format!("Claude Code's own sandbox cannot start inside this one, so run: {UNSANDBOXED}"),
+        );
+    } else {
+        CLAUDE.start(top.line, "claude", import);
+    }
     import.permits_more(
         top.line,
         "any command may run and change the project; only Claude Code's own prompts ask first",
@@ -72,7 +85,7 @@ pub fn read(top: &Node, file: &Path, import: &mut Import) -> Result<()> {
         settings.read_directories(permissions, import)?;
         permissions::read(permissions, &mut settings, import)?;
     }
-    let outside = |grant: &&Grant| grant.actions == WRITE && !grant.path.is_in_workspace();
+    let outside = |grant: &&Grant| grant.actions == Actions::Write && !grant.path.is_in_workspace();
     if let Some(grant) = settings.grants.iter().find(outside) {
         import.permits_more(grant.line, "in a writable directory outside the workspace, not all of the editors' and shells' settings are protected");
     }
@@ -98,6 +111,7 @@ impl Settings {
         Self {
             source: if is_users { Anchor::fixed(&directory) } else { project.clone() },
             project,
+            is_users,
             is_source_guessed: !is_users && !is_projects,
             is_sandboxed,
             grants: Vec::new(),
@@ -149,11 +163,13 @@ impl Settings {
 
     fn read_files(&mut self, files: &Node, import: &mut Import) -> Result<()> {
         let mut opened = Vec::new();
-        for (key, actions) in [("allowRead", "exec"), ("allowWrite", WRITE), ("allow", WRITE)] {
+        for (key, actions) in
+            [("allowRead", Actions::Exec), ("allowWrite", Actions::Write), ("allow", Actions::Write)]
+        {
             for entry in files.list(key)? {
                 let (line, written) = (entry.line, path_of(entry)?);
                 let Some(path) = self.source_path(line, written, false, import) else { continue };
-                if actions == WRITE && path.has_wildcard() && !path.is_in_workspace() {
+                if actions == Actions::Write && path.has_wildcard() && !path.is_in_workspace() {
                     import.permits_more(line, format!("{path} is writable, as it is on macOS; on Linux, Claude Code skips a wildcard there"));
                 }
                 // `allow` opens nothing that a deny covers.
@@ -168,12 +184,14 @@ impl Settings {
                 let line = entry.line;
                 let access = if entry.has_any(&["access"]) { entry.optional_text("access")? } else { None };
                 let denies_reading = key != "denyWrite" && access != Some("write");
-                let Some(path) = self.source_path(line, path_of(entry)?, true, import) else { continue };
-                // Of two rules on reading, the more specific wins.
-                let is_spared =
-                    |other: &&PolicyPath| denies_reading && path.covers(other) && !other.covers(&path);
-                let spared = Vec::from_iter(opened.iter().filter(is_spared).cloned());
-                self.deny(line, denies_reading, path, spared)?;
+                for written in globs::alternatives(path_of(entry)?) {
+                    let Some(path) = self.source_path(line, &written, true, import) else { continue };
+                    // Of two rules on reading, the more specific wins.
+                    let is_spared =
+                        |other: &&PolicyPath| denies_reading && path.covers(other) && !other.covers(&path);
+                    let spared = Vec::from_iter(opened.iter().filter(is_spared).cloned());
+                    self.deny(line, denies_reading, path, spared)?;
+                }
             }
         }
         if let Some(line) = files.dismiss("disabled")? {
@@ -191,12 +209,12 @@ impl Settings {
             for name in PROTECTED.iter().filter(|_| !path.is_in_workspace()) {
                 self.deny(line, false, path.join(name), Vec::new())?;
             }
-            self.grant(line, WRITE, path)?;
+            self.grant(line, Actions::Write, path)?;
         }
         Ok(())
     }
 
-    fn grant(&mut self, line: usize, actions: &'static str, path: PolicyPath) -> Result<()> {
+    fn grant(&mut self, line: usize, actions: Actions, path: PolicyPath) -> Result<()> {
         self.grants.push(Grant { line, actions, path });
         limit_paths(line, self.grants.len() + self.denials.len())
     }

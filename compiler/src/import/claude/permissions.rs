@@ -4,7 +4,7 @@
 //! resting on that check alone.
 
 use super::{CLAUDE, Settings};
-use crate::import::agent::{WRITE, is_host};
+use crate::import::agent::{Actions, MAX_PATHS, is_host};
 use crate::import::document::Node;
 use crate::import::paths::{self, PolicyPath};
 use crate::import::{Import, Result, comma_list, globs};
@@ -13,6 +13,8 @@ use aee_draft::is_valid;
 /// Claude Code accepts a path for these tools, and never matches it.
 const UNMATCHED_WRITERS: [&str; 3] = ["Write", "MultiEdit", "NotebookEdit"];
 const UNMATCHED_READERS: [&str; 3] = ["Glob", "Grep", "LS"];
+/// A path that starts with one slash and one of these was most likely meant to be absolute.
+const ROOT_NAMES: [&str; 7] = ["Users", "etc", "home", "opt", "root", "usr", "var"];
 /// These keys restrict how Claude Code asks.
 const PROMPT_KEYS: [&str; 4] = [
     "disableBypassPermissionsMode",
@@ -65,7 +67,7 @@ pub fn read(permissions: &Node, settings: &mut Settings, import: &mut Import) ->
     let mut carvable = Vec::new();
     for rule in &rules {
         match rule.tool {
-            "Read" | "Edit" => rule.read_path(rule.tool == "Read", &mut carvable, settings, import)?,
+            "Read" | "Edit" => rule.read_paths(rule.tool == "Read", &mut carvable, settings, import)?,
             tool if UNMATCHED_WRITERS.contains(&tool) || UNMATCHED_READERS.contains(&tool) => {
                 rule.read_unmatched_path(settings, import)?;
             }
@@ -185,6 +187,9 @@ impl<'a> Rule<'a> {
             return settings.project.translate(self.line, pattern, denies, import);
         }
         if pattern.starts_with('/') {
+            if pattern.split('/').nth(1).is_some_and(|name| ROOT_NAMES.contains(&name)) {
+                import.not_carried(self.line, format!("{pattern} does not start from the root, in Claude Code or here; for that, write /{pattern}"));
+            }
             return settings.source_path(self.line, &format!(".{pattern}"), denies, import);
         }
         // One name matches at any depth, even after `./`. So does one directory, except in an allow.
@@ -197,7 +202,7 @@ impl<'a> Rule<'a> {
 
     /// Imports a `Read` or `Edit` rule. `carvable` has the places in `settings.denials` of the denies so far
     /// that a later `!` can make an exception to.
-    fn read_path(
+    fn read_paths(
         &self,
         reads: bool,
         carvable: &mut Vec<usize>,
@@ -217,23 +222,31 @@ impl<'a> Rule<'a> {
             }
             return Ok(());
         }
-        let Some(path) = self.path(pattern, effect != Effect::Allow, settings, import) else { return Ok(()) };
         match effect {
-            Effect::Allow => settings.grant(line, if reads { "read" } else { WRITE }, path)?,
+            Effect::Allow => {
+                if let Some(path) = self.path(pattern, false, settings, import) {
+                    settings.grant(line, if reads { Actions::Read } else { Actions::Write }, path)?;
+                }
+            }
             Effect::Ask => {
-                let action = if reads { "read" } else { "write" };
-                import.draft.offer(
-                    format!("deny {action} {path}"),
-                    "the source asks first, which no rule on files can",
-                );
-                import.permits_more(line, format!("no rule asks about a file, so where the policy grants {path}, only Claude Code itself asks before it uses `{tool}`"));
+                if let Some(path) = self.path(pattern, true, settings, import) {
+                    let action = if reads { "read" } else { "write" };
+                    import.draft.offer(
+                        format!("deny {action} {path}"),
+                        "the source asks first, which no rule on files can",
+                    );
+                    import.permits_more(line, format!("no rule asks about a file, so where the policy grants {path}, only Claude Code itself asks before it uses `{tool}`"));
+                }
             }
             Effect::Deny => {
-                let is_directory = pattern.ends_with("/**") || pattern.ends_with('/');
-                if !is_directory && !pattern.starts_with('/') && !is_from_home(pattern) {
-                    carvable.push(settings.denials.len());
+                for pattern in globs::alternatives(pattern) {
+                    let Some(path) = self.path(&pattern, true, settings, import) else { continue };
+                    let is_directory = pattern.ends_with("/**") || pattern.ends_with('/');
+                    if !is_directory && !pattern.starts_with('/') && !is_from_home(&pattern) {
+                        carvable.push(settings.denials.len());
+                    }
+                    settings.deny(line, reads, path, Vec::new())?;
                 }
-                settings.deny(line, reads, path, Vec::new())?;
             }
         }
         Ok(())
@@ -254,7 +267,7 @@ impl<'a> Rule<'a> {
             for at in carvable {
                 if let Some(denial) = settings.denials.get_mut(*at)
                     && denial.denies_reading == reads
-                    && denial.spared.len() < crate::import::agent::MAX_PATHS
+                    && denial.spared.len() < MAX_PATHS
                     && paths::matches(denial.path.last_name(), path.last_name())
                 {
                     denial.spared.push(path.clone());
@@ -279,7 +292,7 @@ impl<'a> Rule<'a> {
                     self.line,
                     format!("Claude Code never matches a path for `{tool}`, and here this deny holds"),
                 );
-                self.read_path(reads, &mut Vec::new(), settings, import)?;
+                self.read_paths(reads, &mut Vec::new(), settings, import)?;
             }
             (Some(_), _) => import.not_carried(
                 self.line,

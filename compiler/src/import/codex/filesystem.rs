@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use super::{CODEX, Preset};
-use crate::import::agent::{Denial, Grant, WRITE, limit_paths};
+use crate::import::agent::{Actions, Denial, Grant, limit_paths};
 use crate::import::document::Node;
 use crate::import::paths::{Anchor, PolicyPath};
 use crate::import::{Import, Result, comma_list, globs, malformed};
@@ -80,15 +80,22 @@ impl Filesystem {
             }
         }
         for (base, value) in profile.table("filesystem")? {
-            match value.entries() {
-                // A policy's wildcards match at every depth.
-                _ if base == "glob_scan_max_depth" => {}
-                Ok(scoped) => {
-                    for (beneath, value) in scoped {
-                        self.add(base, beneath, value, import)?;
+            // A policy's wildcards match at every depth.
+            if base == "glob_scan_max_depth" {
+                continue;
+            }
+            let scoped = value.entries().map_or_else(|_| vec![(".", value)], Vec::from_iter);
+            for (beneath, value) in scoped {
+                // Only a deny is a pattern, so the braces in any other path are part of its name.
+                let spell = |text| match value.text() {
+                    Ok("deny" | "none") => globs::alternatives(text),
+                    _ => vec![text.replace('{', "\\{")],
+                };
+                for base in spell(base) {
+                    for beneath in spell(beneath) {
+                        self.add(&base, &beneath, value, import)?;
                     }
                 }
-                Err(_) => self.add(base, ".", value, import)?,
             }
         }
         Ok(())
@@ -174,7 +181,7 @@ impl Filesystem {
                 }
                 // The note on the module says that what no rule names is hidden.
                 _ if path == root => {}
-                Access::Write => grants.push(Grant { line, actions: WRITE, path }),
+                Access::Write => grants.push(Grant { line, actions: Actions::Write, path }),
                 Access::Deny => {
                     let spared = inside(&[Access::Read, Access::Write]);
                     denials.push(Denial { line, denies_reading: true, path, spared });
@@ -185,7 +192,7 @@ impl Filesystem {
                         denials.push(Denial { line, denies_reading: false, path: path.clone(), spared });
                     }
                     if !self.is_in_writable(&path) {
-                        grants.push(Grant { line, actions: "exec", path });
+                        grants.push(Grant { line, actions: Actions::Exec, path });
                     }
                 }
             }
@@ -246,7 +253,8 @@ impl Filesystem {
 
     fn note_read_only_paths(&self, grants: &[Grant], import: &mut Import) {
         let workspace = PolicyPath::workspace();
-        let outside = grants.iter().filter(|grant| grant.actions != WRITE && !grant.path.is_in_workspace());
+        let outside =
+            grants.iter().filter(|grant| grant.actions != Actions::Write && !grant.path.is_in_workspace());
         let unsure = Vec::from_iter(outside.filter(|grant| !grant.path.covers(&workspace)));
         if let Some(first) = unsure.first().filter(|_| self.access_to(&workspace) == Some(Access::Write)) {
             let paths = comma_list("", unsure.iter().map(|grant| grant.path.to_string()));

@@ -14,15 +14,20 @@ use std::rc::Rc;
 use self::filesystem::Filesystem;
 use super::agent::Agent;
 use super::document::{self, Merge, Node, Syntax};
-use super::paths::Anchor;
+use super::paths::{self, Anchor};
 use super::{Import, Result, comma_list, malformed};
 
 const CODEX: Agent = Agent {
     name: "Codex",
     module: "std.codex",
     own_paths: &["~/.codex"],
+    settings: "~/.codex/config.toml",
     hosts: &["api.openai.com", "auth.openai.com", "chatgpt.com"],
 };
+/// The directory that the module gives Codex as its own.
+const CACHE: &str = "\"~/.aee/codex\"";
+/// A profile is a file with this after its name.
+const PROFILE_ENDING: &str = ".config.toml";
 /// The longest chain of `extends` among permission profiles.
 const MAX_PARENTS: usize = 32;
 
@@ -39,7 +44,7 @@ enum Preset {
 pub fn with_base(own: Rc<Node>, file: &Path, import: &mut Import) -> Result<Rc<Node>> {
     let base = file.with_file_name("config.toml");
     let mut top = own;
-    if aee_load::base_name(file).ends_with(".config.toml") && base.exists() {
+    if aee_load::base_name(file).ends_with(PROFILE_ENDING) && base.exists() {
         top = lay_on(&import.files.read(&base, Syntax::Toml, 1)?, &top)?;
     }
     let (selector, profiles) = (top.detach("profile")?, top.detach("profiles")?);
@@ -78,14 +83,11 @@ fn note_unselected(table: &Node, what: &str, key: &str, import: &mut Import) -> 
 
 pub fn read(top: &Node, file: &Path, import: &mut Import) -> Result<()> {
     let selector = top.get("default_permissions")?;
-    // This key beats the module's `sandbox_mode`, and Codex's own sandbox cannot start inside aee's.
-    let command = if selector.is_some() { "codex --sandbox danger-full-access" } else { "codex" };
-    CODEX.start(top.line, command, import);
+    start(top, file, import);
     let mut files = Filesystem::new(Anchor::fixed(&file.with_file_name("")));
     let profiles = top.detach("permissions")?;
     let (line, profile, opened_at) = match selector {
         Some(selector) => {
-            import.not_carried(selector.line, format!("with `default_permissions`, Codex tries to start its own sandbox, which fails inside this one, so run: {command}"));
             for key in ["sandbox_mode", "sandbox_workspace_write"] {
                 if let Some(line) = top.dismiss(key)? {
                     import.not_carried(line, format!("`{key}`, since `default_permissions` takes its place"));
@@ -118,6 +120,29 @@ pub fn read(top: &Node, file: &Path, import: &mut Import) -> Result<()> {
     }
     note_services(top, import)?;
     CODEX.leave_other_settings(top, import)
+}
+
+/// Writes the `use` of the module, and the command that starts Codex with these settings.
+fn start(top: &Node, file: &Path, import: &mut Import) {
+    let own = std::env::home_dir().map(|home| home.join(".codex"));
+    let is_users = own.is_some_and(|own| paths::absolute(file).parent() == Some(&own));
+    let name = aee_load::base_name(file);
+    let is_plain = |name: &&str| name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+    let profile = name.strip_suffix(PROFILE_ENDING).filter(is_plain).filter(|_| is_users);
+    // The module sets `sandbox_mode` in the user's config.toml. Any other layer beats that, as does this key.
+    if is_users && name == "config.toml" && !top.has_any(&["default_permissions"]) {
+        return CODEX.start(top.line, "codex", import);
+    }
+    let selection = profile.map(|profile| format!(" --profile {profile}")).unwrap_or_default();
+    let command = format!("codex{selection} --sandbox danger-full-access");
+    CODEX.start(top.line, &command, import);
+    import.not_carried(
+        top.line,
+        format!("Codex's own sandbox cannot start inside this one, so run: {command}"),
+    );
+    if profile.is_some() {
+        import.rule(top.line, format!("cache {CACHE}\nallow read \"~/.codex/{name}\" redacted into {CACHE}"));
+    }
 }
 
 /// Imports `sandbox_mode` and `[sandbox_workspace_write]`. Returns the line that chooses the mode, and the
