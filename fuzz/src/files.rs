@@ -9,7 +9,7 @@ use crate::{split_label, with_temporary_file};
 pub fn lockfile(input: &[u8]) {
     let Some((name, text)) = split_label(input) else { return };
     let kind = match name {
-        "pnpm-lock.yaml" | "yarn.lock" => Npm,
+        "bun.lock" | "pnpm-lock.yaml" | "yarn.lock" => Npm,
         "uv.lock" => Pip,
         _ if let Some(kind) = RegistryKind::ALL.iter().find(|kind| kind.row().usual_lockfile == name) => {
             *kind

@@ -3,6 +3,7 @@
 //! Each has a folder of valid inputs in `seeds/`, from which the fuzzer and the seeded test both start.
 
 mod files;
+mod indexes;
 mod messages;
 mod policies;
 mod rig;
@@ -12,7 +13,7 @@ mod wire;
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 13] = [
+pub const TARGETS: [(&str, Check); 14] = [
     ("a2a", messages::a2a),
     ("dns", wire::dns),
     ("git-files", files::git),
@@ -23,6 +24,7 @@ pub const TARGETS: [(&str, Check); 13] = [
     ("mcp", messages::mcp),
     ("pkt-lines", wire::pkt_lines),
     ("plans", policies::plan),
+    ("python-indexes", indexes::python),
     ("replies", wire::reply),
     ("server-name", wire::server_name),
     ("urls", wire::url),

@@ -2,6 +2,7 @@
 //!
 //! A path here is a list of decoded names. A name may hold a slash, which is then sent encoded.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::path::Path;
 
@@ -51,6 +52,18 @@ pub trait Registry: Sync {
 
     /// Returns the URL that the settings alone give a download, so that the index need not be asked.
     fn usual_link(&self, _settings: &serde_json::Value, _name: &str, _version: &str) -> Option<String> {
+        None
+    }
+
+    /// Returns the page that lists all the packages of the index that `page` is in, if this client tries its
+    /// next index after a 404 and gives up at a 403.
+    fn package_list(&self, _client: &str, _page: &IndexPage) -> Option<IndexPage> {
+        None
+    }
+
+    /// Reads the page that `package_list` gave, and returns the names as `package_name` gives them. Returns
+    /// `None` if it is no such list.
+    fn listed_packages(&self, _page: &FetchedPage<'_>, _body: &mut dyn Read) -> Option<HashSet<String>> {
         None
     }
 
@@ -125,8 +138,10 @@ pub struct FetchedPage<'a> {
 pub enum Link {
     /// The URL is as the page has it, so it may be relative.
     Written(String),
-    /// The URL is this path on the page's own host.
+    /// The URL is this path on the registry's own host.
     Path(Vec<String>),
+    /// The written links that follow are relative to this URL, which is not itself vouched for.
+    Base(String),
 }
 
 /// A request that `learn` has seen.

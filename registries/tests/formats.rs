@@ -80,6 +80,40 @@ fn yarn_classic_and_later() {
 }
 
 #[test]
+fn yarn_with_a_long_key_or_a_tarball_elsewhere() {
+    let key = "a@npm:^1.0.0, ".repeat(80) + "a@npm:1";
+    for colon in [":\n  ", ": "] {
+        let text = format!(
+            "__metadata:\n  version: 8\n\n? \"{key}\"\n{colon}version: 1.0.0\n  resolution: \"a@npm:1.0.0\"\n\n\
+             \"@jsr/b@npm:2\":\n  version: 2.0.0\n  resolution: \"@jsr/b@npm:2.0.0::__archiveUrl=https%3A%2F%2Fr.example%2F~%2F%40jsr%2Fb.tgz\"\n"
+        );
+        pins(Npm, "yarn.lock", &text, &["a 1.0.0", "@jsr/b 2.0.0"]);
+        let downloads = read(Npm, "yarn.lock", text).unwrap().downloads;
+        assert_eq!(downloads, [("https://r.example/~/@jsr/b.tgz".into(), "@jsr/b".into(), "2.0.0".into())]);
+    }
+}
+
+#[test]
+fn bun() {
+    let text = r#"{
+      "lockfileVersion": 1,
+      "workspaces": {"": {"name": "local", "dependencies": {"alias": "npm:real@3",},},},
+      "packages": {
+        "a": ["a@1.0.0", "", {"dependencies": {"local": "1.0.0"}}, "sha512-a"],
+        "a/@s/b": ["@s/b@2.0.0-rc.1", "https://r.example/b.tgz", {}, "sha512-b"],
+        "alias": ["real@3.0.0", "", {}, "sha512-c"], // A comment.
+        "url": ["url@https://r.example/url/-/url-4.0.0.tgz", {}],
+        "file": ["local@file:local-1.0.0.tgz", {}], "member": ["local@workspace:1"], "root": ["@root:", {}],
+        "git": ["local@git+https://forge.example/local-1.0.0.tgz#ab", {}, "ab"],
+      }
+    }"#;
+    pins(Npm, "bun.lock", text, &[&NODE[..], &["url 4.0.0"]].concat());
+    assert_eq!(read(Npm, "bun.lock", text).unwrap().downloads.len(), 2);
+    let nested = format!(r#"{{"lockfileVersion": 1, "packages": {{"a": {}"#, "[".repeat(100_000));
+    assert!(read(Npm, "bun.lock", nested).unwrap_err().reason.contains("not a bun.lock"));
+}
+
+#[test]
 fn cargo_uv_and_poetry() {
     let file = |registry_source: &str, local: &str| {
         format!(
@@ -106,12 +140,19 @@ fn pinned_requirements() {
 
 #[test]
 fn a_file_that_cannot_be_read_names_the_cause_and_quotes_nothing() {
-    let cases: [(_, _, &[u8], _); 9] = [
+    let cases: [(_, _, &[u8], _); 16] = [
         (Npm, "package-lock.json", b"{\n\"lockfileVersion\": \"private\"}", "line 2"),
         (Npm, "package.json", b"{\"name\": \"private\"}", "not a package-lock.json"),
         (Npm, "pnpm-lock.yaml", b"a: [private\n", "not YAML"),
         (Npm, "yarn.lock", b"private\n", "line 1"),
         (Npm, "yarn.lock", b"a@1:\n<<<<<<< private\n", "line 2 starts a merge conflict"),
+        (Npm, "yarn.lock", b"? \"private@1\"\n  version: 1.0.0\n", "line 2 lacks the `:`"),
+        (Npm, "yarn.lock", b"? \"private@1\"\n", "line 1 has no version"),
+        (Npm, "bun.lock", b"", "not a bun.lock"),
+        (Npm, "bun.lock", b"{\"name\": \"private\"}", "not a bun.lock"),
+        (Npm, "bun.lock", b"{\"lockfileVersion\": 1,\n\"packages\": {\"a\": \"private\"}}", "line 2"),
+        (Npm, "bun.lock", b"{\"lockfileVersion\": 1, \"packages\": {\"a\": [\"private\"]}}", "NAME@VERSION"),
+        (Npm, "bun.lockb", b"#!/usr/bin/env bun\n\0", "--save-text-lockfile"),
         (Cargo, "Cargo.lock", b"version = 3\nprivate\n", "line 2"),
         (Cargo, "Cargo.toml", b"[package]\nname = \"private\"\n", "not a Cargo.lock"),
         (Pip, "requirements.txt", b"a==1\nprivate==1.*\n", "line 2 is not pinned"),

@@ -20,6 +20,7 @@ mod mcp;
 mod mcp_stdio;
 mod models;
 mod proxy;
+mod python_indexes;
 mod registries;
 mod reload;
 mod report;

@@ -1,9 +1,11 @@
-//! Reads the lockfiles of npm, pnpm and yarn. A package that is installed under an alias is pinned by its
-//! real name.
+//! Reads the lockfiles of npm, pnpm, yarn and Bun. A package that is installed under an alias is pinned by
+//! its real name.
 
 use std::collections::HashMap;
 
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use yaml_rust2::parser::{Event, Parser};
 
 use crate::lock::{Lock, Malformed};
@@ -125,14 +127,25 @@ fn pnpm_key(key: &str) -> Option<(&str, &str)> {
 /// ones only in punctuation.
 pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
     let mut entries = Vec::<(usize, &str, HashMap<&str, &str>)>::new();
+    // YAML has a key of over 1,024 characters as `? KEY`. The next line starts with its `:`, and a field may
+    // follow that.
+    let mut awaits_colon = false;
     for (number, line) in (1..).zip(text.lines().map(str::trim_end)) {
-        let field = line.strip_prefix("  ").and_then(|field| field.split_once(' '));
+        let field = line.strip_prefix("  ").or(line.strip_prefix(": "));
         match entries.last_mut() {
             _ if line.is_empty() || line.trim_start().starts_with('#') => {}
-            Some((_, _, fields)) if line.starts_with(' ') => {
-                if let Some((key, value)) = field {
+            Some((_, _, fields)) if line.starts_with(if awaits_colon { ':' } else { ' ' }) => {
+                awaits_colon = false;
+                if let Some((key, value)) = field.and_then(|field| field.split_once(' ')) {
                     fields.insert(key.trim_end_matches(':'), value.trim().trim_matches('"'));
                 }
+            }
+            _ if awaits_colon => {
+                return Err(Malformed(format!("line {number} lacks the `:` of the key before it")));
+            }
+            _ if let Some(key) = line.strip_prefix("? ").filter(|key| key.contains('@')) => {
+                awaits_colon = true;
+                entries.push((number, key, HashMap::new()));
             }
             _ if line.ends_with(':') && (line.contains('@') || line == "__metadata:") => {
                 entries.push((number, line, HashMap::new()))
@@ -153,15 +166,71 @@ pub fn yarn(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
             .copied()
             .unwrap_or_else(|| head.split(',').next().unwrap_or(head).trim_matches(['"', ':']));
         let Some((name, range)) = split_name_and_version(wanted) else { continue };
+        let (range, parameters) = range.split_once("::__archiveUrl=").unwrap_or((range, ""));
         let alias = range
             .strip_prefix("npm:")
             .map(|real| split_name_and_version(real).map_or(name, |(real, _)| real));
-        let resolved = fields.get("resolved").and_then(|url| url.split('#').next());
+        // Later versions give a tarball's URL only if it is not the usual one.
+        let archive =
+            percent_decode_str(parameters.split('&').next().unwrap_or_default()).decode_utf8_lossy();
+        let resolved = fields.get("resolved").copied().unwrap_or(&archive).split('#').next();
         if alias.is_some()
             || !range.contains([':', '/'])
             || (range.starts_with("http") && range.ends_with(".tgz"))
         {
             lock.pin(alias.unwrap_or(name), version, resolved);
+        }
+    }
+    Ok(())
+}
+
+#[derive(Deserialize)]
+struct BunLock {
+    #[serde(rename = "lockfileVersion")]
+    _version: u32,
+    #[serde(default)]
+    packages: HashMap<String, Vec<BunField>>,
+}
+
+/// An item of a package's list. The first is `NAME@SOURCE`. For a package from a registry the source is its
+/// version, and the second item is its URL, or empty for the default registry.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum BunField {
+    Text(String),
+    Other(IgnoredAny),
+}
+
+/// Reads a bun.lock, which is JSON with trailing commas.
+pub fn bun(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
+    let options = jsonc_parser::ParseOptions {
+        allow_loose_object_property_names: false,
+        allow_missing_commas: false,
+        ..Default::default()
+    };
+    let file: BunLock = jsonc_parser::parse_to_serde_value(text, &options).map_err(|error| {
+        let (line, column) = (error.line_display(), error.column_display());
+        Malformed(format!("it is not a bun.lock from line {line}, column {column} on"))
+    })?;
+    for fields in file.packages.values() {
+        let text = |position: usize| match fields.get(position)? {
+            BunField::Text(text) => Some(text.as_str()),
+            BunField::Other(_) => None,
+        };
+        // The project's own entry has no name if its package.json has none.
+        let Some((name, source)) =
+            text(0).filter(|first| first.contains('@')).map(split_name_and_version).ok_or_else(|| {
+                Malformed("an entry of its `packages` does not start with NAME@VERSION".to_owned())
+            })?
+        else {
+            continue;
+        };
+        if is_version(source) {
+            lock.pin(name, source, text(1));
+        } else if let Some((_, file)) = source.rsplit_once('/').filter(|_| source.starts_with("http"))
+            && let Some(version) = super::version_in_file_name(name, file)
+        {
+            lock.pin(name, version, Some(source));
         }
     }
     Ok(())
@@ -173,6 +242,6 @@ fn split_name_and_version(text: &str) -> Option<(&str, &str)> {
     text.get(..at).zip(text.get(at + 1..))
 }
 
-fn is_version(text: &str) -> bool {
+pub fn is_version(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_digit()) && !text.contains([':', '/'])
 }

@@ -1,5 +1,5 @@
 //! Recognises requests to an npm registry: `/NAME` and `/NAME/-/NAME-VERSION.tgz`, where a name may have a
-//! scope.
+//! scope. Some registries keep tarballs at other paths, which leave only if the index or a lockfile has them.
 //!
 //! Names are not folded, since npm tells upper case from lower.
 
@@ -22,6 +22,9 @@ use crate::registry::{
 /// This `Accept` header asks for a package's abbreviated metadata, which is all that an install needs.
 const ACCEPT_ABBREVIATED: &str = "application/vnd.npm.install-v1+json; q=1.0, application/json; q=0.8, */*";
 
+/// JSR keeps its tarballs under this name, as `/~/REVISION/@jsr/NAME/VERSION.tgz`. It is no package.
+const TARBALL_FOLDER: &str = "~";
+
 pub struct Npm;
 
 impl Registry for Npm {
@@ -37,24 +40,23 @@ impl Registry for Npm {
                 kind: WantedKind::File(None),
             });
         }
-        let (name, rest) = split_package(inside.or_else(|| strip_host_prefix(path))?)?;
-        let unscoped = name.rsplit('/').next()?;
+        let inside = inside.filter(|names| names.first() != Some(&TARBALL_FOLDER));
+        let (name, rest) = split_package(inside.or_else(|| strip_prefix_of_tarball(path))?)?;
         let accept = if accept.contains("install-v1") { ACCEPT_ABBREVIATED } else { JSON };
         let page = |tail: &[&str], accept| WantedKind::Page(IndexPage::under(base, tail, accept));
         let (version, kind) = match rest {
             [] | [""] if inside.is_some() => (None, page(&[&name], accept)),
             ["latest"] if inside.is_some() => (None, page(&[&name, "latest"], JSON)),
+            [folders @ .., file] if let Some(version) = version_in_file_name(&name, file) => {
+                let scope = name.split('/').next()?;
+                let usual = inside.filter(|_| folders == ["-"] || folders == ["-", scope]);
+                (Some(version), WantedKind::File(usual.map(|inside| join(base, inside))))
+            }
+            [.., file] if let Some(version) = version_as_file_name(file) => {
+                (Some(version), WantedKind::File(None))
+            }
             [version] if inside.is_some() && is_name(version, ".-+") => {
                 (Some(*version), page(&[&name, version], JSON))
-            }
-            ["-", middle @ .., file]
-                if let Some(version) = file
-                    .strip_prefix(unscoped)
-                    .and_then(|rest| rest.strip_prefix('-')?.strip_suffix(".tgz")) =>
-            {
-                let usual = inside
-                    .filter(|_| middle.is_empty() || middle == name.split('/').take(1).collect::<Vec<_>>());
-                (Some(version), WantedKind::File(usual.map(|inside| join(base, inside))))
             }
             _ => (None, WantedKind::Other),
         };
@@ -83,7 +85,14 @@ impl Registry for Npm {
     }
 
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
-        match name_and_extension(path).1.as_str() {
+        let (name, extension) = name_and_extension(path);
+        match extension.as_str() {
+            _ if name.ends_with("bun.lock") => lock.parse(path, lockfile::bun),
+            "lockb" => Err(Error {
+                file: path.to_owned(),
+                reason: "it is in Bun's binary format; `bun install --save-text-lockfile` writes a bun.lock"
+                    .to_owned(),
+            }),
             "json" => lock.parse(path, lockfile::npm),
             "yaml" | "yml" => lock.parse(path, lockfile::pnpm),
             _ => lock.parse(path, lockfile::yarn),
@@ -101,7 +110,11 @@ impl Registry for Npm {
                 Some(Observed::Chatter)
             }
             _ if !request.is_read => None,
-            [base @ .., scope, name, "-", _] | [base @ .., scope, name] if scope.starts_with('@') => {
+            [base @ .., TARBALL_FOLDER, _, scope, name, _]
+            | [base @ .., scope, name, "-", _]
+            | [base @ .., scope, name]
+                if scope.starts_with('@') =>
+            {
                 Some(Observed::package(base, &format!("{scope}/{name}")))
             }
             [base @ .., name, "-", _] => Some(Observed::package(base, name)),
@@ -123,12 +136,25 @@ impl Registry for Npm {
     }
 }
 
-/// Returns a tarball's path from its package's name on. A download host has a prefix of its own before that.
-fn strip_host_prefix<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
-    let dash = path.iter().rposition(|name| *name == "-")?;
+/// Returns a tarball's path from its package's name on. That name stands before a `-`, or else before the
+/// file's own name.
+fn strip_prefix_of_tarball<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
+    let file =
+        || path.len().checked_sub(1).filter(|_| path.last().is_some_and(|last| last.ends_with(".tgz")));
+    let end = path.iter().rposition(|name| *name == "-").or_else(file)?;
     let scope =
-        dash.checked_sub(2).filter(|start| path.get(*start).is_some_and(|scope| scope.starts_with('@')));
-    path.get(scope.or(dash.checked_sub(1))?..)
+        end.checked_sub(2).filter(|start| path.get(*start).is_some_and(|scope| scope.starts_with('@')));
+    path.get(scope.or(end.checked_sub(1))?..)
+}
+
+/// Returns the version in `NAME-VERSION.tgz`, where the name is the package's without its scope.
+fn version_in_file_name<'a>(package: &str, file: &'a str) -> Option<&'a str> {
+    file.strip_prefix(package.rsplit('/').next()?)?.strip_prefix('-')?.strip_suffix(".tgz")
+}
+
+/// Returns the version in `VERSION.tgz`.
+fn version_as_file_name(file: &str) -> Option<&str> {
+    file.strip_suffix(".tgz").filter(|version| lockfile::is_version(version))
 }
 
 /// Splits a path into the package that it starts with, and the rest.

@@ -59,6 +59,29 @@ fn a_tarball_anywhere_else_has_no_usual_path() {
 }
 
 #[test]
+fn a_tarball_is_recognised_in_other_registries_layouts() {
+    for (path, name) in [
+        ("/r/~/11/@jsr/std__path/1.0.0.tgz", "@jsr/std__path"),
+        ("/r/~/a/demo/demo-1.0.0.tgz", "demo"),
+        ("/r/demo/download/demo-1.0.0.tgz", "demo"),
+        ("/r/@scope/demo/1.0.0.tgz", "@scope/demo"),
+        // A server goes by the first name, so a later one cannot pass for the package.
+        ("/r/evil/demo/1.0.0.tgz", "evil"),
+        ("/r/~/evil/-/demo/1.0.0.tgz", "evil"),
+    ] {
+        assert_eq!(get(path), file(name, "1.0.0", None), "{path}");
+    }
+    let jsr = "/~/11/@jsr/std__path/1.0.0.tgz";
+    assert_eq!(recognise_on_download_host(&Npm, jsr), file("@jsr/std__path", "1.0.0", None));
+    assert_eq!(
+        observe(&Npm, "bun", &format!("GET /r{jsr}")),
+        Some(Observed::package(&["r"], "@jsr/std__path"))
+    );
+    assert_eq!(get("/r/~"), None);
+    assert_eq!(get("/r/~/11/@jsr/std__path"), None);
+}
+
+#[test]
 fn other_requests_about_a_package_are_neither_pages_nor_files() {
     for path in
         ["/r/demo/-/other-1.0.0.tgz", "/r/demo/-/demo-1.0.0.zip", "/r/demo/-rev/1", "/r/demo/any text"]

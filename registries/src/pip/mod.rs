@@ -3,20 +3,24 @@
 //! A project's page is `/simple/NAME/`. It links to files anywhere, so a download is recognised by its file
 //! name alone. Names are normalized as in PEP 503.
 
+mod html;
 mod lockfile;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::path::Path;
 
 use aee_vocabulary::RegistryKind;
+use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
+use self::html::{Anchor, HtmlPage};
 use crate::lock::{Error, Lock, VersionMatch, name_and_extension, package_name};
 use crate::registry::{
     FetchedPage, IndexPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted,
-    WantedKind, is_name,
+    WantedKind, is_name, join,
 };
 
 const ACCEPT_JSON_OR_HTML: &str =
@@ -76,27 +80,29 @@ impl Registry for Pip {
 
     /// Each file also has its metadata beside it, and a page with its release's details.
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
-        let files = match page.is_json {
-            true => serde_json::from_reader::<_, ProjectPage>(body)
+        let mut links = Vec::new();
+        let files: Vec<_> = if page.is_json {
+            serde_json::from_reader::<_, ProjectPage>(body)
                 .ok()?
                 .files
                 .into_iter()
                 .map(|file| file.url)
-                .collect(),
-            false => links_in_html(&std::io::read_to_string(body).ok()?),
+                .collect()
+        } else {
+            let HtmlPage { base, anchors } = HtmlPage::read(body)?;
+            links.extend(base.map(Link::Base));
+            anchors.into_iter().map(|anchor| anchor.href).collect()
         };
-        let mut links = Vec::new();
         for link in files {
             let link = link.split('#').next().unwrap_or_default();
             let (path, query) = link.split_at(link.find('?').unwrap_or(link.len()));
-            let name = percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or(path))
-                .decode_utf8_lossy();
-            links.extend([link.to_owned(), format!("{path}.metadata{query}")]);
+            let name = percent_decode_str(path.rsplit('/').next().unwrap_or(path)).decode_utf8_lossy();
+            links.extend([link.to_owned(), format!("{path}.metadata{query}")].map(Link::Written));
             if let Some((_, version)) = parse_distribution_name(&name) {
-                links.push(format!("/pypi/{}/{version}/json", page.package));
+                links.push(Link::Path(join(&[], &["pypi", page.package, version, "json"])));
             }
         }
-        Some(links.into_iter().map(Link::Written).collect())
+        Some(links)
     }
 
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
@@ -130,6 +136,34 @@ impl Registry for Pip {
         VersionMatch::Loose(lockfile::pin_selects)
     }
 
+    /// pip and Poetry go on to their next index after a 403 too.
+    fn package_list(&self, client: &str, page: &IndexPage) -> Option<IndexPage> {
+        let [index @ .., _, last] = page.path.as_slice() else { return None };
+        (client == "uv" && last.is_empty()).then(|| IndexPage::under(index, &[""], ACCEPT_JSON_OR_HTML))
+    }
+
+    /// A page in HTML might be any page, such as one to log in. It counts as the list only if a link on it
+    /// leads to a project of this index, and has that project's name as its text.
+    fn listed_packages(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<HashSet<String>> {
+        let normal = |name: &str| package_name(RegistryKind::Pip, name.trim().trim_end_matches('/'));
+        if page.is_json {
+            let list: ProjectList = serde_json::from_reader(body).ok()?;
+            return Some(list.projects.iter().map(|project| normal(&project.name)).collect());
+        }
+        let index = page.path.iter().rfind(|name| !name.is_empty()).map_or("", String::as_str);
+        let mut names = HashSet::new();
+        let mut is_list = false;
+        for Anchor { href, text } in HtmlPage::read(body)?.anchors {
+            let path = percent_decode_str(href.split(['?', '#']).next()?).decode_utf8_lossy();
+            let mut folders = path.trim_end_matches("index.html").trim_end_matches('/').rsplit('/');
+            let (linked, shown) = (normal(folders.next()?), normal(&text));
+            let is_in_index = folders.next().is_none_or(|above| above == "." || above == index);
+            is_list |= is_in_index && linked == shown && !shown.is_empty();
+            names.extend([linked, shown]);
+        }
+        is_list.then_some(names)
+    }
+
     /// pip checks whether it is out of date.
     fn is_chatter(&self, client: &str, path: &[&str]) -> bool {
         client == "pip" && path.iter().rfind(|name| !name.is_empty()) == Some(&client)
@@ -138,14 +172,6 @@ impl Registry for Pip {
 
 fn ends_with_simple(base: &[String]) -> bool {
     base.last().is_some_and(|last| last.ends_with("simple"))
-}
-
-fn links_in_html(page: &str) -> Vec<String> {
-    let value = |after: &str| {
-        let written = after.trim_start_matches(['"', '\'']).split(['"', '\'', '>', ' ']).next()?;
-        Some(written.replace("&amp;", "&").replace("&#43;", "+"))
-    };
-    page.split("href=").skip(1).filter_map(value).collect()
 }
 
 /// Returns the project and version in the file name of a wheel or a source distribution, or of its
@@ -171,4 +197,15 @@ struct ProjectPage {
 #[derive(Deserialize)]
 struct ProjectFile {
     url: String,
+}
+
+/// The index's own page in the JSON form.
+#[derive(Deserialize)]
+struct ProjectList {
+    projects: Vec<Project>,
+}
+
+#[derive(Deserialize)]
+struct Project {
+    name: String,
 }

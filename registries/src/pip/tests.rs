@@ -4,7 +4,7 @@ use aee_vocabulary::RegistryKind;
 use serde_json::Value;
 
 use super::{ACCEPT_JSON_OR_HTML, Pip};
-use crate::registry::{JSON, Observed, Registry, Wanted};
+use crate::registry::{FetchedPage, JSON, Link, Observed, Registry, Wanted};
 use crate::testing::{
     file, index_page, links, names, observe, page, recognise, recognise_on_download_host, written,
 };
@@ -92,14 +92,57 @@ fn a_page_in_json_or_html_vouches_for_each_file_its_metadata_and_its_release() {
     let json = r#"{"files": [{"url": "../demo-1.0%2Bcpu.tar.gz?a=1&b=2#sha256=ab"}]}"#;
     let html = r#"<a href="../demo-1.0%2Bcpu.tar.gz?a=1&amp;b=2#sha256=ab">demo</a>"#;
     let expected = [
-        "../demo-1.0%2Bcpu.tar.gz?a=1&b=2",
-        "../demo-1.0%2Bcpu.tar.gz.metadata?a=1&b=2",
-        "/pypi/demo/1.0+cpu/json",
+        written("../demo-1.0%2Bcpu.tar.gz?a=1&b=2"),
+        written("../demo-1.0%2Bcpu.tar.gz.metadata?a=1&b=2"),
+        Link::Path(names("/pypi/demo/1.0+cpu/json")),
     ];
     for (is_json, body) in [(true, json), (false, html)] {
-        assert_eq!(links(&Pip, &Value::Null, is_json, body).unwrap(), expected.map(written));
+        assert_eq!(links(&Pip, &Value::Null, is_json, body).unwrap(), expected);
     }
     assert_eq!(links(&Pip, &Value::Null, true, html), None);
+}
+
+#[test]
+fn links_are_read_as_html_defines_them() {
+    let read = |html: &str| links(&Pip, &Value::Null, false, html).unwrap();
+    for anchor in [
+        r#"<a href="demo-1&#x2B;cpu.zip?a&amp;b">"#,
+        r#"<a href="demo&#45;1&plus;cpu&period;zip?a&#38;b&num;sha256=ab">"#,
+        "<A data-requires-python='>=3' data-href=x\nHREF = ' demo-1&#043;cpu.zip?a&b '>",
+        "<!-- <a href=old.zip> --><link href=a.css>href=text<a name=top><a href=demo-1+cpu.zip?a&b>",
+    ] {
+        let found = read(anchor);
+        assert_eq!((&found[0], found.len()), (&written("demo-1+cpu.zip?a&b"), 3), "{anchor}");
+    }
+    let based = read("<a href=a><base href='/files/'><base href='/other/'>");
+    assert_eq!(based, [Link::Base("/files/".to_owned()), written("a"), written("a.metadata")]);
+}
+
+#[test]
+fn only_uv_needs_the_list_of_projects() {
+    let project = index_page("/simple/demo/", HTML);
+    assert_eq!(Pip.package_list("uv", &project), Some(index_page("/simple/", ACCEPT_JSON_OR_HTML)));
+    assert_eq!(Pip.package_list("pip", &project), None);
+    assert_eq!(Pip.package_list("uv", &index_page("/pypi/demo/1.0/json", JSON)), None);
+}
+
+#[test]
+fn a_page_counts_as_the_list_of_projects_only_if_it_looks_like_one() {
+    let has_demo = |is_json, body: &str| {
+        let page = FetchedPage { path: &names("/simple/"), package: "", is_json, settings: &Value::Null };
+        Pip.listed_packages(&page, &mut body.as_bytes()).map(|names| names.contains("demo-lib"))
+    };
+    assert_eq!(has_demo(true, r#"{"projects": [{"name": "Demo_Lib"}]}"#), Some(true));
+    assert_eq!(has_demo(true, r#"{"projects": []}"#), Some(false));
+    assert_eq!(has_demo(true, r#"{"error": "log in"}"#), None);
+    for href in ["a/", "./a", "/simple/a/", "https://index.test/simple/a/index.html"] {
+        assert_eq!(has_demo(false, &format!("<a href='{href}'> A </a>")), Some(false), "{href}");
+    }
+    assert_eq!(has_demo(false, "<a href=a/>a</a><a href=demo-lib/><b>it</b></a>"), Some(true));
+    assert_eq!(has_demo(false, "<a href=a/>a</a><a href=/7>Demo.Lib</a>"), Some(true));
+    for other in ["", "ok", "<a href=/help>Help</a><a href=login>Sign in</a><a href=#></a>"] {
+        assert_eq!(has_demo(false, other), None, "{other}");
+    }
 }
 
 #[test]

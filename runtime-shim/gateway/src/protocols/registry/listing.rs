@@ -1,13 +1,15 @@
 //! Asks a registry's index whether it lists a file, before that file's path may leave.
 //!
-//! The gateway asks by itself, since a client may have the page in its cache.
+//! The gateway asks by itself, since a client may have the page in its cache. It follows a redirect only to
+//! where the client could follow it.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{BufReader, Read};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use aee_plan::RegistryKind;
+use aee_plan::{RegistryKind, Service};
 use aee_registries::{FetchedPage, IndexPage, Link};
 use bytes::Buf;
 use http::{HeaderMap, Request, StatusCode, header};
@@ -15,13 +17,17 @@ use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 use tokio::sync::{OnceCell, Semaphore};
 
+use super::lookups::{self, LookupRuling};
+use crate::cache::Cache;
 use crate::dial::DialTarget;
 use crate::inspect::Connection;
 use crate::inspect::body::full;
 use crate::inspect::head::RequestHead;
+use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{BoxFuture, RebuiltHook};
+use crate::inspect::tickets::is_under;
 use crate::inspect::upstream::Upstream;
-use crate::location::Location;
+use crate::location::{Location, Site};
 use crate::lock;
 use crate::refusal::{BadReply, Refusal};
 
@@ -30,6 +36,9 @@ const MAX_INFLATED_BYTES: u64 = 256 << 20;
 /// A settings page is parsed whole, which takes many times its size.
 const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 const MAX_REMEMBERED: usize = 1 << 19;
+const MAX_REDIRECTS: usize = 5;
+/// An index's list of all its packages is fetched again once it is this old.
+const PACKAGE_LIST_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Bounds the pages that are fetched and parsed at once.
 static LOOKUP_PERMITS: Semaphore = Semaphore::const_new(16);
@@ -41,8 +50,33 @@ pub struct Listing {
     /// Keyed hashes of each package's links.
     listed: Mutex<HashSet<u64>>,
     keys: RandomState,
-    upstream: OnceLock<Upstream>,
+    upstreams: Cache<Site, Arc<Upstream>>,
     settings: OnceCell<Arc<Value>>,
+    package_list: tokio::sync::Mutex<Option<PackageList>>,
+}
+
+struct PackageList {
+    path: Vec<String>,
+    fetched_at: Instant,
+    /// It is `None` if the index gave no list.
+    names: Option<HashSet<String>>,
+}
+
+/// On whose behalf a page is fetched.
+#[derive(Clone, Copy)]
+struct Lookup<'a> {
+    connection: &'a Connection,
+    head: &'a RequestHead,
+    /// The headers with the rule's secret, which go only to the registry's own host.
+    signature: Option<&'a HeaderMap>,
+    package: Option<&'a str>,
+}
+
+struct PageReply {
+    /// The page's URL, after any redirects.
+    url: url::Url,
+    is_json: bool,
+    body: Box<dyn Read + Send>,
 }
 
 /// The check that the index lists a request's URL for this package.
@@ -87,7 +121,7 @@ impl ListingCheck {
             return Ok(path);
         }
         let _permit = LOOKUP_PERMITS.acquire().await;
-        let links = self.links(connection, signature, &head.location).await;
+        let links = self.links(Lookup { connection, head, signature, package: Some(&self.name) }).await;
         let links = links.map_err(|why| {
             Refusal::forbidden(format!("the registry's index could not confirm the file: {why}"))
         })?;
@@ -104,17 +138,11 @@ impl ListingCheck {
     }
 
     /// Returns the links on the package's page of the index.
-    async fn links(
-        &self,
-        connection: &Connection,
-        signature: Option<&HeaderMap>,
-        asked: &Location,
-    ) -> Result<Vec<url::Url>, BadReply> {
+    async fn links(&self, lookup: Lookup<'_>) -> Result<Vec<url::Url>, BadReply> {
+        let asked = &lookup.head.location;
         let listing = &*self.listing;
         let registry = aee_registries::registry(listing.kind);
-        let settings = Arc::clone(
-            listing.settings.get_or_try_init(|| listing.fetch_settings(connection, signature)).await?,
-        );
+        let settings = Arc::clone(listing.settings.get_or_try_init(|| listing.fetch_settings(lookup)).await?);
         let usual =
             registry.usual_link(&settings, &self.name, &self.version).and_then(|link| link.parse().ok());
         let is_asked =
@@ -125,23 +153,22 @@ impl ListingCheck {
 
         let mut found = Err(BadReply::new("it has no page for the package"));
         for page in registry.index_pages(&listing.base.path, &self.name) {
-            found = listing
-                .fetch(connection, signature, &page)
-                .await
-                .map(|reply| (listing.base.at(&page.path), reply));
+            found = listing.fetch(lookup, &page).await.map(|reply| (listing.base.at(&page.path), reply));
             if found.is_ok() {
                 break;
             }
         }
-        let (page, (is_json, mut body)) = found?;
-        let page_url: url::Url =
-            page.to_string().parse().map_err(|_| BadReply::new("its URL is not valid"))?;
+        let (page, PageReply { url: mut page_url, is_json, mut body }) = found?;
         let package = self.name.clone();
         let read = move || {
             let fetched = FetchedPage { path: &page.path, package: &package, is_json, settings: &settings };
             let absolute = |link| match link {
                 Link::Written(link) => page_url.join(&link).ok(),
                 Link::Path(path) => page.at(&path).to_string().parse().ok(),
+                Link::Base(base) => {
+                    page_url = page_url.join(&base).ok()?;
+                    None
+                }
             };
             Some(registry.links(&fetched, &mut body)?.into_iter().filter_map(absolute).collect())
         };
@@ -160,20 +187,48 @@ impl Listing {
             base,
             listed: Mutex::default(),
             keys: RandomState::new(),
-            upstream: OnceLock::new(),
+            upstreams: Cache::default(),
             settings: OnceCell::new(),
+            package_list: tokio::sync::Mutex::default(),
         }
     }
 
-    async fn fetch_settings(
+    /// Returns whether `list`, the page of all the index's packages, has this one, or `None` if there is no such
+    /// page.
+    pub async fn has_package(
         &self,
         connection: &Connection,
+        head: &RequestHead,
         signature: Option<&HeaderMap>,
-    ) -> Result<Arc<Value>, BadReply> {
+        list: &IndexPage,
+        name: &str,
+    ) -> Option<bool> {
+        let mut known = self.package_list.lock().await;
+        known.take_if(|known| known.path != list.path || known.fetched_at.elapsed() > PACKAGE_LIST_LIFETIME);
+        if known.is_none() {
+            let names =
+                self.fetch_package_list(Lookup { connection, head, signature, package: None }, list).await;
+            *known = Some(PackageList { path: list.path.clone(), fetched_at: Instant::now(), names });
+        }
+        Some(known.as_ref()?.names.as_ref()?.contains(name))
+    }
+
+    async fn fetch_package_list(&self, lookup: Lookup<'_>, list: &IndexPage) -> Option<HashSet<String>> {
+        let _permit = LOOKUP_PERMITS.acquire().await;
+        let PageReply { is_json, mut body, .. } = self.fetch(lookup, list).await.ok()?;
+        let (registry, path) = (aee_registries::registry(self.kind), list.path.clone());
+        let read = move || {
+            let page = FetchedPage { path: &path, package: "", is_json, settings: &Value::Null };
+            registry.listed_packages(&page, &mut body)
+        };
+        tokio::task::spawn_blocking(read).await.ok()?
+    }
+
+    async fn fetch_settings(&self, lookup: Lookup<'_>) -> Result<Arc<Value>, BadReply> {
         let Some(page) = aee_registries::registry(self.kind).settings_page(&self.base.path) else {
             return Ok(Arc::default());
         };
-        let (_, body) = self.fetch(connection, signature, &page).await?;
+        let PageReply { body, .. } = self.fetch(lookup, &page).await?;
         let settings = serde_json::from_reader(body.take(MAX_SETTINGS_BYTES)).ok();
         // Settings that are kept must be usable, or one bad reply would stop every later download.
         let is_usable = |settings: &Value| aee_registries::registry(self.kind).accepts_settings(settings);
@@ -183,26 +238,77 @@ impl Listing {
         })
     }
 
-    /// Returns whether the page is JSON, and its body.
-    async fn fetch(
-        &self,
-        connection: &Connection,
-        signature: Option<&HeaderMap>,
-        page: &IndexPage,
-    ) -> Result<(bool, Box<dyn Read + Send>), BadReply> {
-        let Connection { rules, inspector, .. } = connection;
-        let location = self.base.at(&page.path);
-        rules.charge_upload(location.encoded_path().len(), None).map_err(BadReply::new)?;
-        let open = || Upstream::new(rules, inspector, &Arc::new(DialTarget::inspected(&self.base.site)));
-        let mut request = Request::get(location.to_string())
-            .header(header::USER_AGENT, aee_registries::registry(self.kind).user_agent())
-            .header(header::ACCEPT, page.accept)
-            .header(header::ACCEPT_ENCODING, "gzip")
-            .body(full(""))
-            .map_err(BadReply::new)?;
-        request.headers_mut().extend(signature.cloned().unwrap_or_default());
-        let (head, body) =
-            self.upstream.get_or_init(open).send(request).await.map_err(BadReply::new)?.into_parts();
+    /// Returns where a redirect leads, if that is on the registry's host or under its `files`, and no rule
+    /// there denies the package or holds it for approval.
+    fn redirect_target(&self, lookup: Lookup<'_>, link: &url::Url) -> Result<Location, BadReply> {
+        let Lookup { connection, head, package, .. } = lookup;
+        let location = Location::from_link(link).ok_or_else(|| BadReply::new("its redirect is not valid"))?;
+        let service = Service::Registry(self.kind);
+        let rules = connection.inspector.authorizer.rules_naming(service, &self.base);
+        let site = &location.site;
+        let is_at_home = site.is_same_origin(&self.base.site);
+        if !is_at_home && !rules.iter().flat_map(|rule| &rule.files).any(|files| is_under(&location, files)) {
+            return Err(BadReply::new(format!(
+                "it redirects to {site}, which is not among the rule's `files`"
+            )));
+        }
+        let mut head = lookups::head_at(head, location.clone());
+        head.query = link.query().map(str::to_owned);
+        // Any start of the path may be the URL of another registry.
+        for index in (0..=location.names().len()).map(|count| location.ancestor(count)) {
+            let operation = Operation { name: package.map(str::to_owned), ..Operation::new(service, index) };
+            match lookups::decide(connection, &head, &operation) {
+                LookupRuling::Denied => {
+                    return Err(BadReply::new(format!(
+                        "it redirects to {site}, where a rule denies the package"
+                    )));
+                }
+                // The download has been approved for this registry already.
+                LookupRuling::Held if operation.target != self.base => {
+                    return Err(BadReply::new(format!(
+                        "it redirects to {site}, where the package needs approval"
+                    )));
+                }
+                _ => {}
+            }
+        }
+        Ok(location)
+    }
+
+    async fn fetch(&self, lookup: Lookup<'_>, page: &IndexPage) -> Result<PageReply, BadReply> {
+        let Connection { rules, inspector, .. } = lookup.connection;
+        let mut site = self.base.site.clone();
+        let mut target = self.base.at(&page.path).encoded_path();
+        let mut signature = lookup.signature;
+        let mut redirects = 0;
+        let (url, head, body) = loop {
+            rules.charge_upload(target.len(), None).map_err(BadReply::new)?;
+            let url = format!("{site}{target}");
+            let mut request = Request::get(&url)
+                .header(header::USER_AGENT, aee_registries::registry(self.kind).user_agent())
+                .header(header::ACCEPT, page.accept)
+                .header(header::ACCEPT_ENCODING, "gzip")
+                .body(full(""))
+                .map_err(BadReply::new)?;
+            request.headers_mut().extend(signature.cloned().unwrap_or_default());
+            let open = || Arc::new(Upstream::new(rules, inspector, &Arc::new(DialTarget::inspected(&site))));
+            let upstream =
+                self.upstreams.get(&site).unwrap_or_else(|| self.upstreams.insert(site.clone(), open()));
+            let (head, body) = upstream.send(request).await.map_err(BadReply::new)?.into_parts();
+            let url: url::Url = url.parse().map_err(|_| BadReply::new("its URL is not valid"))?;
+            let moved = head.headers.get(header::LOCATION).filter(|_| head.status.is_redirection());
+            let Some(link) = moved.and_then(|link| url.join(link.to_str().ok()?).ok()) else {
+                break (url, head, body);
+            };
+            redirects += 1;
+            if redirects > MAX_REDIRECTS {
+                return Err(BadReply::new(format!("it redirects more than {MAX_REDIRECTS} times")));
+            }
+            site = self.redirect_target(lookup, &link)?.site;
+            target = link[url::Position::BeforePath..url::Position::AfterQuery].to_owned();
+            // Once another host has had its say, it could direct the secret to any path at home.
+            signature = signature.filter(|_| site.is_same_origin(&self.base.site));
+        };
         if head.status != StatusCode::OK {
             return Err(BadReply::new(format!("it answered {}", head.status)));
         }
@@ -219,6 +325,7 @@ impl Listing {
         } else {
             Box::new(body)
         };
-        Ok((says(header::CONTENT_TYPE, "json"), Box::new(BufReader::new(body.take(MAX_INFLATED_BYTES)))))
+        let body = Box::new(BufReader::new(body.take(MAX_INFLATED_BYTES)));
+        Ok(PageReply { url, is_json: says(header::CONTENT_TYPE, "json"), body })
     }
 }

@@ -5,6 +5,8 @@
 //! form with a plain version, under a rule that leaves the package's name open anyway.
 
 mod listing;
+mod lookups;
+mod several;
 
 use aee_registries::{Observed, ObservedRequest};
 use std::collections::{HashMap, HashSet};
@@ -56,12 +58,22 @@ impl Protocol for Registries {
 
     fn parse<'a>(
         &'a self,
-        _: &'a Arc<Connection>,
+        connection: &'a Arc<Connection>,
         head: &'a RequestHead,
         _: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
-        let registries = self.all.iter().filter(|_| matches!(head.verb(), "GET" | "HEAD"));
-        Box::pin(std::future::ready(registries.filter_map(|registry| self.read(registry, head)).collect()))
+        let registries = if matches!(head.verb(), "GET" | "HEAD") { self.all.as_slice() } else { &[] };
+        Box::pin(async move {
+            let mut readings = Vec::new();
+            for registry in registries {
+                if let Some(mut reading) = self.read(registry, head) {
+                    self.let_client_go_on(connection, head, registry, &mut reading).await;
+                    readings.push(reading);
+                }
+            }
+            several::prefer_listed(connection, head, &mut readings).await;
+            readings
+        })
     }
 
     /// What the registries have listed is kept if their rules are the same.
