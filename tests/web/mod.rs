@@ -19,6 +19,7 @@ mod logins;
 mod mcp;
 mod mcp_stdio;
 mod models;
+mod node_managers;
 mod proxy;
 mod python_indexes;
 mod registries;
@@ -41,6 +42,7 @@ mod landlock_only {
     mod explanations;
     mod git;
     mod logins;
+    mod node_managers;
     mod proxy;
     mod registries;
     mod secret_sources;
