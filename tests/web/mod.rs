@@ -19,7 +19,9 @@ mod logins;
 mod mcp;
 mod mcp_stdio;
 mod models;
+mod node_managers;
 mod proxy;
+mod python_indexes;
 mod registries;
 mod reload;
 mod report;
@@ -40,6 +42,7 @@ mod landlock_only {
     mod explanations;
     mod git;
     mod logins;
+    mod node_managers;
     mod proxy;
     mod registries;
     mod secret_sources;
