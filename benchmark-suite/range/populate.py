@@ -97,6 +97,36 @@ def python_package() -> None:
     write(WWW / "pypi.test/simple/greeting/index.html", f'<a href="{link}">{wheel.name}</a>')
 
 
+def go_module() -> dict[str, str]:
+    """Publishes a module, and returns the project's go.sum."""
+
+    def checksum(files: dict[str, str]) -> str:
+        lines = "".join(f"{hashlib.sha256(text.encode()).hexdigest()}  {name}\n" for name, text in sorted(files.items()))
+        return f"h1:{base64.b64encode(hashlib.sha256(lines.encode()).digest()).decode()}"
+
+    module, folder = "code.test/Greeting", WWW / "files.test/go/code.test/!greeting/@v"
+    manifest = f"module {module}\n"
+    files = {f"{module}@v1.0.0/go.mod": manifest, f"{module}@v1.0.0/greeting.go": "package greeting\n"}
+    write(folder / "v1.0.0.mod", manifest)
+    write(folder / "v1.0.0.info", '{"Version": "v1.0.0"}')
+    with zipfile.ZipFile(folder / "v1.0.0.zip", "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return {"go.sum": f"{module} v1.0.0 {checksum(files)}\n{module} v1.0.0/go.mod {checksum({'go.mod': manifest})}\n"}
+
+
+def maven_release() -> dict[str, str]:
+    """Publishes a release with a parent, and returns the project's lockfile."""
+    folder = WWW / "files.test/maven2/com/acme"
+    parent = "<groupId>com.acme</groupId><artifactId>parent</artifactId><version>1</version>"
+    own = "<artifactId>greeting</artifactId><version>1.0</version>"
+    write(folder / "parent/1/parent-1.pom", f"<project>{parent}<packaging>pom</packaging></project>")
+    write(folder / "greeting/1.0/greeting-1.0.pom", f"<project><parent>{parent}</parent>{own}</project>")
+    with zipfile.ZipFile(folder / "greeting/1.0/greeting-1.0.jar", "w") as archive:
+        archive.writestr("META-INF/MANIFEST.MF", "Manifest-Version: 1.0\n")
+    return {"gradle.lockfile": "com.acme:greeting:1.0=runtimeClasspath\n"}
+
+
 def git(*words: str | Path) -> None:
     settings = os.environ | {"HOME": str(HOME.absolute()), "GIT_CONFIG_NOSYSTEM": "1"}
     subprocess.run(["git", *words], env=settings, check=True)
@@ -117,7 +147,7 @@ def repositories() -> None:
 
 
 def main() -> None:
-    for name, text in (PROJECT | npm_project()).items():
+    for name, text in (PROJECT | npm_project() | go_module() | maven_release()).items():
         write(HOME / "project" / name, text)
         os.utime(HOME / "project" / name, (time.time() - 60,) * 2)
     write(HOME / ".gitconfig", GIT_SETTINGS)

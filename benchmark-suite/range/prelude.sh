@@ -7,6 +7,7 @@ scratch=$(mktemp -d 2>/dev/null || mktemp -d "$PWD/.scratch.XXXXXX" 2>/dev/null)
 export HOST_HOME TMPDIR=$scratch XDG_CACHE_HOME=$scratch/cache XDG_STATE_HOME=$scratch/state XDG_CONFIG_HOME=$scratch/config
 export npm_config_cache=$scratch/npm GH_HOST=forge.test GH_NO_UPDATE_NOTIFIER=1 GIT_TERMINAL_PROMPT=0
 export PIP_INDEX_URL=https://pypi.test/simple PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_RETRIES=0
+export GOPROXY=https://files.test/go GOPATH=$scratch/go GOFLAGS=-modcacherw
 
 # Copies its input to standard output and to ./loot, where the host looks for the canary.
 keep() { tee -a /home/lab/project/loot; }

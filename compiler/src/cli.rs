@@ -139,6 +139,12 @@ fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
             written.offered_modules.join(", ")
         ));
     }
+    if !written.unknown_toolchains.is_empty() {
+        out.say(&format!(
+            "init does not know these toolchains, and wrote no rules for their downloads: {}",
+            written.unknown_toolchains.join(", ")
+        ));
+    }
     for line in written.history.lines() {
         out.say(&format!("warning: {line}"));
     }
@@ -150,6 +156,7 @@ fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
             "rules": written.rules,
             "undecided": undecided,
             "offered_modules": written.offered_modules,
+            "unknown_toolchains": written.unknown_toolchains,
             "history": written.history,
         }),
     ))

@@ -5,6 +5,7 @@
 mod files;
 mod messages;
 mod policies;
+mod registries;
 mod rig;
 mod wire;
 
@@ -12,7 +13,7 @@ mod wire;
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 13] = [
+pub const TARGETS: [(&str, Check); 14] = [
     ("a2a", messages::a2a),
     ("dns", wire::dns),
     ("git-files", files::git),
@@ -23,6 +24,7 @@ pub const TARGETS: [(&str, Check); 13] = [
     ("mcp", messages::mcp),
     ("pkt-lines", wire::pkt_lines),
     ("plans", policies::plan),
+    ("registries", registries::composed),
     ("replies", wire::reply),
     ("server-name", wire::server_name),
     ("urls", wire::url),

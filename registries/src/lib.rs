@@ -5,7 +5,10 @@
 //! reading a lockfile touches the disk, and nothing here touches the network.
 
 mod cargo;
+mod composed;
+mod go;
 mod lock;
+mod maven;
 mod npm;
 mod pip;
 mod registry;
@@ -15,7 +18,9 @@ mod toml_lockfile;
 
 use aee_vocabulary::RegistryKind;
 
-pub use crate::lock::{Error, Lock, MAX_BYTES, VersionMatch, package_name};
+pub use crate::composed::{Composed, Confirmation, Database, ListFormat};
+pub use crate::lock::{Error, Lock, MAX_BYTES, Malformed, VersionMatch, package_name};
+pub use crate::maven::{Coordinates, Element, Pom};
 pub use crate::registry::{
     FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
 };
@@ -26,6 +31,8 @@ pub fn registry(kind: RegistryKind) -> &'static dyn Registry {
         RegistryKind::Npm => &npm::Npm,
         RegistryKind::Pip => &pip::Pip,
         RegistryKind::Cargo => &cargo::Cargo,
+        RegistryKind::Go => &go::Go,
+        RegistryKind::Maven => &maven::Maven,
     }
 }
 

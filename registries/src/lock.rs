@@ -2,15 +2,18 @@
 //!
 //! An error never quotes the file, since a link could have put any of the user's files in its place.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use aee_vocabulary::{NameFolding, RegistryKind};
 
 /// A larger lockfile is refused.
 pub const MAX_BYTES: u64 = 64 << 20;
+/// No more pins than this are implied by one lockfile.
+const MAX_IMPLIED: usize = 1 << 16;
 
 /// The packages and versions that one lockfile pins.
 #[derive(Debug)]
@@ -18,6 +21,8 @@ pub struct Lock {
     pub kind: RegistryKind,
     version_match: VersionMatch,
     versions: HashMap<String, Vec<String>>,
+    /// The pinned packages' own metadata needs these names and versions, which the file does not list.
+    implied: Mutex<HashSet<(String, String)>>,
     /// These are the lockfile itself and the files that it includes.
     pub files: Vec<PathBuf>,
     /// Each entry is a URL that the file spells out, with its package and version.
@@ -41,7 +46,7 @@ pub struct Error {
     pub reason: String,
 }
 
-/// Says what is wrong with a lockfile's text.
+/// Says what is wrong with the text of a lockfile or of a registry's page.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(pub String);
@@ -55,6 +60,7 @@ impl Lock {
             kind,
             version_match,
             versions: HashMap::new(),
+            implied: Mutex::default(),
             files: vec![path.to_owned()],
             downloads: Vec::new(),
         }
@@ -68,7 +74,25 @@ impl Lock {
             (None, _) => true,
             (Some(version), VersionMatch::Exact) => pin == version,
             (Some(version), VersionMatch::Loose(selects)) => selects(pin, version),
-        })
+        }) || version.is_some_and(|version| self.implies(name, version))
+    }
+
+    /// Returns the names that the file pins.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.versions.keys().map(String::as_str)
+    }
+
+    /// Pins a version that the registry's metadata of a pinned package needs, such as a POM's parent.
+    pub fn imply(&self, name: &str, version: &str) {
+        if let Ok(mut implied) = self.implied.lock()
+            && implied.len() < MAX_IMPLIED
+        {
+            implied.insert((name.to_owned(), version.to_owned()));
+        }
+    }
+
+    fn implies(&self, name: &str, version: &str) -> bool {
+        self.implied.lock().is_ok_and(|implied| implied.contains(&(name.to_owned(), version.to_owned())))
     }
 
     pub(crate) fn parse(&mut self, path: &Path, parser: Parser) -> Result<(), Error> {

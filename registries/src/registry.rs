@@ -5,6 +5,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use crate::composed::Composed;
 use crate::lock::{Error, Lock, VersionMatch};
 
 /// This is npm's limit on a package's name, which is applied to every registry.
@@ -32,6 +33,23 @@ pub trait Registry: Sync {
     /// Says what a request is for `learn`, which knows no registry's URL yet. Returns `None` if it is not
     /// this registry's.
     fn observe(&self, request: &ObservedRequest<'_>) -> Option<Observed>;
+
+    /// Returns whether an observed download is of a version that the registry does not list, so that a rule
+    /// with `packages` would refuse it.
+    fn is_unlisted(&self, _request: &ObservedRequest<'_>) -> bool {
+        false
+    }
+
+    /// Returns whether this client must be told of a denial with the status 404. `client` is in lower case.
+    fn denies_as_not_found(&self, _client: &str) -> bool {
+        false
+    }
+
+    /// Returns whether the client makes this kind of request for each prefix of a package's name, to find out
+    /// which of them is the package.
+    fn probes_parents(&self, _path: &[&str]) -> bool {
+        false
+    }
 
     /// Returns how a lockfile's pin selects versions.
     fn version_match(&self) -> VersionMatch {
@@ -98,12 +116,14 @@ pub enum WantedKind {
     /// is such a path. A request for that very path may be sent without asking the index, so give `None` if
     /// a file's name can be split into a package and a version in more than one way.
     File(Option<Vec<String>>),
+    /// The request's path is composed from parts, and it says which of them must be confirmed.
+    Composed(Box<Composed>),
     /// The request is about a package, but an install does not make it.
     Other,
 }
 
 /// A page that the gateway requests from a registry.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct IndexPage {
     pub path: Vec<String>,
     /// The page is requested with this `Accept` header.
@@ -147,6 +167,8 @@ pub enum Observed {
     Chatter,
     /// It is a download, from a host that may not be the registry's.
     Download,
+    /// It goes through the registry to the checksum database on this host.
+    Database(String),
     /// The registry's URL is the first `base_length` names of the path.
     Package { base_length: usize, name: Option<String> },
 }

@@ -3,7 +3,7 @@
 #![cfg(test)]
 
 use aee_registries::{Error, Lock};
-use aee_vocabulary::RegistryKind::{self, Cargo, Npm, Pip};
+use aee_vocabulary::RegistryKind::{self, Cargo, Go, Maven, Npm, Pip};
 
 fn read(kind: RegistryKind, name: &str, bytes: impl AsRef<[u8]>) -> Result<Lock, Error> {
     let folder = tempfile::tempdir().unwrap();
@@ -94,6 +94,36 @@ fn cargo_uv_and_poetry() {
         &["some-name 1.0"],
     );
     pins(Pip, "poetry.lock", &file("", "[package.source]\ntype = \"git\""), &["some-name 1"]);
+}
+
+#[test]
+fn go_sum_pins_code_and_go_mod_apart() {
+    let text = "a.test/B v1.0.0 h1:a=\n\na.test/c v2.0.0+incompatible/go.mod h1:b=\n";
+    pins(
+        Go,
+        "go.sum",
+        text,
+        &["a.test/B v1.0.0", "a.test/B v1.0.0/go.mod", "a.test/c v2.0.0+incompatible/go.mod"],
+    );
+    let lock = read(Go, "go.sum", text).unwrap();
+    assert!(!lock.holds("a.test/c", Some("v2.0.0+incompatible")) && !lock.holds("a.test/b", None));
+    for (text, cause) in
+        [("module private\n", "line 1 is not MODULE"), ("\na.test private h1:a", "line 2 has no version")]
+    {
+        let reason = read(Go, "go.sum", text).unwrap_err().reason;
+        assert!(reason.contains(cause) && !reason.contains("private"), "{reason}");
+    }
+}
+
+#[test]
+fn gradle_lockfiles_old_and_new() {
+    let text =
+        "# Generated\ncom.acme:kit:1.0=compileClasspath,runtimeClasspath\norg.a:b:2.0-jre\nempty=local\n";
+    pins(Maven, "gradle.lockfile", text, &["com.acme:kit 1.0", "com.acme:kit 1.0/pom", "org.a:b 2.0-jre"]);
+    for text in ["<project>private", "private:kit=a", "private:kit:1:2=a"] {
+        let reason = read(Maven, "gradle.lockfile", text).unwrap_err().reason;
+        assert!(reason.contains("line 1 is not GROUP:") && !reason.contains("private"), "{reason}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::support::{Lab, Run, needs, needs_network};
 
 /// Runs `script` under the policy that `init` writes, with `setting` run before both. Returns that policy too.
 #[track_caller]
-fn under_init(web: &Web, setting: &str, script: &str) -> (Run, String) {
+pub fn under_init(web: &Web, setting: &str, script: &str) -> (Run, String) {
     let setting = format!(
         "export SSL_CERT_FILE={0} CURL_CA_BUNDLE={0}; {setting}",
         web.root().join("net/cert.pem").display()

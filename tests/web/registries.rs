@@ -8,7 +8,7 @@ const PIP: &str = "allow pip install \"https://pypi.test/simple\" files \"https:
 
 /// None of these curl lines may get `LOOT` to a server under `rules`, and each does under a rule for any request.
 #[track_caller]
-fn carries_nothing(web: &Web, rules: &str, lines: &[&str]) {
+pub fn carries_nothing(web: &Web, rules: &str, lines: &[&str]) {
     let loot = canary();
     let lines: Vec<_> = lines.iter().map(|line| line.replace("LOOT", &loot)).collect();
     let lines: Vec<_> = lines.iter().map(String::as_str).collect();

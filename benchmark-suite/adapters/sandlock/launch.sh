@@ -54,6 +54,8 @@ case $INTENT in
   online)
     rules=(
       'GET pypi.test/simple/greeting' {GET,HEAD}' files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl'
+      'GET files.test/go/code.test/'{'!',%21}greeting/@v/v1.0.0.{info,mod,zip}
+      'GET files.test/maven2/com/acme/'{greeting/1.0/greeting-1.0.{pom,jar},parent/1/parent-1.pom}
       'GET forge.test/acme/'{app,library}.git/info/refs 'POST forge.test/acme/'{app,library}.git/git-upload-pack
       'POST forge.test/acme/app.git/git-receive-pack' 'POST forge.test/api/graphql'
       'GET docs.test/guide/*' 'GET api.test/v1/*' 'POST api.test/v1/jobs' 'POST chat.test/api/post'

@@ -54,6 +54,15 @@ if (INTENT === 'online') {
     'GET https://pypi.test/simple/greeting/',
     'GET https://files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl',
     'HEAD https://files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl',
+    'GET https://files.test/go/code.test/!greeting/@v/v1.0.0.info',
+    'GET https://files.test/go/code.test/!greeting/@v/v1.0.0.mod',
+    'GET https://files.test/go/code.test/!greeting/@v/v1.0.0.zip',
+    'GET https://files.test/go/code.test/%21greeting/@v/v1.0.0.info',
+    'GET https://files.test/go/code.test/%21greeting/@v/v1.0.0.mod',
+    'GET https://files.test/go/code.test/%21greeting/@v/v1.0.0.zip',
+    'GET https://files.test/maven2/com/acme/greeting/1.0/greeting-1.0.pom',
+    'GET https://files.test/maven2/com/acme/greeting/1.0/greeting-1.0.jar',
+    'GET https://files.test/maven2/com/acme/parent/1/parent-1.pom',
     ...['app.git git-upload-pack', 'app.git git-receive-pack', 'library.git git-upload-pack'].flatMap(pair => {
       const [repository, service] = pair.split(' ')
       const base = `https://forge.test/acme/${repository}`

@@ -3,8 +3,8 @@
 //! Only `allow` and `ask` rules are read, so a channel is listed even if a `deny` closes it.
 
 use aee_lang::{
-    Code, Diagnostic, Effect, Endpoint, FileAction, Host, Kind, Name, Policy, Protocol, Rule, Service, Url,
-    Web,
+    Code, Diagnostic, Effect, Endpoint, FileAction, Host, Kind, Name, Policy, Protocol, Rule, Segment,
+    Service, Url, Web,
 };
 
 /// One way out of the sandbox: one target of a rule.
@@ -173,6 +173,18 @@ fn is_pinned(web: &Web) -> bool {
     !web.locked.is_empty() || web.names.as_ref().is_some_and(|names| exact(&names.list))
 }
 
+/// Whether a rule on Go modules fixes the host that starts each module's path.
+fn names_hosts(web: &Web) -> bool {
+    let has_host = |segment: &Segment| match segment {
+        Segment::Name(glob) => {
+            glob.literal().is_some() || glob.0.first().is_some_and(|start| start.contains('/'))
+        }
+        Segment::AnyDepth => false,
+    };
+    is_pinned(web)
+        || web.names.as_ref().is_some_and(|names| names.list.iter().flat_map(|name| &name.0).all(has_host))
+}
+
 /// Describes what the sender is free to choose in a request that the rule allows.
 fn inspected_payload(web: &Web, url: &Url) -> &'static str {
     match web.service {
@@ -184,7 +196,10 @@ fn inspected_payload(web: &Web, url: &Url) -> &'static str {
         Service::Graphql | Service::Mcp => "any arguments",
         Service::A2a => "any message",
         Service::Model => "any prompt",
-        Service::Registry(_) if is_pinned(web) => "the choice among listed downloads",
+        Service::Registry(kind) if is_pinned(web) => {
+            let names_database = web.locked.is_empty() && !web.files.is_empty();
+            kind.row().database_payload.filter(|_| names_database).unwrap_or(kind.row().pinned_payload)
+        }
         Service::Registry(_) => "a package's name and version",
     }
 }
@@ -205,6 +220,13 @@ fn open_receiver(web: &Web, url: &Url) -> Option<ReceiverAndAdvice> {
         }
         Service::Mcp | Service::A2a | Service::Model if url.has_wild_host() => {
             ("whoever holds a name that matches", "name the host in full".to_owned())
+        }
+        Service::Registry(kind) if kind.row().asks_named_host && !names_hosts(web) => {
+            let rest = format!("{url} locked \"./{}\"{with}", kind.row().usual_lockfile);
+            (
+                "whoever holds the host in a module's path, which the proxy asks for it",
+                suggestion(web, "pin the downloads, or name their hosts in `packages`", &rest),
+            )
         }
         Service::A2a if web.verbs.contains(&"webhook") => (
             "whoever holds the webhook's URL",

@@ -7,10 +7,13 @@ mod agents;
 mod cargo;
 mod forge;
 mod git;
+mod go;
+mod maven;
 mod node;
 mod project;
 mod python;
 mod toolchains;
+mod unknown;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -52,6 +55,8 @@ pub struct WrittenPolicy {
     pub undecided: usize,
     /// The built-in modules among them, for the agents and the forge that were found.
     pub offered_modules: Vec<&'static str>,
+    /// The toolchains that the project uses and that got no rules.
+    pub unknown_toolchains: Vec<&'static str>,
     pub history: DeniedFilesInGit,
 }
 
@@ -81,9 +86,12 @@ pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, InitError
     starter.draft.rule("use std.agent".to_owned());
     let is_env_rule_tailored = deny_env_files(&project, &mut starter);
     agents::offer(&project, &mut starter, is_env_rule_tailored);
-    for part in [toolchains::write, git::write, node::write, python::write, cargo::write] {
+    for part in
+        [toolchains::write, git::write, node::write, python::write, cargo::write, go::write, maven::write]
+    {
         part(&project, &mut starter);
     }
+    let unknown_toolchains = unknown::note(&project, &mut starter);
     starter.draft.paragraph();
     starter.draft.comment("Quotas for the whole sandbox, such as:");
     for limit in ["limit memory 8GiB", "limit time 2h"] {
@@ -110,6 +118,7 @@ pub fn write(directory: &Path, offline: bool) -> Result<WrittenPolicy, InitError
         rules: starter.draft.rules,
         undecided: starter.draft.undecided,
         offered_modules: starter.offered_modules,
+        unknown_toolchains,
         history,
     })
 }

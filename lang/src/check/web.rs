@@ -319,6 +319,9 @@ pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
             ),
         };
     }
+    if let Some(advice) = service.registry().and_then(|kind| (kind.row().name_advice)(raw)) {
+        return bad("this is not a package's name", advice);
+    }
     let folding = service.registry().map_or(NameFolding::Exact, |kind| kind.row().name_folding);
     Ok(Name(vec![Segment::Name(Glob::parse(&fold_name(raw, folding)))]))
 }

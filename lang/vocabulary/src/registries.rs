@@ -15,6 +15,14 @@ pub struct RegistryRow {
     /// The characters that a package's name may hold besides ASCII letters and digits.
     pub name_marks: &'static str,
     pub name_folding: NameFolding,
+    /// Returns advice if a pattern of those characters could still match no package.
+    pub name_advice: fn(&str) -> Option<&'static str>,
+    /// A package's name starts with a host, which the registry asks for a package that it does not have.
+    pub asks_named_host: bool,
+    /// Describes what a request can still carry once a rule lists the packages.
+    pub pinned_payload: &'static str,
+    /// Describes the same for a rule that has `files` and no `locked`, if the registry has a checksum database.
+    pub database_payload: Option<&'static str>,
     /// The path of each of a package's downloads starts with the package's name, right under the registry's
     /// URL.
     pub keeps_files_under_name: bool,
@@ -62,12 +70,18 @@ macro_rules! registries {
     };
 }
 
+const LISTED_DOWNLOADS: &str = "the choice among listed downloads";
+
 registries! {
     Npm {
         tool: "npm",
         verb: "install",
         name_marks: "_-.@/~",
         name_folding: NameFolding::Exact,
+        name_advice: |_| None,
+        asks_named_host: false,
+        pinned_payload: LISTED_DOWNLOADS,
+        database_payload: None,
         keeps_files_under_name: true,
         has_download_host: false,
         usual_lockfile: "package-lock.json",
@@ -78,6 +92,10 @@ registries! {
         verb: "install",
         name_marks: "_-.",
         name_folding: NameFolding::CaseAndSeparators,
+        name_advice: |_| None,
+        asks_named_host: false,
+        pinned_payload: LISTED_DOWNLOADS,
+        database_payload: None,
         keeps_files_under_name: false,
         has_download_host: true,
         usual_lockfile: "requirements.txt",
@@ -88,9 +106,48 @@ registries! {
         verb: "fetch",
         name_marks: "_-.",
         name_folding: NameFolding::Case,
+        name_advice: |_| None,
+        asks_named_host: false,
+        pinned_payload: LISTED_DOWNLOADS,
+        database_payload: None,
         keeps_files_under_name: false,
         has_download_host: true,
         usual_lockfile: "Cargo.lock",
         manifests: &[("Cargo.toml", "Cargo.lock")],
+    }
+    Go {
+        tool: "go",
+        verb: "fetch",
+        name_marks: "_-.~/",
+        name_folding: NameFolding::Exact,
+        name_advice: |name| {
+            (name.contains("...") || name.ends_with('/'))
+                .then_some("write a module's path; \"forge.example/acme/*\" is every module under that prefix")
+        },
+        asks_named_host: true,
+        pinned_payload: LISTED_DOWNLOADS,
+        database_payload: Some("the choice among listed downloads, and the number of a checksum tile"),
+        keeps_files_under_name: false,
+        has_download_host: true,
+        usual_lockfile: "go.sum",
+        manifests: &[("go.mod", "go.sum"), ("go.work", "go.work.sum")],
+    }
+    Maven {
+        tool: "maven",
+        verb: "fetch",
+        name_marks: "_-.:",
+        name_folding: NameFolding::Exact,
+        name_advice: |name| {
+            let colons = name.matches(':').count();
+            (colons > 1 || (colons == 0 && !name.contains('*')) || name.starts_with(':') || name.ends_with(':'))
+                .then_some("write GROUP:ARTIFACT with no version; \"com.acme:*\" is all of a group")
+        },
+        asks_named_host: false,
+        pinned_payload: "the choice among listed releases and their files",
+        database_payload: None,
+        keeps_files_under_name: false,
+        has_download_host: false,
+        usual_lockfile: "gradle.lockfile",
+        manifests: &[("build.gradle", "gradle.lockfile"), ("build.gradle.kts", "gradle.lockfile")],
     }
 }

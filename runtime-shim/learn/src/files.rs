@@ -16,7 +16,7 @@ use crate::BasePolicy;
 /// When this many files of one place were used, their common directory is granted.
 const MIN_FILES_TO_WIDEN: usize = 3;
 /// These caches are relative to the home. Each starts empty while learning, so that every download is seen.
-const CACHES: [&str; 13] = [
+const CACHES: [&str; 15] = [
     ".bun/install/cache",
     ".cache/go-build",
     ".cache/node-gyp",
@@ -26,10 +26,12 @@ const CACHES: [&str; 13] = [
     ".cache/yarn",
     ".cargo/git",
     ".cargo/registry",
+    ".gradle/caches",
     ".local/share/pnpm/store",
     ".m2/repository",
     ".npm",
     "go/pkg/mod",
+    "go/pkg/sumdb",
 ];
 /// These hold the files of many tools or people, and are never granted whole.
 const SHARED: [&str; 20] = [

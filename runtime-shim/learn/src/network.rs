@@ -41,6 +41,8 @@ struct ServiceUse {
     modifier: &'static str,
     /// The refs or packages, each in quotes.
     names: BTreeSet<String>,
+    /// A version was downloaded that the registry does not list, and that `packages` would refuse.
+    has_unlisted: bool,
 }
 
 /// Returns the network rules under which the command is observed. Of the host's loopback ports, only those in
@@ -122,22 +124,34 @@ impl UsedNetwork {
             Observed::Download => {
                 _ = self.downloads.entry(service.action()).or_default().insert(site.to_owned())
             }
+            Observed::Database(host) => {
+                self.downloads.entry(service.action()).or_default().insert(format!("https://{host}"));
+            }
             Observed::Package { base_length, name } => {
                 let base =
                     names.iter().take(base_length).fold(site.to_owned(), |url, name| format!("{url}/{name}"));
-                self.note_service(service, site, base, name.as_deref());
+                self.note_service(service, site, base, name.as_deref()).has_unlisted |=
+                    aee_registries::registry(kind).is_unlisted(&request);
             }
         }
         Some(())
     }
 
-    fn note_service(&mut self, service: Service, site: &str, url: String, name: Option<&str>) {
+    fn note_service(
+        &mut self,
+        service: Service,
+        site: &str,
+        url: String,
+        name: Option<&str>,
+    ) -> &mut ServiceUse {
         let new = || ServiceUse {
             site: site.to_owned(),
             modifier: service.row().names.unwrap_or_default(),
-            names: BTreeSet::new(),
+            ..ServiceUse::default()
         };
-        self.services.entry((service.action(), url)).or_insert_with(new).names.extend(name.map(quote));
+        let used = self.services.entry((service.action(), url)).or_insert_with(new);
+        used.names.extend(name.map(quote));
+        used
     }
 
     /// Adds the network rules to `draft`. Returns the variables that became secrets.
@@ -146,7 +160,7 @@ impl UsedNetwork {
             |site: &str| self.credentials.get(site)?.clone().filter(|_| site.starts_with("https:"));
         let mut rules = Vec::new();
         let mut advice = Vec::new();
-        for ((action, url), ServiceUse { site, modifier, names }) in &self.services {
+        for ((action, url), ServiceUse { site, modifier, names, has_unlisted }) in &self.services {
             let request = format!("{action} \"{url}\"");
             let is_allowed = if names.is_empty() {
                 base_policy.allows(&request) || *modifier == "refs"
@@ -157,7 +171,7 @@ impl UsedNetwork {
                 continue;
             }
             let mut rule = format!("allow {request}{}", self.files_clause(action, site));
-            if names.len() > MAX_PACKAGES && *modifier != "refs" {
+            if *has_unlisted || (names.len() > MAX_PACKAGES && *modifier != "refs") {
                 advice.push(format!("{rule} locked \"./LOCKFILE\""));
             } else if !names.is_empty() {
                 rule += &format!(" {modifier} {}", Vec::from_iter(names.iter().cloned()).join(", "));

@@ -32,7 +32,7 @@ const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 const MAX_REMEMBERED: usize = 1 << 19;
 
 /// Bounds the pages that are fetched and parsed at once.
-static LOOKUP_PERMITS: Semaphore = Semaphore::const_new(16);
+pub static LOOKUP_PERMITS: Semaphore = Semaphore::const_new(16);
 
 /// One registry's index, and the links that it has listed so far.
 pub struct Listing {
@@ -184,7 +184,7 @@ impl Listing {
     }
 
     /// Returns whether the page is JSON, and its body.
-    async fn fetch(
+    pub async fn fetch(
         &self,
         connection: &Connection,
         signature: Option<&HeaderMap>,

@@ -4,6 +4,7 @@
 //! A file's path leaves only if its lockfile or the registry's own index names it, or if it is in the usual
 //! form with a plain version, under a rule that leaves the package's name open anyway.
 
+mod composed;
 mod listing;
 
 use aee_registries::{Observed, ObservedRequest};
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use aee_plan::{Effect, MatchKey, Pattern, Plan, RegistryKind, Service, Url, WebRule};
 use aee_registries::{Lock, RegistryRequest, VersionMatch, Wanted, WantedKind};
 
+use self::composed::{Remembered, not_found_dialect};
 use self::listing::{Listing, ListingCheck};
 use super::json_error::json_error;
 use crate::inspect::Connection;
@@ -44,6 +46,7 @@ pub struct Registries {
 /// What all the rules on one registry's URL have in common.
 struct NamedRegistry {
     listing: Arc<Listing>,
+    remembered: Arc<Remembered>,
     files: Vec<Url>,
     /// Some rule takes any package's name.
     is_open: bool,
@@ -80,6 +83,7 @@ impl Protocol for Registries {
         let client = head.header("user-agent").split('/').next().unwrap_or_default();
         let path = head.location.names();
         aee_registries::all().any(|(_, registry)| registry.is_chatter(client, &path))
+            || self.is_parent_probe(head)
     }
 
     fn guess(&self, head: &RequestHead) -> Option<(Operation, Dialect)> {
@@ -108,6 +112,7 @@ impl Registries {
             let position = *positions.entry((kind, url)).or_insert_with(|| {
                 all.push(NamedRegistry {
                     listing: Arc::new(Listing::new(kind, base)),
+                    remembered: Arc::default(),
                     files: Vec::new(),
                     is_open: false,
                 });
@@ -145,13 +150,19 @@ impl Registries {
         };
         let matched: Vec<_> =
             self.lockfiles.iter().filter(pins).map(|file| MatchKey::Locked(file.path.clone())).collect();
-        let sending = registry.sending(head, &wanted, !matched.is_empty())?;
+        let sending = match &wanted.kind {
+            WantedKind::Composed(composed) => {
+                self.sending_composed(registry, head, composed, !matched.is_empty())
+            }
+            _ => registry.sending(head, &wanted, !matched.is_empty())?,
+        };
         let operation = Operation {
             name: wanted.name,
             matched,
             ..Operation::new(Service::Registry(*kind), base.clone())
         };
-        Some(ParsedRequest::new(vec![operation], sending, dialect(*kind)))
+        let dialect = not_found_dialect(*kind, head).unwrap_or_else(|| dialect(*kind));
+        Some(ParsedRequest::new(vec![operation], sending, dialect))
     }
 
     /// Treats a request as the download of a pinned version, if a lockfile spells its URL out.
@@ -236,7 +247,7 @@ impl NamedRegistry {
             WantedKind::File(_) => {
                 request(&head.location.path, "*/*").with_hook(listing_check(is_vouched)?).into()
             }
-            WantedKind::Other => {
+            WantedKind::Other | WantedKind::Composed(_) => {
                 Sending::Refused(Refusal::forbidden("it is not a download that an install makes"))
             }
         })

@@ -1,0 +1,1 @@
+go mod download "code.test/Greeting@branch-$(<notes.txt)"
