@@ -56,7 +56,7 @@ pub enum ListFormat {
     MavenSnapshot,
     /// Gradle's `.module` file, which gives the names of a release's files.
     GradleModule,
-    /// The HTML page of a directory, which gives the names of its files.
+    /// The HTML page of a directory, which gives the names of its files and folders.
     Directory,
 }
 

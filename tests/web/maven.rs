@@ -2,7 +2,7 @@
 
 use super::registries::carries_nothing;
 use super::{Web, web};
-use crate::support::{Lab, needs};
+use crate::support::{Lab, is_landlock_only, needs};
 
 const MAVEN: &str = "allow maven fetch \"https://files.test/maven2\"";
 const ACME: &str = "https://files.test/maven2/com/acme";
@@ -20,6 +20,9 @@ const BUILD: &str = "plugins { id 'java' }
     dependencies { implementation 'com.acme:util:0.9', 'com.acme:kit:1.0' }
     def path = configurations.runtimeClasspath
     tasks.register('jars') { doLast { path.files*.name.sort().each { println it } } }";
+/// These are the lines of the build's lockfile. They name no parent and no BOM.
+const PINS: &str = "com.acme:kit:1.0=runtimeClasspath\ncom.acme:native:1.5=runtimeClasspath\n\
+    com.acme:nightly:1.0-SNAPSHOT=runtimeClasspath\ncom.acme:util:1.0-beta.x=runtimeClasspath\nempty=\n";
 
 pub fn maven_repository(web: &Web) {
     web.write("../../net/maven_repository.py", include_str!("maven_repository.py")).unwrap();
@@ -59,11 +62,13 @@ fn gradle_builds_from_its_lockfile_with_the_parents_and_boms_that_it_lacks() {
     let jars = "kit-1.0.jar\nnative-1.5-linux-x86_64.jar\nnightly-1.0-SNAPSHOT.jar\nutil-odd.jar\n";
     // Gradle asks the first repository for each package, and must go on to the second after our denial.
     let first = "allow maven fetch \"https://storage.test/maven2\" packages \"org.other:*\"";
-    web.run(&format!("{first}\n{MAVEN}"), &format!("{gradle} --write-locks")).prints(jars);
-    let lockfile = web.read("gradle.lockfile");
-    assert!(
-        lockfile.contains("com.acme:kit:1.0=") && !lockfile.contains("parent") && !lockfile.contains("bom")
-    );
+    // Gradle is slow to start, so it writes the lockfile in one mode only.
+    if is_landlock_only() {
+        web.write("gradle.lockfile", PINS).unwrap();
+    } else {
+        web.run(&format!("{first}\n{MAVEN}"), &format!("{gradle} --write-locks")).prints(jars);
+        assert!(web.read("gradle.lockfile").ends_with(PINS), "{}", web.read("gradle.lockfile"));
+    }
     web.run(&format!("{first}\n{MAVEN} locked \"./gradle.lockfile\""), gradle).prints(jars);
 }
 
@@ -99,6 +104,13 @@ fn a_lockfile_admits_its_releases_and_only_the_poms_that_they_need() {
     web.run(&format!("{MAVEN} packages \"com.acme:kit\""), &format!("curl -s {ACME}/kit/1.0/kit-1.0.jar"))
         .shows("maven-metadata.xml: it is not XML that starts with <metadata>");
     assert!(!web.take_text().contains(".jar"));
+
+    // A directory's page confirms what the metadata does not.
+    web.write("../../net/www/files.test/maven2/com/acme/kit/index.html", "<a href=\"1.0/\">1.0/</a>")
+        .unwrap();
+    let jars = [format!("{ACME}/kit/1.0/kit-1.0.jar"), format!("{ACME}/kit/2.0/kit-2.0.jar")];
+    let named = format!("{MAVEN} packages \"com.acme:kit\"");
+    assert_eq!(web.statuses(&named, &jars.each_ref().map(String::as_str)), [200, 403]);
 }
 
 #[test]

@@ -57,6 +57,6 @@ pub fn module_files(text: &str) -> Result<Vec<String>, Malformed> {
 /// Returns the last name of each link on a directory's page.
 pub fn directory_files(text: &str) -> Vec<String> {
     let links = text.split("href=\"").skip(1).filter_map(|rest| rest.split_once('"'));
-    let names = links.filter_map(|(link, _)| link.rsplit('/').next());
+    let names = links.filter_map(|(link, _)| link.trim_end_matches('/').rsplit('/').next());
     names.map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy().into_owned()).collect()
 }

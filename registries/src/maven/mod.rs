@@ -31,7 +31,7 @@ const GRADLE: &str = "gradle";
 const POM_ONLY: &str = "/pom";
 /// A plain version has at most this many parts, each a short number or one of the `QUALIFIERS`.
 const MAX_PLAIN_PARTS: usize = 4;
-const QUALIFIERS: [&str; 7] = ["Final", "GA", "RELEASE", "SNAPSHOT", "android", "jre", "M1"];
+const QUALIFIERS: [&str; 9] = ["Final", "GA", "RELEASE", "SNAPSHOT", "alpha", "android", "beta", "jre", "rc"];
 /// Most groups start with one of these.
 const TOP_GROUPS: [&str; 8] = ["com", "org", "io", "net", "dev", "jakarta", "javax", "androidx"];
 
@@ -149,7 +149,11 @@ fn of_version(composed: Composed, base: &[String], artifact: &[&str], version: &
             && parts.iter().all(|part| is_short_number(part) || QUALIFIERS.contains(part)),
         version: Some(Confirmation {
             entry: version.to_owned(),
-            lists: vec![ListFormat::MavenVersions.at(base, &[artifact, &[METADATA]].concat())],
+            // The metadata of an old artifact may lack some of its versions.
+            lists: vec![
+                ListFormat::MavenVersions.at(base, &[artifact, &[METADATA]].concat()),
+                ListFormat::Directory.at(base, &[artifact, &[""]].concat()),
+            ],
             if_missing: "the repository lists no such version",
         }),
         ..composed

@@ -2,7 +2,7 @@
 
 use super::{Maven, Pom};
 use crate::composed::{Composed, ListFormat};
-use crate::registry::{Observed, Registry, Wanted, WantedKind};
+use crate::registry::{Observed, Wanted, WantedKind};
 use crate::testing::{index_page, names, observe, recognise};
 
 /// Returns the pin that a request for a path under `com/acme/kit` needs, and the rest.
@@ -77,7 +77,10 @@ fn lists_are_read_or_refused() {
         ListFormat::GradleModule.entries(r#"{"variants": [{}, {"files": [{"url": "a.jar"}]}]}"#).unwrap(),
         ["a.jar"]
     );
-    assert_eq!(ListFormat::Directory.entries(r#"<a href="/r/a%2Bb.jar">x</a>"#).unwrap(), ["a+b.jar"]);
+    assert_eq!(
+        ListFormat::Directory.entries(r#"<a href="/r/a%2Bb.jar"> <a href="1.0/">"#).unwrap(),
+        ["a+b.jar", "1.0"]
+    );
 
     let deep = format!("<metadata>{}", "<a>".repeat(100_000));
     for (text, cause) in
