@@ -14,7 +14,7 @@ PROXY = Path("files.test/go")
 DATABASE = Path("storage.test")
 PSEUDO = "v0.0.0-20240102030405-0123456789ab"
 # Each release, with what it requires and imports. Of `old`, a build needs v1.1.0 and only the go.mod of v1.0.0.
-RELEASES = [
+RELEASES: list[tuple[str, str, dict[str, str]]] = [
     ("code.test/Acme/kit", "v1.0.0", {"code.test/old": "v1.0.0", "code.test/untagged": PSEUDO}),
     ("code.test/Acme/kit", "v1.1.0-rc.1", {}),
     ("code.test/untagged", PSEUDO, {"code.test/old": "v1.1.0"}),
