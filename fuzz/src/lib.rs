@@ -6,6 +6,7 @@ mod files;
 mod indexes;
 mod messages;
 mod policies;
+mod registries;
 mod rig;
 mod wire;
 
@@ -13,7 +14,7 @@ mod wire;
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 14] = [
+pub const TARGETS: [(&str, Check); 15] = [
     ("a2a", messages::a2a),
     ("dns", wire::dns),
     ("git-files", files::git),
@@ -25,6 +26,7 @@ pub const TARGETS: [(&str, Check); 14] = [
     ("pkt-lines", wire::pkt_lines),
     ("plans", policies::plan),
     ("python-indexes", indexes::python),
+    ("registries", registries::composed),
     ("replies", wire::reply),
     ("server-name", wire::server_name),
     ("urls", wire::url),

@@ -41,7 +41,7 @@ const MAX_REDIRECTS: usize = 5;
 const PACKAGE_LIST_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Bounds the pages that are fetched and parsed at once.
-static LOOKUP_PERMITS: Semaphore = Semaphore::const_new(16);
+pub static LOOKUP_PERMITS: Semaphore = Semaphore::const_new(16);
 
 /// One registry's index, and the links that it has listed so far.
 pub struct Listing {
@@ -64,19 +64,19 @@ struct PackageList {
 
 /// On whose behalf a page is fetched.
 #[derive(Clone, Copy)]
-struct Lookup<'a> {
-    connection: &'a Connection,
-    head: &'a RequestHead,
+pub struct Lookup<'a> {
+    pub connection: &'a Connection,
+    pub head: &'a RequestHead,
     /// The headers with the rule's secret, which go only to the registry's own host.
-    signature: Option<&'a HeaderMap>,
-    package: Option<&'a str>,
+    pub signature: Option<&'a HeaderMap>,
+    pub package: Option<&'a str>,
 }
 
-struct PageReply {
+pub struct PageReply {
     /// The page's URL, after any redirects.
     url: url::Url,
     is_json: bool,
-    body: Box<dyn Read + Send>,
+    pub body: Box<dyn Read + Send>,
 }
 
 /// The check that the index lists a request's URL for this package.
@@ -275,7 +275,7 @@ impl Listing {
         Ok(location)
     }
 
-    async fn fetch(&self, lookup: Lookup<'_>, page: &IndexPage) -> Result<PageReply, BadReply> {
+    pub async fn fetch(&self, lookup: Lookup<'_>, page: &IndexPage) -> Result<PageReply, BadReply> {
         let Connection { rules, inspector, .. } = lookup.connection;
         let mut site = self.base.site.clone();
         let mut target = self.base.at(&page.path).encoded_path();
