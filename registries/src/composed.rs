@@ -4,8 +4,8 @@
 //! fixed list, or is looked up in a list that the registry serves. The gateway does that before the part
 //! leaves.
 
+use crate::index_page::{IndexPage, join};
 use crate::lock::Malformed;
-use crate::registry::{IndexPage, Wanted, WantedKind, join};
 use crate::{go, maven};
 
 /// A request whose path was composed anew from its parts.
@@ -99,11 +99,6 @@ impl Composed {
             database: None,
             pom: None,
         }
-    }
-
-    /// `pin` is what a lockfile must pin for this request.
-    pub(crate) fn wanted(self, name: Option<String>, pin: Option<String>) -> Wanted {
-        Wanted { name, version: pin, kind: WantedKind::Composed(Box::new(self)) }
     }
 }
 

@@ -7,6 +7,7 @@
 mod cargo;
 mod composed;
 mod go;
+mod index_page;
 mod lock;
 mod maven;
 mod npm;
@@ -19,10 +20,11 @@ mod toml_lockfile;
 use aee_vocabulary::RegistryKind;
 
 pub use crate::composed::{Composed, Confirmation, Database, ListFormat};
+pub use crate::index_page::IndexPage;
 pub use crate::lock::{Error, Lock, MAX_BYTES, Malformed, VersionMatch, package_name};
 pub use crate::maven::{Coordinates, Element, Pom};
 pub use crate::registry::{
-    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
+    FetchedPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
 };
 pub use crate::toml_lockfile::{MAX_TABLE_BYTES, tables};
 

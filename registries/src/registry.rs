@@ -7,6 +7,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::composed::Composed;
+use crate::index_page::{IndexPage, join};
 use crate::lock::{Error, Lock, VersionMatch};
 
 /// This is npm's limit on a package's name, which is applied to every registry.
@@ -135,14 +136,6 @@ pub enum WantedKind {
     Other,
 }
 
-/// A page that the gateway requests from a registry.
-#[derive(Clone, Debug, PartialEq)]
-pub struct IndexPage {
-    pub path: Vec<String>,
-    /// The page is requested with this `Accept` header.
-    pub accept: &'static str,
-}
-
 /// A package's page, as the registry gave it.
 pub struct FetchedPage<'a> {
     /// The page's whole path, which starts with that of the registry's URL.
@@ -194,18 +187,15 @@ impl Observed {
     }
 }
 
-impl IndexPage {
-    pub(crate) fn under(base: &[String], tail: &[&str], accept: &'static str) -> Self {
-        Self { path: join(base, tail), accept }
-    }
-}
-
-pub(crate) fn join(base: &[String], tail: &[&str]) -> Vec<String> {
-    base.iter().map(String::as_str).chain(tail.iter().copied()).map(str::to_owned).collect()
-}
-
 /// Returns whether `text` is a short name of ASCII letters, digits and `marks`.
 pub(crate) fn is_name(text: &str, marks: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+}
+
+impl Composed {
+    /// `pin` is what a lockfile must pin for this request.
+    pub(crate) fn wanted(self, name: Option<String>, pin: Option<String>) -> Wanted {
+        Wanted { name, version: pin, kind: WantedKind::Composed(Box::new(self)) }
+    }
 }

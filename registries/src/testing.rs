@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
+use crate::index_page::IndexPage;
 use crate::registry::{
-    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
+    FetchedPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
 };
 
 /// Splits a path into its names. A `%2f` is a slash inside a name.

@@ -112,7 +112,7 @@ pub enum Command {
     Log(LogArgs),
     /// Say what happened in a run, from its log
     #[command(after_help = "Exit status: 0 there is a report, whatever it says; 2 there is none.")]
-    Report(crate::report::ReportArgs),
+    Report(ReportArgs),
     /// Stop every process of a sandbox, and its clock
     Pause(NameArgs),
     /// Let a paused sandbox go on
@@ -230,6 +230,25 @@ pub struct LogArgs {
     pub verify: Vec<PathBuf>,
     /// Trust this public key in place of your own, and require signatures
     #[arg(long = "key", value_name = "HEX|FILE", conflicts_with_all = ["name", "follow", "verdict"],
+        value_parser = PathBufValueParser::new().try_map(|given| PublicKey::from_argument(&given)))]
+    pub keys: Vec<PublicKey>,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// A sandbox's name or an audit log; give the files of a rotated log oldest first, or `-` for standard input
+    #[arg(required = true, value_name = "NAME|FILE")]
+    pub logs: Vec<PathBuf>,
+    /// The run to report on, by the start of its ID [default: the one that began last]
+    #[arg(long, value_name = "ID")]
+    pub run: Option<String>,
+    /// Also write the report as one page that loads nothing; `-` prints only the page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Trust this public key in place of your own, and require signatures
+    #[arg(long = "key", value_name = "HEX|FILE",
         value_parser = PathBufValueParser::new().try_map(|given| PublicKey::from_argument(&given)))]
     pub keys: Vec<PublicKey>,
     #[arg(long, value_enum, default_value_t)]

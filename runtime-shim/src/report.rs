@@ -3,35 +3,15 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use aee_audit::{PublicKey, Trust};
+use aee_audit::Trust;
 use aee_cli::Format;
 use aee_output::{SafeJson, say};
 use aee_report::{Report, ReportError, Selection};
 use aee_supervisor::home;
-use clap::Args;
-use clap::builder::{PathBufValueParser, TypedValueParser};
 
+use crate::arguments::ReportArgs;
 use crate::log::find_records;
 use crate::{BAD_USAGE, conclude};
-
-#[derive(Args)]
-pub struct ReportArgs {
-    /// A sandbox's name or an audit log; give the files of a rotated log oldest first, or `-` for standard input
-    #[arg(required = true, value_name = "NAME|FILE")]
-    logs: Vec<PathBuf>,
-    /// The run to report on, by the start of its ID [default: the one that began last]
-    #[arg(long, value_name = "ID")]
-    run: Option<String>,
-    /// Also write the report as one page that loads nothing; `-` prints only the page
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Trust this public key in place of your own, and require signatures
-    #[arg(long = "key", value_name = "HEX|FILE",
-        value_parser = PathBufValueParser::new().try_map(|given| PublicKey::from_argument(&given)))]
-    keys: Vec<PublicKey>,
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
-}
 
 #[derive(Debug, thiserror::Error)]
 enum CommandError {

@@ -13,10 +13,10 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::index_page::IndexPage;
 use crate::lock::{Error, Lock};
 use crate::registry::{
-    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
-    is_name,
+    FetchedPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind, is_name,
 };
 
 const CONFIG: &str = "config.json";

@@ -15,10 +15,10 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::composed::{Composed, Confirmation, ListFormat};
+use crate::index_page::IndexPage;
 use crate::lock::{Error, Lock, Malformed};
 use crate::registry::{
-    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
-    is_name,
+    FetchedPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind, is_name,
 };
 
 const VERSIONS: &str = "@v";

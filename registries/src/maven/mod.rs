@@ -18,10 +18,10 @@ use std::path::Path;
 pub use self::pom::{Coordinates, Pom};
 pub use self::xml::Element;
 use crate::composed::{Composed, Confirmation, ListFormat, is_short_number};
+use crate::index_page::IndexPage;
 use crate::lock::{Error, Lock};
 use crate::registry::{
-    FetchedPage, IndexPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
-    is_name,
+    FetchedPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind, is_name,
 };
 
 const METADATA: &str = "maven-metadata.xml";

@@ -13,10 +13,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use crate::index_page::{IndexPage, join};
 use crate::lock::{Error, Lock, name_and_extension};
 use crate::registry::{
-    FetchedPage, IndexPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted,
-    WantedKind, is_name, join,
+    FetchedPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
+    is_name,
 };
 
 /// This `Accept` header asks for a package's abbreviated metadata, which is all that an install needs.

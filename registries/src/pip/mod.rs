@@ -17,10 +17,11 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
 use self::html::{Anchor, HtmlPage};
+use crate::index_page::{IndexPage, join};
 use crate::lock::{Error, Lock, VersionMatch, name_and_extension, package_name};
 use crate::registry::{
-    FetchedPage, IndexPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted,
-    WantedKind, is_name, join,
+    FetchedPage, JSON, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
+    is_name,
 };
 
 const ACCEPT_JSON_OR_HTML: &str =

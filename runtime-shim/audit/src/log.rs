@@ -23,7 +23,7 @@ use crate::key::SigningKey;
 use crate::launch::LaunchDetails;
 use crate::ledger::LedgerWriter;
 use crate::ocsf::{Action, EventType, OCSF_VERSION};
-use crate::outcomes::ResponseDetails;
+use crate::response_details::ResponseDetails;
 use crate::signature::Signer;
 use crate::store::SigningStore;
 use crate::stream::Stream;

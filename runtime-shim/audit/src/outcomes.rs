@@ -14,6 +14,7 @@ use crate::decision::Decision;
 use crate::events::{Audit, ConnectionFields, ConnectionInfo, HttpFields};
 use crate::log::{ExtraFields, Log};
 use crate::ocsf::{Action, Direction, EventType};
+use crate::response_details::ResponseDetails;
 
 // These are the values of OCSF's `status_id`.
 const SUCCESS: u8 = 1;
@@ -46,35 +47,6 @@ pub struct Response<'a> {
     pub is_whole: bool,
     pub traffic: Traffic,
     pub details: ResponseDetails<'a>,
-}
-
-/// The fields of `unmapped.aee` that a model call or a push has.
-#[derive(Serialize)]
-pub struct ResponseDetails<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub model: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tokens: Option<Tokens>,
-    #[serde(skip_serializing_if = "<[_]>::is_empty")]
-    pub tool_calls: &'a [String],
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub pushed: Vec<PushedRef<'a>>,
-}
-
-#[derive(Serialize)]
-pub struct Tokens {
-    pub input: u64,
-    pub output: u64,
-    /// The part of `input` that was read from the provider's cache.
-    pub cached: u64,
-}
-
-#[derive(Serialize)]
-pub struct PushedRef<'a> {
-    #[serde(rename = "ref")]
-    pub name: &'a str,
-    pub old: &'a str,
-    pub new: &'a str,
 }
 
 /// The fields of a record that allowed something, and those that its end adds.

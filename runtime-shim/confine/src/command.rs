@@ -17,11 +17,8 @@ use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior, set_paren
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use crate::grants::Rulesets;
-use crate::program::Executables;
+use crate::program::{Executables, NOT_STARTED_STATUS};
 use crate::{Channel, Context, Ending, Failure, Sandbox, failure, launcher};
-
-/// The exit status of the command's process when it could not start the command.
-pub const NOT_STARTED_STATUS: u8 = 126;
 
 const IS_X86_64: bool = matches!(Architecture::NATIVE, Architecture::X86_64);
 /// The system call numbers on x86-64, or else on aarch64.

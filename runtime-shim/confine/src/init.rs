@@ -17,6 +17,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use crate::command::{self, CommandReport};
 use crate::grants::Rulesets;
+use crate::program::NOT_STARTED_STATUS;
 use crate::removal::remove_tree;
 use crate::setup::set_up;
 use crate::signal_scope::SignalScope;
@@ -124,7 +125,7 @@ impl<'a> Init<'a> {
             );
             // The filter may forbid that message, so the exit status also says that the command did not
             // start.
-            command::NOT_STARTED_STATUS
+            NOT_STARTED_STATUS
         });
         let command = command.step("start the command's process")?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide init's memory")?;

@@ -24,8 +24,7 @@ use rustix::process::{
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
-use crate::command::NOT_STARTED_STATUS;
-use crate::program::{CommandLine, Executables};
+use crate::program::{CommandLine, Executables, NOT_STARTED_STATUS};
 use crate::terminal::TerminalRequest;
 use crate::{Channel, Context, Ending, Failure, failure};
 

@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 use aee_sys::Program;
 use rustix::io::Errno;
 
+/// The exit status of the command's process when it could not start the command.
+pub const NOT_STARTED_STATUS: u8 = 126;
+
 /// A program's name and arguments, with the variables and the directory that it is to have.
 #[derive(Clone, Copy)]
 pub struct CommandLine<'a> {

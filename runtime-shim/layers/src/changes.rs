@@ -3,8 +3,6 @@
 use std::fs::Metadata;
 use std::path::PathBuf;
 
-use crate::store::LockedName;
-
 /// This starts the refusal of a change that is refused only along with the rest of its repository.
 pub const WHOLE_OR_NOTHING: &str = "a repository is applied whole or not at all";
 
@@ -14,19 +12,6 @@ pub enum ChangeKind {
     Added,
     Modified,
     Deleted,
-}
-
-/// The changes of one name, whose layers stay as they are while this lasts.
-pub struct ChangeList {
-    pub changes: Vec<Change>,
-    pub(crate) locked: LockedName,
-}
-
-impl ChangeList {
-    /// Lets go of the layers.
-    pub fn into_changes(self) -> Vec<Change> {
-        self.changes
-    }
 }
 
 /// A change to one path.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use crate::area::Area;
 use crate::attributes::Attributes;
 use crate::bases::{self, Base, Bases};
-use crate::changes::{Change, ChangeList, WHOLE_OR_NOTHING};
+use crate::changes::{Change, WHOLE_OR_NOTHING};
 use crate::git::PackedRefs;
 use crate::namespace::enter_mount_namespace;
 use crate::protection::{Protection, ProtectionChecker, policies_of};
@@ -20,6 +20,20 @@ use crate::{PathContext, Result, connectivity, encoded, git, lstat, names_in, ov
 
 /// With the store's or the workspace's own, a path must fit the kernel's 4,096.
 const MAX_PATH_BYTES: usize = 3000;
+
+/// The changes of one name, whose layers stay as they are while this lasts.
+pub struct ChangeList {
+    pub changes: Vec<Change>,
+    pub(crate) locked: LockedName,
+}
+
+impl ChangeList {
+    /// Lets go of the layers.
+    pub fn into_changes(self) -> Vec<Change> {
+        self.changes
+    }
+}
+
 impl Store {
     /// Returns the changes of `name`, in the order of their paths. If `is_running`, they are those that its
     /// sandbox last captured. Call it while the process has one thread, which then goes on seeing the layers.

@@ -30,8 +30,9 @@ use std::io;
 use std::path::Path;
 
 pub use crate::apply::Applied;
-pub use crate::changes::{Change, ChangeKind, ChangeList};
-pub use crate::live::MappedFiles;
+pub use crate::changes::{Change, ChangeKind};
+pub use crate::compare::ChangeList;
+pub use crate::live::{LiveState, MappedFiles};
 pub use crate::patch::Patch;
 pub use crate::protection::Protection;
 pub use crate::run::Layered;

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
-use crate::changes::{Change, ChangeList};
+use crate::changes::Change;
+use crate::compare::ChangeList;
 
 const CONTEXT_LINES: usize = 3;
 /// A larger file counts as binary.

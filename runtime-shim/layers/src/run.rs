@@ -2,7 +2,7 @@
 //!
 //! A run that changes nothing leaves no layer behind.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -26,8 +26,8 @@ const MAX_LAYERS: usize = 10;
 /// A run's hold on a name. From `Store::enter` until `finish`, this process sees the layers in the
 /// workspace's place.
 pub struct Layered {
-    pub(crate) state: RefCell<LiveState>,
-    pub(crate) areas: Vec<Area>,
+    state: RefCell<LiveState>,
+    areas: Vec<Area>,
     /// The unfinished census, until a thread may be started to finish it.
     census: Cell<Option<Census>>,
     census_thread: Cell<Option<CensusThread>>,
@@ -165,6 +165,11 @@ impl LockedName {
 }
 
 impl Layered {
+    /// Returns what takes snapshots while the sandbox runs.
+    pub fn live(&self) -> RefMut<'_, LiveState> {
+        self.state.borrow_mut()
+    }
+
     /// Finishes the census in a thread. Call it once init has been forked.
     pub fn begin(&self) {
         self.census_thread.set(self.census.take().and_then(Census::continue_in_thread));
@@ -193,7 +198,7 @@ impl Layered {
         if let Some(census_thread) = census_thread.take() {
             census_thread.stop();
         }
-        let (mut locked, index, sealed) = state.into_inner().finish(&areas);
+        let (mut locked, index, sealed) = state.into_inner().finish();
         let Some(top) = locked.stack.layers.last().map(|id| locked.store.layer(id)) else { return Ok(false) };
         let mut has_changes = false;
         for area in &areas {

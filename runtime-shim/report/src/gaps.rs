@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::record::{Event, Record};
 use crate::rollbacks::NetEffect;
-use crate::runs::Run;
+use crate::run::Run;
 use crate::words::{counted, number};
 
 /// The shim has fewer reasons than this for a gap, so a log with more was not written by it.

@@ -10,6 +10,7 @@
 mod areas;
 mod copies;
 mod decisions;
+mod error;
 mod files;
 mod fold;
 mod gaps;
@@ -20,6 +21,7 @@ mod processes;
 mod record;
 mod report;
 mod rollbacks;
+mod run;
 mod runs;
 mod storage;
 mod summary;
@@ -30,6 +32,6 @@ mod tests;
 mod timeline;
 mod words;
 
+pub use crate::error::ReportError;
 pub use crate::report::Report;
 pub use crate::runs::Selection;
-pub use crate::storage::ReportError;

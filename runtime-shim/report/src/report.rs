@@ -13,7 +13,7 @@ use crate::network::{Destination, Network};
 use crate::processes::{Processes, Program};
 use crate::record::{Event, OrderKind, Record};
 use crate::rollbacks::FileJournal;
-use crate::runs::Run;
+use crate::run::Run;
 use crate::tally::Tally;
 use crate::timeline::{Moment, Timeline};
 

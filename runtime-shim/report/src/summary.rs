@@ -8,7 +8,7 @@ use crate::fold::files;
 use crate::network::{Destination, Push};
 use crate::record::{Answer, Traffic};
 use crate::report::Report;
-use crate::runs::Run;
+use crate::run::Run;
 use crate::words::{by, clip, counted, counts, date, duration, number, traffic};
 
 const MAX_STATUSES: usize = 6;

@@ -9,7 +9,7 @@ use crate::models::model_of;
 use crate::network::status;
 use crate::processes::{abridge, command_of, is_shell_command};
 use crate::record::{Answer, Event, FileEvent, OrderKind, Record};
-use crate::runs::Run;
+use crate::run::Run;
 use crate::tally::Tally;
 use crate::words::{by, clip, ref_update, tokens};
 

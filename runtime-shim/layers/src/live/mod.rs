@@ -19,7 +19,6 @@ use crate::area::Area;
 use crate::bases::{Bases, LayerNotes};
 use crate::noting::OpenIndex;
 use crate::protection::policies_of;
-use crate::run::Layered;
 use crate::store::{FORMAT, LockedName, read_json};
 use crate::{Result, census, remove};
 
@@ -33,6 +32,7 @@ pub type MappedFiles = HashSet<PathBuf>;
 /// A running name, and what has been captured of it.
 pub struct LiveState {
     locked: LockedName,
+    areas: Vec<Area>,
     index: Option<OpenIndex>,
     /// The sealed layers that show the sandbox's files as they were when the top layer was as `scanned`.
     chain: Vec<String>,
@@ -47,73 +47,63 @@ struct Draft {
     scanned: Vec<Node>,
 }
 
-impl Layered {
+impl LiveState {
     /// Saves the sandbox's present files, for `Store::changes` to read.
-    pub fn capture(&self, mapped: &MappedFiles) -> Result<()> {
-        self.state.borrow_mut().capture(&self.areas, mapped).map(drop)
+    pub fn capture(&mut self, mapped: &MappedFiles) -> Result<()> {
+        self.update_draft(mapped).map(drop)
     }
 
-    pub fn snapshot(&self, label: &str, mapped: &MappedFiles) -> Result<()> {
-        let state = &mut *self.state.borrow_mut();
-        state.extend_chain(&self.areas, mapped)?;
-        state.locked.label(label, state.chain.clone())?;
-        state.locked.save()
+    pub fn snapshot(&mut self, label: &str, mapped: &MappedFiles) -> Result<()> {
+        self.extend_chain(mapped)?;
+        self.locked.label(label, self.chain.clone())?;
+        self.locked.save()
     }
 
-    pub fn fork(&self, new: &str, mapped: &MappedFiles) -> Result<()> {
-        let state = &mut *self.state.borrow_mut();
-        let twin = state.locked.store.claim_new_name(new)?;
-        state.extend_chain(&self.areas, mapped)?;
-        twin.start_at(&state.locked.stack, state.chain.clone())
+    pub fn fork(&mut self, new: &str, mapped: &MappedFiles) -> Result<()> {
+        let twin = self.locked.store.claim_new_name(new)?;
+        self.extend_chain(mapped)?;
+        twin.start_at(&self.locked.stack, self.chain.clone())
     }
 
     /// Puts the files back as they were at a snapshot. If this fails part of the way, each file is whole, as it
     /// was then or as it is now, and it can be tried again.
-    pub fn rollback(&self, label: &str, mapped: &MappedFiles) -> Result<()> {
-        let state = &mut *self.state.borrow_mut();
-        let wanted = state.locked.layers_to_return_to(label, &state.chain)?;
-        let now = state.scan(&self.areas, mapped)?;
-        let shared = state.chain.iter().zip(&wanted).take_while(|(own, other)| own == other).count();
+    pub fn rollback(&mut self, label: &str, mapped: &MappedFiles) -> Result<()> {
+        let wanted = self.locked.layers_to_return_to(label, &self.chain)?;
+        let now = self.scan(mapped)?;
+        let shared = self.chain.iter().zip(&wanted).take_while(|(own, other)| own == other).count();
         let differing =
-            Vec::from_iter(state.chain.iter().skip(shared).chain(wanted.iter().skip(shared)).cloned());
+            Vec::from_iter(self.chain.iter().skip(shared).chain(wanted.iter().skip(shared)).cloned());
         for (index, (area, now)) in self.areas.iter().zip(&now).enumerate() {
-            let since_chain = now.differences(state.scanned.get(index));
-            restore::restore(&state.locked.store, area, &wanted, (&differing, since_chain))?;
+            let since_chain = now.differences(self.scanned.get(index));
+            restore::restore(&self.locked.store, area, &wanted, (&differing, since_chain))?;
         }
-        state.scanned = state.scan(&self.areas, mapped)?;
-        scan::outwait(&state.scanned);
-        state.chain = wanted;
-        state.set_draft(None)
+        self.scanned = self.scan(mapped)?;
+        scan::outwait(&self.scanned);
+        self.chain = wanted;
+        self.set_draft(None)
     }
 
     /// Returns whether some snapshot has the files as they are now.
     pub fn is_in_a_snapshot(&self, mapped: &MappedFiles) -> bool {
-        let state = self.state.borrow();
-        state.locked.stack.snapshots.values().any(|layers| *layers == state.chain)
-            && state.scan(&self.areas, mapped).is_ok_and(|now| are_alike(&now, &state.scanned))
+        self.locked.stack.snapshots.values().any(|layers| *layers == self.chain)
+            && self.scan(mapped).is_ok_and(|now| are_alike(&now, &self.scanned))
     }
 
     pub fn labels(&self) -> Vec<String> {
-        self.state.borrow().locked.stack.snapshots.keys().cloned().collect()
+        self.locked.stack.snapshots.keys().cloned().collect()
     }
-}
 
-fn are_alike(now: &[Node], before: &[Node]) -> bool {
-    now.iter().enumerate().all(|(index, now)| now.differences(before.get(index)).is_empty())
-}
-
-impl LiveState {
     /// The last of the name's layers must be the one that takes the run's writes.
-    pub fn new(locked: LockedName, index: Option<OpenIndex>) -> Self {
+    pub(crate) fn new(locked: LockedName, index: Option<OpenIndex>) -> Self {
         let chain = locked.stack.layers.split_last().map(|(_, below)| below.to_vec()).unwrap_or_default();
-        Self { locked, index, chain, scanned: Vec::new(), draft: None }
+        Self { areas: locked.areas(), locked, index, chain, scanned: Vec::new(), draft: None }
     }
 
     /// Gives up the name once the sandbox is gone. Also returns the layers that are to replace all of its
     /// own, if the run's last state belongs on top of its snapshots, as it would between runs.
-    pub fn finish(mut self, areas: &[Area]) -> (LockedName, Option<OpenIndex>, Option<Vec<String>>) {
+    pub(crate) fn finish(mut self) -> (LockedName, Option<OpenIndex>, Option<Vec<String>>) {
         // If the last capture fails, the top layer still has everything.
-        let is_sealed = !self.scanned.is_empty() && self.extend_chain(areas, &MappedFiles::new()).is_ok();
+        let is_sealed = !self.scanned.is_empty() && self.extend_chain(&MappedFiles::new()).is_ok();
         let sealed = is_sealed.then(|| self.chain.clone());
         // Sealed layers stay in `captured` until they are saved as the name's own.
         if !is_sealed {
@@ -128,15 +118,15 @@ impl LiveState {
         self.locked.store.layer(self.locked.stack.layers.last().map_or("", String::as_str))
     }
 
-    fn scan(&self, areas: &[Area], mapped: &MappedFiles) -> Result<Vec<Node>> {
+    fn scan(&self, mapped: &MappedFiles) -> Result<Vec<Node>> {
         let of_area =
             |area: &Area| Node::scan(&Directory::open(&self.top().join(area.tree), &area.root)?, mapped);
-        areas.iter().map(of_area).collect()
+        self.areas.iter().map(of_area).collect()
     }
 
     /// Makes the chain show the files as they are now.
-    fn extend_chain(&mut self, areas: &[Area], mapped: &MappedFiles) -> Result<()> {
-        self.scanned = self.capture(areas, mapped)?;
+    fn extend_chain(&mut self, mapped: &MappedFiles) -> Result<()> {
+        self.scanned = self.update_draft(mapped)?;
         self.chain.extend(self.draft.take().map(|draft| draft.id));
         if self.chain.len() < MAX_CHAIN {
             return Ok(());
@@ -147,8 +137,8 @@ impl LiveState {
     }
 
     /// Makes the chain and the draft show the files as they are now, and returns the listing of those.
-    fn capture(&mut self, areas: &[Area], mapped: &MappedFiles) -> Result<Vec<Node>> {
-        let now = self.scan(areas, mapped)?;
+    fn update_draft(&mut self, mapped: &MappedFiles) -> Result<Vec<Node>> {
+        let now = self.scan(mapped)?;
         if are_alike(&now, &self.scanned) {
             self.set_draft(None)?;
         } else if !self.draft.as_ref().is_some_and(|draft| are_alike(&now, &draft.scanned)) {
@@ -157,9 +147,8 @@ impl LiveState {
             let id = self.locked.make_layer(policies_of(&self.top())?, Bases::new())?;
             let layer = self.locked.store.layer(&id);
             let layers = [self.chain.as_slice(), std::slice::from_ref(&id)].concat();
-            let filled = self
-                .fill(&layer, areas, &now)
-                .and_then(|()| self.locked.bases_of(&layers, self.index.as_ref()));
+            let filled =
+                self.fill(&layer, &now).and_then(|()| self.locked.bases_of(&layers, self.index.as_ref()));
             filled.and_then(|_| self.set_captured(layers)).inspect_err(|_| drop(remove(&layer)))?;
             drop(no_tidying);
             self.set_draft(Some(Draft { id, scanned: now.clone() }))?;
@@ -168,9 +157,9 @@ impl LiveState {
     }
 
     /// Copies what has changed into the new `layer`, and readies it for its bases to be noted.
-    fn fill(&self, layer: &Path, areas: &[Area], now: &[Node]) -> Result<()> {
+    fn fill(&self, layer: &Path, now: &[Node]) -> Result<()> {
         let top = self.top();
-        for (index, (area, now)) in areas.iter().zip(now).enumerate() {
+        for (index, (area, now)) in self.areas.iter().zip(now).enumerate() {
             let [from, to] = [&top, layer].map(|layer| Directory::open(&layer.join(area.tree), &area.root));
             let earlier = self.draft.as_ref().and_then(|Draft { id, scanned }| {
                 Some(EarlierCopy {
@@ -208,4 +197,8 @@ impl LiveState {
         }
         self.locked.save().inspect_err(|_| self.locked.stack.captured = before)
     }
+}
+
+fn are_alike(now: &[Node], before: &[Node]) -> bool {
+    now.iter().enumerate().all(|(index, now)| now.differences(before.get(index)).is_empty())
 }

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use crate::runs::Run;
+use crate::run::Run;
 use crate::timeline::{Moment, MomentKind};
 use crate::words::duration;
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use aee_audit::ControlActivity;
 use aee_confine::Order;
 use aee_control::{InvalidName, check_name};
-use aee_layers::{Layered, MappedFiles};
+use aee_layers::{LiveState, MappedFiles};
 use aee_quota::{PauseGuard, ProcessTree};
 use procfs::process::{MMPermissions, MMapPath, Process};
 use rustix::process::Pid;
@@ -31,34 +31,35 @@ pub(super) enum SnapshotError {
 impl Session<'_> {
     pub(super) fn snapshot(&mut self, label: &str) -> Result<String, SnapshotError> {
         check_name(label)?;
-        let _still = self.with_still_layer(|layered, mapped| layered.snapshot(label, mapped))?;
+        let _still = self.with_still_layer(|layer, mapped| layer.snapshot(label, mapped))?;
         Ok(self.note(ControlActivity::Snapshot, label, format!("saved as {label}")))
     }
 
     pub(super) fn rollback(&mut self, label: &str) -> Result<String, SnapshotError> {
-        let _still = self.with_still_layer(|layered, mapped| layered.rollback(label, mapped))?;
+        let _still = self.with_still_layer(|layer, mapped| layer.rollback(label, mapped))?;
         Ok(self.note(ControlActivity::Rollback, label, format!("back at {label}")))
     }
 
     pub(super) fn fork(&mut self, name: &str) -> Result<String, SnapshotError> {
         check_name(name)?;
-        let _still = self.with_still_layer(|layered, mapped| layered.fork(name, mapped))?;
+        let _still = self.with_still_layer(|layer, mapped| layer.fork(name, mapped))?;
         Ok(self.note(ControlActivity::Fork, name, format!("forked as {name}")))
     }
 
     pub(super) fn capture(&mut self) -> Result<String, SnapshotError> {
-        self.with_still_layer(Layered::capture).map(|_| "captured".to_owned())
+        self.with_still_layer(LiveState::capture).map(|_| "captured".to_owned())
     }
 
     /// Takes a snapshot for the model turns that wait, unless one already has the files as they are.
     pub(super) fn snapshot_turn(&mut self) {
         let _waiting = self.turns.as_ref().map(|turns| turns.take());
         let Some(layered) = self.run.layered else { return };
-        if layered.is_in_a_snapshot(&mapped_files(self.init_pid)) {
+        if layered.live().is_in_a_snapshot(&mapped_files(self.init_pid)) {
             return;
         }
         let number = |label: &String| label.strip_prefix(TURN_PREFIX)?.parse::<u32>().ok();
-        let next = layered.labels().iter().filter_map(number).max().map_or(0, |last| u64::from(last) + 1);
+        let next =
+            layered.live().labels().iter().filter_map(number).max().map_or(0, |last| u64::from(last) + 1);
         if let Err(error) = self.snapshot(&format!("{TURN_PREFIX}{next}")) {
             self.network.recorder.notices.say(format!("this turn has no snapshot: {error}"));
         }
@@ -68,12 +69,12 @@ impl Session<'_> {
     /// theirs comes between the work and its record.
     fn with_still_layer(
         &mut self,
-        work: impl FnOnce(&Layered, &MappedFiles) -> Result<(), aee_layers::Error>,
+        work: impl FnOnce(&mut LiveState, &MappedFiles) -> Result<(), aee_layers::Error>,
     ) -> Result<Option<PauseGuard>, SnapshotError> {
         let layered = self.run.layered.ok_or(SnapshotError::NoLayer)?;
         raise_descriptor_limit();
         let still = self.limits.hold_still();
-        work(layered, &mapped_files(self.init_pid))?;
+        work(&mut layered.live(), &mapped_files(self.init_pid))?;
         Ok(still)
     }
 

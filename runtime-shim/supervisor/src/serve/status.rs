@@ -5,7 +5,6 @@ use std::path::Path;
 use aee_audit::{RememberedDenial, policy_hash};
 use aee_control::{Port, RecentDenial, SandboxState, Status, Usage, VERSION, Waiting};
 use aee_gateway::Question;
-use aee_layers::Layered;
 use aee_plan::{Limit, Resource};
 
 use super::Session;
@@ -40,7 +39,7 @@ impl Session<'_> {
             waiting: self.waiting_requests(),
             ports: self.ports(),
             commands: self.commands.running(),
-            snapshots: self.run.layered.map(Layered::labels).unwrap_or_default(),
+            snapshots: self.run.layered.map(|layered| layered.live().labels()).unwrap_or_default(),
         })
     }
 
