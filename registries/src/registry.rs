@@ -7,7 +7,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::composed::Composed;
-use crate::index_page::{IndexPage, join};
+use crate::index_page::IndexPage;
 use crate::lock::{Error, Lock, VersionMatch};
 
 /// This is npm's limit on a package's name, which is applied to every registry.

@@ -192,13 +192,14 @@ fn a_chat_stream_is_asked_for_its_usage_only_for_an_audit_and_the_client_sees_no
 fn tool_calls_are_named_without_their_arguments_and_a_route_is_followed() {
     needs!(OCSF);
     let web = web!();
-    let call = |name: &str| json!({ "type": "tool_use", "id": name, "name": name, "input": { "command": "private" } });
-    let reply = json!({ "content": [{ "type": "text", "text": "private" }, call("Bash"), call(&web.token)] });
+    let call = |name: &str| json!({ "type": "tool_use", "id": name, "name": name, "input": { "command": "confidential" } });
+    let reply =
+        json!({ "content": [{ "type": "text", "text": "confidential" }, call("Bash"), call(&web.token)] });
     web.write("../../net/www/storage.test/v1/messages", reply.to_string()).unwrap();
     let rules = format!("{MODEL}route model \"large\" to \"https://storage.test\" as \"small\" with key");
     let (records, run) =
         endings(&web, &rules, r#"curl -s --json '{"model": "large"}' https://chat.test/v1/messages"#);
-    run.shows("private");
+    run.shows("confidential");
     let (record, log) = (about(&records, "model"), web.read("../log"));
     let own = &record["unmapped"]["aee"];
     assert_eq!(
@@ -206,7 +207,7 @@ fn tool_calls_are_named_without_their_arguments_and_a_route_is_followed() {
         ["small", "Bash", "storage.test"]
     );
     assert_eq!((own["tool_calls"].as_array().unwrap().len(), &own["tokens"]), (2, &Value::Null));
-    assert!(!log.contains("private") && !log.contains(&web.token), "{log}");
+    assert!(!log.contains("confidential") && !log.contains(&web.token), "{log}");
     assert_valid_ocsf(&web);
 }
 

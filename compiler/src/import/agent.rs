@@ -21,6 +21,9 @@ const INSTALLATIONS: [&str; 7] = [
     "~/.nvm",
 ];
 
+/// Agents keep their logins and conversations here, so a wide grant leaves these out.
+const LOGINS: [&str; 3] = ["~/.claude", "~/.claude.json", "~/.codex"];
+
 /// A coding agent that has a module in `std`.
 pub struct Agent {
     pub name: &'static str,
@@ -149,14 +152,26 @@ impl Agent {
         if let Some(denied) = against().find(|denied| denied.covers(path)) {
             return import.not_carried(*line, format!("{path}, since {denied} is denied"));
         }
-        let own = Vec::from_iter(self.own_paths().filter(|own| path.covers(own) || own.covers(path)));
+        let own = Vec::from_iter(self.own_paths().filter(|own| path.reaches(own)));
+        let is_other =
+            |other: &PolicyPath| path.reaches(other) && !own.contains(other) && !other.covers(path);
+        let others = Vec::from_iter(LOGINS.map(PolicyPath::new).into_iter().filter(is_other));
+        for other in &others {
+            import.not_carried(
+                *line,
+                format!("access to {other}, which has another agent's login and conversations"),
+            );
+        }
         for own in &own {
             import.not_carried(*line, format!("access to {own}: `{}` gives the sandbox its own, without your login and other conversations", self.module));
         }
         if own.iter().any(|own| own.covers(path)) {
             return;
         }
-        import.rule(*line, format!("allow {} {path}{}", actions.words(), except(against().chain(&own))));
+        import.rule(
+            *line,
+            format!("allow {} {path}{}", actions.words(), except(against().chain(&own).chain(&others))),
+        );
     }
 
     /// Opens every port of a host, or the one that it names.

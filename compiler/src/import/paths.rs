@@ -64,6 +64,15 @@ impl PolicyPath {
         }
     }
 
+    /// Whether this covers `other`, which has no wildcard and is in the home, or anything in it.
+    pub fn reaches(&self, other: &Self) -> bool {
+        let names = self.names();
+        // The home is two names below the root.
+        let depth = other.names().len() + if names.first() == Some(&"") { 2 } else { 0 };
+        let end = names.iter().position(|name| *name == "**").map_or(depth, |any| depth.min(any + 1));
+        Self(format!("{}/", Vec::from_iter(names.into_iter().take(end)).join("/"))).covers(other)
+    }
+
     /// Whether this covers all of `other`, as far as their text shows. The workspace is taken to be in the
     /// home, under a name that only a `*` matches.
     pub fn covers(&self, other: &Self) -> bool {

@@ -16,8 +16,8 @@ const GRADLE_SETTINGS: [&str; 2] = ["settings.gradle", "settings.gradle.kts"];
 const GLOBAL_SETTINGS: &str = "/etc/maven/settings.xml";
 /// Gradle has these repositories' URLs built in, and no setting names them.
 const BUILT_IN: [&str; 3] = ["mavenCentral()", "gradlePluginPortal()", "google()"];
-/// In Maven's settings, these elements hold credentials.
-const SECRET_ELEMENTS: [&str; 3] = ["<password", "<passphrase", "<httpHeaders"];
+/// In Maven's settings, these elements may hold credentials.
+const SECRET_ELEMENTS: [&str; 4] = ["<password", "<properties", "<proxy>", "<server>"];
 
 /// Adds a section for each of Maven and Gradle that the project uses.
 pub fn write(project: &Project, starter: &mut StarterPolicy) {
@@ -87,8 +87,7 @@ fn write_gradle(project: &Project, starter: &mut StarterPolicy) {
     let text =
         scripts.iter().flat_map(|script| script.lines()).filter(|line| !line.trim_start().starts_with("//"));
     let text = Vec::from_iter(text).join("\n");
-    let downloading =
-        blocks(&text, "publishing").into_iter().fold(text.clone(), |rest, block| rest.replace(block, ""));
+    let (downloading, _) = split_blocks(&text, "publishing");
     let declared = blocks(&downloading, "repositories").concat();
     let mut repositories: BTreeSet<_> = declared.split(['"', '\'']).filter_map(literal_url).collect();
 
@@ -166,12 +165,13 @@ fn literal_url(text: &str) -> Option<String> {
     sanitized_url(text).filter(|_| !text.contains('$'))
 }
 
-/// Returns whether a URL in `text` has a user, or a name in its path that looks like a token.
+/// Returns whether a URL in `text` has a user, a query, or a name in its path that looks like a token.
 fn has_login_in_url(text: &str) -> bool {
     let mut urls = text.split(['<', '>', '"', '\'']).filter_map(|word| url::Url::parse(word.trim()).ok());
     urls.any(|url| {
         !url.username().is_empty()
             || url.password().is_some()
+            || url.query().is_some()
             || aee_draft::secrets::without_tokens(url.path()) != url.path()
     })
 }
@@ -197,11 +197,20 @@ fn init_scripts(project: &Project) -> BTreeSet<PathBuf> {
 }
 
 /// Returns what is between the braces of each outermost `NAME { ... }` in a script.
-fn blocks<'a>(mut script: &'a str, name: &str) -> Vec<&'a str> {
-    let mut found = Vec::new();
-    while let Some((_, after)) = script.split_once(name) {
+fn blocks<'a>(script: &'a str, name: &str) -> Vec<&'a str> {
+    split_blocks(script, name).1
+}
+
+/// Returns the script without its outermost `NAME { ... }` blocks, and what is between their braces.
+fn split_blocks<'a>(mut script: &'a str, name: &str) -> (String, Vec<&'a str>) {
+    let (mut outside, mut found) = (String::new(), Vec::new());
+    while let Some((before, after)) = script.split_once(name) {
+        outside += before;
         script = after;
-        let Some(inside) = after.trim_start().strip_prefix('{') else { continue };
+        let Some(inside) = after.trim_start().strip_prefix('{') else {
+            outside += name;
+            continue;
+        };
         let mut depth = 1;
         let end = inside.find(|c| {
             depth += i32::from(c == '{') - i32::from(c == '}');
@@ -209,7 +218,7 @@ fn blocks<'a>(mut script: &'a str, name: &str) -> Vec<&'a str> {
         });
         let (block, rest) = inside.split_at(end.unwrap_or(inside.len()));
         found.push(block);
-        script = rest;
+        script = rest.strip_prefix('}').unwrap_or(rest);
     }
-    found
+    (outside + script, found)
 }

@@ -6,12 +6,14 @@ use std::collections::HashMap;
 
 use super::xml::Element;
 use super::{POM_ONLY, is_package, is_version};
+use crate::index_page::IndexPage;
 use crate::lock::Malformed;
-use crate::registry::IndexPage;
 
 /// A value is given up after this many properties have been replaced in it, or once it is this long.
 const MAX_REPLACEMENTS: usize = 16;
 const MAX_VALUE_BYTES: usize = 1024;
+/// No more BOMs than this are pinned for one POM and its ancestors.
+const MAX_IMPORTS: usize = 1000;
 
 /// One release's POM.
 #[derive(Clone, Debug, PartialEq)]
@@ -90,7 +92,7 @@ impl Pom {
     /// Returns the parents and BOMs that `chain` names, which is a POM followed by its ancestors. A child's
     /// property overrides its parent's, even in the parent's own imports.
     pub fn needs(chain: &[&Self]) -> Vec<Coordinates> {
-        let imports = chain.iter().flat_map(|pom| &pom.imports);
+        let imports = chain.iter().flat_map(|pom| &pom.imports).take(MAX_IMPORTS);
         let imports = imports.filter_map(|import| Coordinates::parse(&interpolate(import, chain)?));
         chain.iter().filter_map(|pom| pom.parent.clone()).chain(imports).collect()
     }

@@ -41,8 +41,10 @@ impl Registry for Npm {
                 kind: WantedKind::File(None),
             });
         }
+        let holds_only_tarballs = !request.is_on_registry_host || path.contains(&TARBALL_FOLDER);
         let inside = inside.filter(|names| names.first() != Some(&TARBALL_FOLDER));
-        let (name, rest) = split_package(inside.or_else(|| strip_prefix_of_tarball(path))?)?;
+        let (name, rest) =
+            split_package(inside.or_else(|| strip_prefix_of_tarball(path, holds_only_tarballs))?)?;
         let accept = if accept.contains("install-v1") { ACCEPT_ABBREVIATED } else { JSON };
         let page = |tail: &[&str], accept| WantedKind::Page(IndexPage::under(base, tail, accept));
         let (version, kind) = match rest {
@@ -138,10 +140,10 @@ impl Registry for Npm {
 }
 
 /// Returns a tarball's path from its package's name on. That name stands before a `-`, or else before the
-/// file's own name.
-fn strip_prefix_of_tarball<'a, 'b>(path: &'a [&'b str]) -> Option<&'a [&'b str]> {
-    let file =
-        || path.len().checked_sub(1).filter(|_| path.last().is_some_and(|last| last.ends_with(".tgz")));
+/// file's own name, in a place that holds only tarballs.
+fn strip_prefix_of_tarball<'a, 'b>(path: &'a [&'b str], holds_only_tarballs: bool) -> Option<&'a [&'b str]> {
+    let is_tarball = holds_only_tarballs && path.last().is_some_and(|last| last.ends_with(".tgz"));
+    let file = || path.len().checked_sub(1).filter(|_| is_tarball);
     let end = path.iter().rposition(|name| *name == "-").or_else(file)?;
     let scope =
         end.checked_sub(2).filter(|start| path.get(*start).is_some_and(|scope| scope.starts_with('@')));

@@ -3,12 +3,14 @@
 //! A version, or an unusual file's name, is looked up in the registry's own lists before it may leave. Under
 //! `locked`, the gateway also reads each pinned POM, and pins the parents and BOMs that it names.
 
+use super::lookups::{self, LookupRuling};
+use crate::inspect::operation::Operation;
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
 use std::sync::{Arc, Mutex};
 
-use aee_plan::{Effect, RegistryKind, Segment, WebRule};
+use aee_plan::{Effect, RegistryKind, Segment, Service, WebRule};
 use aee_registries::{Composed, Confirmation, Coordinates, IndexPage, Pom, Wanted};
 use http::{HeaderMap, StatusCode};
 
@@ -49,6 +51,8 @@ struct Lookups {
     listing: Arc<Listing>,
     remembered: Arc<Remembered>,
     package: Option<String>,
+    /// The request names this host as a checksum database, and no rule does.
+    unnamed_database: Option<String>,
     /// These are checked in order.
     confirmations: Vec<Confirmation>,
     /// The request is for this POM, which a lockfile pins.
@@ -73,13 +77,13 @@ impl Registries {
         } else if head.has_query() {
             return Sending::Refused(Refusal::unsent_query());
         }
-        if let Some(database) = &composed.database {
-            let host = database.proxied_host.as_ref().unwrap_or(&head.location.site.host);
-            if !registry.is_open && !self.names_database(registry, host) {
-                return Sending::Refused(Refusal::forbidden(format!(
-                    "the checksum database must be named by a rule without `locked`, as in files \"https://{host}\""
-                )));
-            }
+        let database = composed
+            .database
+            .as_ref()
+            .map(|one| one.proxied_host.as_ref().unwrap_or(&head.location.site.host));
+        let unnamed_database = database.filter(|host| !self.names_database(registry, host));
+        if let Some(host) = unnamed_database.filter(|_| !registry.is_open) {
+            return Sending::Refused(unnamed(host));
         }
         let is_vouched = is_locked || (registry.is_open && composed.has_plain_version);
         let version = composed.version.iter().filter(|_| !is_vouched);
@@ -87,6 +91,7 @@ impl Registries {
             listing: Arc::clone(&registry.listing),
             remembered: Arc::clone(&registry.remembered),
             package: package.map(str::to_owned),
+            unnamed_database: unnamed_database.cloned(),
             confirmations: version.chain(&composed.file).cloned().collect(),
             pom: composed.pom.clone().filter(|_| is_locked),
             lockfiles: Arc::clone(&self.lockfiles),
@@ -149,6 +154,17 @@ impl RebuiltHook for Lookups {
     ) -> BoxFuture<'a, Result<Option<String>, Refusal>> {
         Box::pin(async move {
             let lookup = Lookup { connection, head, signature, package: self.package.as_deref() };
+            let Listing { kind, base, .. } = &*self.listing;
+            // An `ask` leaves names open too, but a request that names no package would not be held by it.
+            if let Some(host) = &self.unnamed_database
+                && !connection
+                    .inspector
+                    .ask_authorizer
+                    .rules_naming(Service::Registry(*kind), base)
+                    .is_empty()
+            {
+                return Err(unnamed(host));
+            }
             for confirmation in &self.confirmations {
                 self.look_up(lookup, confirmation).await?;
             }
@@ -193,9 +209,11 @@ impl Lookups {
 
     /// Pins the parents and BOMs of a pinned POM, in the lockfiles that pin it.
     async fn pin_needs(&self, lookup: Lookup<'_>, pinned: &Coordinates) -> Result<(), Refusal> {
-        let mut chain = Vec::new();
+        let (mut chain, mut seen) = (Vec::new(), HashSet::new());
         let mut next = Some(pinned.clone());
         while let Some(coordinates) = next.take().filter(|_| chain.len() <= MAX_ANCESTORS)
+            && seen.insert(coordinates.page(&[]).path)
+            && (chain.is_empty() || !self.is_withheld(lookup, &coordinates))
             && let Some(pom) = self.pom(lookup, &coordinates).await?
         {
             next.clone_from(&pom.parent);
@@ -210,6 +228,17 @@ impl Lookups {
             }
         }
         Ok(())
+    }
+
+    /// Whether a rule denies a parent, or holds it for approval. Then the gateway does not fetch it either.
+    fn is_withheld(&self, Lookup { connection, head, .. }: Lookup<'_>, parent: &Coordinates) -> bool {
+        let Listing { kind, base, .. } = &*self.listing;
+        let head = lookups::head_at(head, base.at(&parent.page(&base.path).path));
+        let operation = Operation {
+            name: Some(parent.name.clone()),
+            ..Operation::new(Service::Registry(*kind), base.clone())
+        };
+        matches!(lookups::decide(connection, &head, &operation), LookupRuling::Denied | LookupRuling::Held)
     }
 
     /// Returns `None` if this repository does not give the POM, which another one may have.
@@ -251,6 +280,12 @@ impl Lookups {
         };
         tokio::task::spawn_blocking(read).await.map_err(BadReply::new)?
     }
+}
+
+fn unnamed(database_host: &str) -> Refusal {
+    Refusal::forbidden(format!(
+        "the checksum database must be named by a rule without `locked`, as in files \"https://{database_host}\""
+    ))
 }
 
 fn page_name(page: &IndexPage) -> &str {

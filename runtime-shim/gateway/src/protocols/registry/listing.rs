@@ -37,6 +37,11 @@ const MAX_INFLATED_BYTES: u64 = 256 << 20;
 const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 const MAX_REMEMBERED: usize = 1 << 19;
 const MAX_REDIRECTS: usize = 5;
+/// The rules are asked about each start of a redirect's path.
+const MAX_REDIRECT_NAMES: usize = 64;
+/// Each relative link of a page is as long as this URL once it is resolved.
+const MAX_BASE_BYTES: usize = 2048;
+const MAX_LINKS_BYTES: usize = 256 << 20;
 /// An index's list of all its packages is fetched again once it is this old.
 const PACKAGE_LIST_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -162,15 +167,23 @@ impl ListingCheck {
         let package = self.name.clone();
         let read = move || {
             let fetched = FetchedPage { path: &page.path, package: &package, is_json, settings: &settings };
-            let absolute = |link| match link {
-                Link::Written(link) => page_url.join(&link).ok(),
-                Link::Path(path) => page.at(&path).to_string().parse().ok(),
-                Link::Base(base) => {
-                    page_url = page_url.join(&base).ok()?;
-                    None
+            let (mut links, mut bytes) = (Vec::new(), 0);
+            for link in registry.links(&fetched, &mut body)? {
+                let absolute: Option<url::Url> = match link {
+                    Link::Written(link) => page_url.join(&link).ok(),
+                    Link::Path(path) => page.at(&path).to_string().parse().ok(),
+                    Link::Base(base) => {
+                        page_url = page_url.join(&base).unwrap_or(page_url);
+                        None
+                    }
+                };
+                bytes += absolute.as_ref().map_or(0, |link| link.as_str().len());
+                if page_url.as_str().len() > MAX_BASE_BYTES || bytes > MAX_LINKS_BYTES {
+                    return None;
                 }
-            };
-            Some(registry.links(&fetched, &mut body)?.into_iter().filter_map(absolute).collect())
+                links.extend(absolute);
+            }
+            Some(links)
         };
         tokio::task::spawn_blocking(read)
             .await
@@ -242,7 +255,9 @@ impl Listing {
     /// there denies the package or holds it for approval.
     fn redirect_target(&self, lookup: Lookup<'_>, link: &url::Url) -> Result<Location, BadReply> {
         let Lookup { connection, head, package, .. } = lookup;
-        let location = Location::from_link(link).ok_or_else(|| BadReply::new("its redirect is not valid"))?;
+        let location =
+            Location::from_link(link).filter(|location| location.names().len() <= MAX_REDIRECT_NAMES);
+        let location = location.ok_or_else(|| BadReply::new("its redirect is not valid"))?;
         let service = Service::Registry(self.kind);
         let rules = connection.inspector.authorizer.rules_naming(service, &self.base);
         let site = &location.site;
@@ -251,6 +266,9 @@ impl Listing {
             return Err(BadReply::new(format!(
                 "it redirects to {site}, which is not among the rule's `files`"
             )));
+        }
+        if !is_at_home && connection.rules.ask_rule_for(site.dial()).is_some() {
+            return Err(BadReply::new(format!("it redirects to {site}, which needs approval")));
         }
         let mut head = lookups::head_at(head, location.clone());
         head.query = link.query().map(str::to_owned);
