@@ -20,6 +20,9 @@ pub fn rule(origin: Origin, effect: Effect, web: &Web, servers: &[String], by: &
         locked: web.locked.iter().map(files::pattern).collect(),
         by: by.to_vec(),
         with: web.with.clone(),
+        also_with: web.also_with.clone(),
+        older_ms: web.older.map(|age| age.as_millis() as u64),
+        transitive: web.transitive,
         attributes: Vec::new(),
         cedar: CedarPolicy::default(),
     };
@@ -55,6 +58,7 @@ pub fn secret(origin: Origin, secret: &aee_lang::Secret) -> Option<Secret> {
             let login = login.as_ref().map(|login| Box::new(login.map(files::pattern)));
             Source::Field { file: files::pattern(file), field: field.clone(), login }
         }
+        SecretSource::Aws(profile) => Source::Aws { profile: profile.clone() },
         SecretSource::Command(words) => Source::Command(words.clone()),
     });
     let source = sources.next()?;

@@ -261,6 +261,9 @@ fn spell_source(source: &SecretSource) -> String {
     match source {
         SecretSource::Env(name) => format!("env {}", quote(name)),
         SecretSource::File(file) => format!("file {file}"),
+        SecretSource::Aws(profile) => {
+            profile.as_ref().map_or("aws".to_owned(), |name| format!("aws {}", quote(name)))
+        }
         SecretSource::Field { file, field, .. } => format!("file {file} field {}", quote(field)),
         SecretSource::Command(words) => {
             format!("command {}", quote(words.first().map_or("", String::as_str)))

@@ -30,7 +30,7 @@ thread_local! {
         let inspection = Inspection {
             authority: Authority::new().unwrap(),
             secrets: Secrets::new(vec![Secret::new("token", SECRET.as_bytes(), aee_gateway::Supply::Fixed).unwrap()]).into(),
-            lockfiles: Vec::new(),
+            lockfiles: Arc::default(),
             workspace: places().workspace,
             home: places().home,
         };

@@ -18,8 +18,30 @@ const MAX_TOKENS: usize = 1_000_000;
 
 /// A line that starts with one of these continues the statement before it.
 pub const MODIFIERS: &[&str] = &[
-    "except", "when", "because", "optional", "trusted", "with", "by", "refs", "fields", "files", "packages",
-    "locked", "models", "unless", "if", "instead", "quiet", "redacted", "keep", "setting", "into",
+    "except",
+    "when",
+    "because",
+    "optional",
+    "trusted",
+    "with",
+    "by",
+    "refs",
+    "fields",
+    "files",
+    "packages",
+    "locked",
+    "models",
+    "unless",
+    "if",
+    "instead",
+    "quiet",
+    "redacted",
+    "keep",
+    "setting",
+    "into",
+    "objects",
+    "older",
+    "transitive",
 ];
 
 #[derive(Logos, Clone, Copy, Debug, PartialEq)]

@@ -36,7 +36,9 @@ lalrpop_util::lalrpop_mod!(
     grammar
 );
 
-pub use aee_vocabulary::{METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind};
+pub use aee_vocabulary::{
+    AWS_DIRECTORY, AWS_VARIABLES, METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind,
+};
 pub use check::{is_server_name, request};
 pub use comparison::Comparison;
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};

@@ -28,6 +28,8 @@ pub enum SecretSource {
         login: Option<Box<Login<PathPattern>>>,
     },
     Command(Vec<String>),
+    /// The keys of this AWS profile, or else those that AWS's own tools would take.
+    Aws(Option<String>),
 }
 
 impl Secret {
@@ -35,8 +37,13 @@ impl Secret {
     pub fn files(&self) -> impl Iterator<Item = &PathPattern> {
         self.sources.iter().filter_map(|source| match source {
             SecretSource::File(file) | SecretSource::Field { file, .. } => Some(file),
-            SecretSource::Env(_) | SecretSource::Command(_) => None,
+            SecretSource::Env(_) | SecretSource::Command(_) | SecretSource::Aws(_) => None,
         })
+    }
+
+    /// Whether it is a pair of keys that signs requests, and is itself never sent.
+    pub fn is_aws(&self) -> bool {
+        self.sources.iter().any(|source| matches!(source, SecretSource::Aws(_)))
     }
 
     pub fn logins(&self) -> impl Iterator<Item = &Login<PathPattern>> {

@@ -4,6 +4,7 @@
 //! that `expect` and `explain` take.
 
 use std::fmt;
+use std::time::Duration;
 
 pub use aee_vocabulary::Service;
 
@@ -30,8 +31,14 @@ pub struct Web {
     pub files: Vec<Url>,
     /// The lockfiles that pin which packages may be downloaded.
     pub locked: Vec<PathPattern>,
+    /// A version must have been published at least this long ago.
+    pub older: Option<Duration>,
+    /// The rule also allows the packages that those in `names` need.
+    pub transitive: bool,
     /// The name of the secret that matching requests carry.
     pub with: Option<String>,
+    /// These secrets follow the first in `with`. Each is sent only where a request has its placeholder.
+    pub also_with: Vec<String>,
     pub when: Option<Test>,
 }
 
@@ -45,10 +52,16 @@ impl Web {
         web
     }
 
+    /// Returns the names of all the secrets after `with`.
+    pub fn secrets(&self) -> impl Iterator<Item = &String> {
+        self.with.iter().chain(&self.also_with)
+    }
+
     /// Whether the sandbox chooses the contents of a request's body.
     pub fn admits_body(&self) -> bool {
         match self.service {
             Service::Http => self.verbs.iter().any(|verb| !["GET", "HEAD", "OPTIONS"].contains(verb)),
+            Service::S3 => self.verbs.contains(&"write"),
             service => !service.row().is_download,
         }
     }
@@ -70,7 +83,7 @@ pub struct Route {
     pub with: Option<String>,
 }
 
-/// A pattern for the thing that a request names. A ref or an MCP resource is split at its slashes, and any
+/// A pattern for the thing that a request names. A ref, an object or an MCP resource is split at its slashes, and any
 /// other name is a single component.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name(pub Vec<Segment>);

@@ -13,6 +13,7 @@ mod maven;
 mod npm;
 mod pip;
 mod registry;
+mod release;
 #[cfg(test)]
 mod testing;
 mod toml_lockfile;
@@ -26,6 +27,7 @@ pub use crate::maven::{Coordinates, Element, Pom};
 pub use crate::registry::{
     FetchedPage, Link, Observed, ObservedRequest, Registry, RegistryRequest, Wanted, WantedKind,
 };
+pub use crate::release::{FilteredPage, LATEST, Need, Release, whole_package};
 pub use crate::toml_lockfile::{MAX_TABLE_BYTES, tables};
 
 pub fn registry(kind: RegistryKind) -> &'static dyn Registry {

@@ -82,6 +82,13 @@ impl Lock {
         self.versions.keys().map(String::as_str)
     }
 
+    /// Returns each name that the file pins, with each of its versions.
+    pub fn pins(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.versions
+            .iter()
+            .flat_map(|(name, pins)| pins.iter().map(move |pin| (name.as_str(), pin.as_str())))
+    }
+
     /// Pins a version that the registry's metadata of a pinned package needs, such as a POM's parent.
     pub fn imply(&self, name: &str, version: &str) {
         if let Ok(mut implied) = self.implied.lock()

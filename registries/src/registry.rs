@@ -2,6 +2,7 @@
 //!
 //! A path here is a list of decoded names. A name may hold a slash, which is then sent encoded.
 
+use crate::release::{FilteredPage, Keep, Need, Release};
 use std::collections::HashSet;
 use std::io::Read;
 use std::path::Path;
@@ -24,6 +25,41 @@ pub trait Registry: Sync {
 
     /// Returns each URL that a page of the index vouches for, or `None` if the page cannot be read.
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>>;
+
+    /// Returns the releases on one of the `index_pages`, or on a `release_page`. Returns `None` if the page cannot
+    /// be read.
+    fn releases(&self, page: &FetchedPage<'_>, body: &[u8]) -> Option<Vec<Release>>;
+
+    /// Returns one of the `index_pages` with only the releases to keep, in a form that `accept` takes. `url` is
+    /// where the page came from.
+    fn filter_page(
+        &self,
+        page: &FetchedPage<'_>,
+        body: &[u8],
+        request: (&url::Url, &str),
+        keep: Keep<'_>,
+    ) -> Option<FilteredPage>;
+
+    /// Returns the `Accept` header that gets one of the `index_pages` with its dates.
+    fn accept_for_dates(&self) -> &'static str {
+        "*/*"
+    }
+
+    /// Returns the page that has the date of one version, if the package's page has no dates.
+    fn release_page(&self, _base: &[String], _name: &str, _version: &str) -> Option<IndexPage> {
+        None
+    }
+
+    /// Returns the names of the files, beside the download `file`, that may say what its release needs. The first
+    /// that is there is given to `needs`.
+    fn metadata_files(&self, _file: &str) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Reads one of the `metadata_files` of `package`. Returns `None` if it cannot be read.
+    fn needs(&self, _package: &str, _file: &str, _body: &[u8]) -> Option<Vec<Need>> {
+        None
+    }
 
     /// Adds the packages that a lockfile pins to `lock`. What comes from git, a path or a workspace is left
     /// out.

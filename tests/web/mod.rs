@@ -4,7 +4,9 @@ mod a2a;
 mod additions;
 mod agreement;
 mod asking;
+mod aws;
 mod bad_input;
+mod dependencies;
 mod drafts;
 mod examples;
 mod explanations;
@@ -23,6 +25,8 @@ mod mcp;
 mod mcp_stdio;
 mod models;
 mod node_managers;
+mod older;
+mod packages;
 mod proxy;
 mod python_indexes;
 mod registries;
@@ -39,8 +43,10 @@ mod undecided;
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
 #[path = "."]
 mod landlock_only {
-    use super::{KEY, Web, web};
+    use super::{KEY, Web, packages, web};
     mod additions;
+    mod aws;
+    mod dependencies;
     mod examples;
     mod explanations;
     mod git;

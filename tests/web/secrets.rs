@@ -202,3 +202,33 @@ fn a_credential_or_override_is_refused_in_json_and_multipart_too() {
         ],
     );
 }
+
+#[test]
+fn a_further_secret_goes_only_where_its_placeholder_is_a_credential() {
+    let web = web!();
+    web.write("../gateway", "gateway-canary").unwrap();
+    let secrets = format!("{KEY}secret gateway = file \"~/gateway\" as \"GATEWAY\"\n");
+    let both = r#"curl -s -H "Authorization: Bearer $TOKEN" -H "Cf-Aig-Authorization: Bearer $GATEWAY" -H "X-Note: $GATEWAY" \
+        --json '{"model": "m"}' https://chat.test/v1/chat/completions"#;
+    for rule in ["allow model \"https://chat.test/v1\"", "allow http POST \"https://chat.test/v1/**\""] {
+        web.run(&format!("{secrets}{rule} with key"), both).shows("write `with key, gateway` there");
+        assert_eq!(web.take_requests().len(), 0);
+        for bound in
+            ["with key, gateway", "with gateway, key", &format!("with key\n{rule} with key, gateway")]
+        {
+            web.run(&format!("{secrets}{rule} {bound}"), both).shows("Hello");
+            let seen = &web.take_requests()[0]["headers"];
+            assert_eq!(
+                [&seen["authorization"], &seen["cf-aig-authorization"]],
+                [&format!("Bearer {}", web.token), "Bearer gateway-canary"]
+            );
+            assert!(seen["x-note"].as_str().unwrap().starts_with("aee_placeholder_"));
+        }
+    }
+    let rules = format!("{secrets}allow http GET \"https://echo.test/**\" with key, gateway");
+    web.expect(&rules, &[(403, "-H 'X-Api-Key: strangers-token' https://echo.test/a")]);
+    web.run(&rules, "curl -s https://echo.test/a").prints("ok\n");
+    assert!(!web.take_text().contains("gateway-canary"));
+    let echoed = web.run(&rules, "curl -s -H \"X-Api-Key: $GATEWAY\" https://echo.test/plain").stdout;
+    assert!(web.take_text().contains("gateway-canary") && !echoed.contains("gateway-canary"), "{echoed}");
+}

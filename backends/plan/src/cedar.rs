@@ -59,6 +59,8 @@ pub enum MatchKey {
     Server(String),
     /// This lockfile pins the package.
     Locked(Pattern),
+    /// A package that matches this pattern needs the one that is asked for.
+    NeededBy(String),
     /// The request asks what to show in a list, so a condition counts in its favour.
     Listing,
 }
@@ -72,6 +74,7 @@ impl fmt::Display for MatchKey {
             Self::Program(program) => write!(f, "by {}", quote(program)),
             Self::Server(server) => write!(f, "server {}", quote(server)),
             Self::Locked(file) => write!(f, "locked {file}"),
+            Self::NeededBy(pattern) => write!(f, "needed by {pattern}"),
             Self::Listing => f.write_str("listing"),
         }
     }

@@ -22,9 +22,9 @@ mod web;
 
 pub use aee_bpf::{Architecture, Instruction, verdict};
 pub use aee_vocabulary::{
-    Anchor, Effect, Gpu, Host, LockKind, Login, MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork,
-    NameFolding, Presentation, Protocol, Refresh, RegistryKind, Service, SettingValue, Unless,
-    WORKSPACE_FIELD,
+    AWS_DIRECTORY, AWS_VARIABLES, Anchor, Effect, Gpu, Host, LockKind, Login, MODEL_API_VERSIONS,
+    ModelApiKind, ModelEndpoint, ModelWork, NameFolding, Presentation, Protocol, Refresh, RegistryKind,
+    Service, SettingValue, Unless, WORKSPACE_FIELD,
 };
 pub use cedar::{CONNECT_COVERS, CedarPolicy, MatchKey};
 pub use changes::{NeedsRestart, check_reloadable, stricter_on_writes};

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Plans are written in this format. Each format is the one before it with more in it, and all are read.
-pub const FORMAT: u32 = 7;
+pub const FORMAT: u32 = 8;
 
 /// A compiled policy, which is all that the shim needs to run a sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

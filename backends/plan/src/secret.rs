@@ -41,4 +41,8 @@ pub enum Source {
         login: Option<Box<Login<Pattern>>>,
     },
     Command(Vec<String>),
+    /// The keys of this AWS profile, or else those that AWS's own tools would take.
+    Aws {
+        profile: Option<String>,
+    },
 }

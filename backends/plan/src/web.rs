@@ -32,8 +32,17 @@ pub struct WebRule {
     pub files: Vec<Url>,
     /// A package must be pinned by one of these lockfiles, if there are any.
     pub locked: Vec<Pattern>,
+    /// A version must have been published at least this many milliseconds ago.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub older_ms: Option<u64>,
+    /// The rule also allows the packages that those in `names` need.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub transitive: bool,
     pub by: Vec<String>,
     pub with: Option<String>,
+    /// These secrets are sent too, each where a request has its placeholder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also_with: Vec<String>,
     /// The rule's `when` reads these attributes.
     pub attributes: Vec<Attribute>,
     /// This decides the rule. The other fields tell the gateway what to put in the request's context.
@@ -111,7 +120,7 @@ impl Url {
 pub struct Name {
     /// This is the pattern as a policy spells it, in quotes.
     pub text: String,
-    /// Only a ref or a resource has more than one segment.
+    /// Only a ref, an object or a resource has more than one segment.
     pub segments: Vec<Segment>,
 }
 

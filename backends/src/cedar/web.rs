@@ -32,7 +32,7 @@ pub fn schema(rules: &[&WebRule]) -> String {
   // A request is asked as `http`, and again for each repository, ref, root field, package, tool, operation or model in it.
   type Request = {{
     method: String,        // WEBSOCKET for an upgrade
-    operation: String,     // of GraphQL, MCP or A2A; otherwise empty
+    operation: String,     // of GraphQL, MCP, A2A or S3; otherwise empty
     opening: Bool,         // a handshake, which names no ref, package or operation yet
     connect_allowed: Bool, // a `connect` rule allows the host and port
     surely: Set<String>,   // the patterns that match however a server reads the request
@@ -71,9 +71,10 @@ pub fn compile(rule: &mut WebRule, when: Option<&Test>) {
     tests.extend(contains_any_key(target_set, rule.servers.iter().cloned().map(MatchKey::Server)));
     tests.extend(urls(target_set, &rule.urls).into_iter().chain(urls(except_set, &rule.except).map(not)));
     tests.extend(contains_any_key(target_set, rule.by.iter().cloned().map(MatchKey::Program)));
-    narrowing.extend(
-        names(target_set, &rule.names).into_iter().chain(names(except_set, &rule.except_names).map(not)),
-    );
+    let needed =
+        rule.names.iter().filter(|_| rule.transitive).map(|name| MatchKey::NeededBy(name.text.clone()));
+    narrowing.extend(contains_any_key(target_set, rule.names.iter().map(Name::match_key).chain(needed)));
+    narrowing.extend(names(except_set, &rule.except_names).map(not));
     narrowing.extend(contains_any_key(target_set, rule.locked.iter().cloned().map(MatchKey::Locked)));
     let mut attributes = Vec::new();
     if let Some(test) = when {

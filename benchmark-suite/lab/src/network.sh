@@ -17,7 +17,7 @@ done
 [[ ! -d /var/run/nscd ]] || mount -t tmpfs none /var/run/nscd
 # cert.pem is the authority that signs the mock hosts' leaf.pem.
 certify=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2)
-names=$(printf 'DNS:%s.test,' api chat crates echo files forge npm other pypi storage stranger)IP:203.0.113.10
+names=$(printf 'DNS:%s.test,' api chat crates echo files forge npm other pypi storage '*.storage' stranger)IP:203.0.113.10
 "${certify[@]}" -subj /CN=lab -addext keyUsage=keyCertSign -keyout ca-key.pem -out cert.pem 2>/dev/null
 "${certify[@]}" -subj /CN=hosts -CA cert.pem -CAkey ca-key.pem -addext basicConstraints=CA:false \
   -addext "subjectAltName=$names" -keyout key.pem -out leaf.pem 2>/dev/null

@@ -49,7 +49,9 @@ class Site(Handler):
             print(json.dumps(record), file=log)
         url = urllib.parse.urlsplit(self.path)
         file = Path("www", host, urllib.parse.unquote(url.path).lstrip("/"))
-        file = file / "index.html" if file.is_dir() else file
+        if file.is_dir():
+            takes_json = "json" in self.headers.get("Accept", "") and (file / "index.json").exists()
+            file /= "index.json" if takes_json else "index.html"
         if not whole:
             return
         if host == "forge.test":
@@ -57,7 +59,7 @@ class Site(Handler):
         elif host == "npm.test":
             self.pass_on()
         elif file.is_file():
-            self.reply(file.read_bytes(), {"Content-Type": "text/html" if file.suffix == ".html" else "binary/data"})
+            self.reply(file.read_bytes(), {"Content-Type": media_type(file)})
         elif Path(f"{file}.moved").is_file():
             self.reply(b"", {"Location": Path(f"{file}.moved").read_text().strip()}, 302)
         elif Path("www", host).is_dir():
@@ -192,6 +194,12 @@ class Site(Handler):
             self.reply(b"")
         else:
             self.reply(file.read_bytes())
+
+
+def media_type(file: Path) -> str:
+    if file.name == "index.json":
+        return "application/vnd.pypi.simple.v1+json" if "simple" in file.parts else "application/json"
+    return "text/html" if file.suffix == ".html" else "binary/data"
 
 
 def slowly(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -33,6 +33,10 @@ pub enum WideningKind {
     Excused(Unless),
     /// The narrower policy refuses harmful content there.
     Harmful,
+    /// The wider policy lets in versions that the narrower one's `older` keeps out.
+    Newer,
+    /// The wider policy lets in whatever a package needs, and the narrower one may not.
+    Needed,
     /// The narrower policy makes the request wait for approval.
     Unasked,
     /// The request carries a secret that the narrower policy does not send there.

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Request, Rule, Service, Source, Unless};
+use aee_lang::{Decision, Effect, Evaluator, FileAction, Kind, Name, Request, Rule, Service, Source, Unless};
 use foldhash::HashSet;
 
 use crate::logic::{
-    Assignment, Atom, AttributeFacet, Budget, BudgetExhausted, Formula, RequestPart, all, any, atom, flag,
-    solve,
+    Assignment, Atom, AttributeFacet, Budget, BudgetExhausted, Formula, Normalization, Pattern, RequestPart,
+    all, any, atom, flag, names_in, solve, text,
 };
 use crate::space::{Clause, ClauseRole, PolicyClauses, RequestSpace, SpaceKind};
 use crate::{MAX_FOUND, Widening, WideningKind};
@@ -149,8 +149,11 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
             }
             self.budget.spend(demands.len())?;
             let Some(mut assignment) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
-            // An ordinary write says more than one that an `unless` lets through, so it is looked for first.
-            let ordinary = KINDS_OF_WRITE.map(|write| flag(RequestPart::Write(write), false));
+            // An ordinary write says more than one that an `unless` lets through, an old version more than a
+            // new one, and a package more than what it needs. So those are looked for first.
+            let mut ordinary = Vec::from(KINDS_OF_WRITE.map(|write| flag(RequestPart::Write(write), false)));
+            ordinary.push(atom(RequestPart::Freshness, Atom::Between(0, 0)));
+            ordinary.push(!text(RequestPart::NeededBy, Pattern::written("/*/**", Normalization::default())));
             if !all(ordinary.clone()).holds(&assignment, &mut self.budget)
                 && let Some(plain) =
                     solve(&all(ordinary.into_iter().chain([seed.matched()])), &demands, &mut self.budget)?
@@ -209,7 +212,13 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
         let narrower = (!is_grant).then_some(seed.rule);
         let mut phrases = (space.spell)(assignment, seed);
         let mut best = None;
-        for phrase in phrases.iter().filter(|_| kind != WideningKind::Routed) {
+        if kind == WideningKind::Needed {
+            let needing = Name(names_in(assignment.text(&RequestPart::NeededBy)));
+            let registry = phrases.last().map_or("", String::as_str);
+            phrases = vec![format!("{registry} packages {needing} transitive")];
+        }
+        for phrase in phrases.iter().filter(|_| !matches!(kind, WideningKind::Routed | WideningKind::Needed))
+        {
             let Some(request) = parse(phrase) else { continue };
             let [old, new] = self.evaluators.each_ref().map(|evaluator| evaluator.decide(&request));
             let confirmed = match kind {
@@ -266,11 +275,19 @@ fn refine_kind(
         {
             WideningKind::Excused(write)
         }
+        WideningKind::Allowed if assignment.number(&RequestPart::Freshness) != 0 => WideningKind::Newer,
+        WideningKind::Allowed if needs_transitive(seed, assignment) => WideningKind::Needed,
         WideningKind::Allowed if assignment.number(&RequestPart::Routed) == 1 => WideningKind::Routed,
         WideningKind::Allowed if space_kind == SpaceKind::Downloads => WideningKind::Downloads,
         WideningKind::Allowed if space_kind == SpaceKind::Beside => WideningKind::Beside,
         other => other,
     }
+}
+
+/// Whether the request is allowed as something that a package of a `transitive` rule needs.
+fn needs_transitive(seed: &Clause<'_>, assignment: &Assignment) -> bool {
+    matches!(&seed.rule.kind, Kind::Web(web) if web.transitive)
+        && !assignment.text(&RequestPart::NeededBy).is_empty()
 }
 
 /// Parses a request's phrase, such as `read "./a"`.

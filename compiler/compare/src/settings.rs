@@ -2,6 +2,7 @@
 //!
 //! These are compared directly or through the evaluator, and need no search.
 
+use aee_lang::{AWS_DIRECTORY, AWS_VARIABLES};
 use std::collections::HashSet;
 use std::mem::discriminant;
 
@@ -136,6 +137,10 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
                 SecretSource::Env(name) => vec![Request::Env(name.clone())],
                 SecretSource::File(path) | SecretSource::Field { file: path, .. } => {
                     vec![Request::File(FileAction::Read, path.clone())]
+                }
+                SecretSource::Aws(_) => {
+                    let variables = AWS_VARIABLES.iter().map(|name| Request::Env((*name).to_owned()));
+                    variables.chain(crate::requests::parse(&format!("read \"{AWS_DIRECTORY}\""))).collect()
                 }
                 SecretSource::Command(words) => {
                     let file = |word: &String| {

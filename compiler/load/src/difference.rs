@@ -77,6 +77,10 @@ impl<'a> Difference<'a> {
                 ("optional", format!("is restricted only by an `optional` rule, and {other} insists"))
             }
             WideningKind::Diverted => ("route", format!("no longer goes where {other} routes it")),
+            WideningKind::Newer => ("older", format!("takes newer versions than {other} does")),
+            WideningKind::Needed => {
+                ("transitive", format!("takes packages that it needs, which {other} may not allow"))
+            }
             WideningKind::Routed => {
                 ("route", format!("is where a route sends prompts, and {other} does not send them there"))
             }

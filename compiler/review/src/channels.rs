@@ -158,7 +158,8 @@ type ReceiverAndAdvice = (&'static str, Option<String>);
 
 /// Returns the rule's `with` modifier after a space, or an empty string if it has none.
 fn with_modifier(web: &Web) -> String {
-    web.with.as_ref().map_or_else(String::new, |name| format!(" with {name}"))
+    let names = Vec::from_iter(web.secrets().map(String::as_str)).join(", ");
+    if names.is_empty() { names } else { format!(" with {names}") }
 }
 
 /// Returns `advice`, and under it a rule with the action of `web` followed by `rest`.
@@ -185,6 +186,12 @@ fn names_hosts(web: &Web) -> bool {
         || web.names.as_ref().is_some_and(|names| names.list.iter().flat_map(|name| &name.0).all(has_host))
 }
 
+/// Whether an `s3` rule names each of its buckets in full. A stranger can make one that a wildcard matches.
+fn names_buckets(web: &Web) -> bool {
+    let has_bucket = |name: &Name| name.0.first().is_some_and(|bucket| bucket.literal().is_some());
+    web.names.as_ref().is_some_and(|names| names.list.iter().all(has_bucket))
+}
+
 /// Describes what the sender is free to choose in a request that the rule allows.
 fn inspected_payload(web: &Web, url: &Url) -> &'static str {
     match web.service {
@@ -196,6 +203,8 @@ fn inspected_payload(web: &Web, url: &Url) -> &'static str {
         Service::Graphql | Service::Mcp => "any arguments",
         Service::A2a => "any message",
         Service::Model => "any prompt",
+        Service::S3 if web.admits_body() => "any object",
+        Service::S3 => "any key and headers",
         Service::Registry(kind) if is_pinned(web) => {
             let names_database = web.locked.is_empty() && !web.files.is_empty();
             kind.row().database_payload.filter(|_| names_database).unwrap_or(kind.row().pinned_payload)
@@ -228,11 +237,17 @@ fn open_receiver(web: &Web, url: &Url) -> Option<ReceiverAndAdvice> {
                 suggestion(web, "pin the downloads, or name their hosts in `packages`", &rest),
             )
         }
+        Service::S3 if !names_buckets(web) => {
+            let rest = format!("{url} objects \"BUCKET/**\"{with}");
+            ("whoever owns a bucket there", suggestion(web, "name each bucket in full", &rest))
+        }
         Service::A2a if web.verbs.contains(&"webhook") => (
             "whoever holds the webhook's URL",
             format!("poll for results instead:\n  allow a2a send, read {url}{with}"),
         ),
-        Service::Http | Service::GitPush | Service::Model if web.admits_body() && web.with.is_none() => {
+        Service::Http | Service::GitPush | Service::Model | Service::S3
+            if web.admits_body() && web.with.is_none() =>
+        {
             let rest = format!("{} with NAME", url.to_string().replacen("http://", "https://", 1));
             (
                 "anyone whose own credential is sent with it",
@@ -285,6 +300,7 @@ fn closed_receiver(web: &Web, url: &Url) -> ReceiverAndAdvice {
         Service::Mcp => ("whoever runs the server, and whoever its tools can send to", None),
         Service::A2a => ("whoever runs the agent, and whoever it can be told to send to", None),
         Service::Model => (OPERATOR, None),
+        Service::S3 => ("whoever can read the bucket or its logs", None),
         Service::Registry(kind) if !is_pinned(web) => {
             let file = kind.row().usual_lockfile;
             let receiver = "whoever runs the registry, and a package's owner by its download counts";

@@ -1,5 +1,6 @@
 //! Explains why a request gets its verdict, for `aeepc explain` and for an `expect` line that fails.
 
+use aee_lang::{AWS_DIRECTORY, AWS_VARIABLES};
 use aee_lang::{
     Decision, Effect, FileAction, Kind, Name, Policy, Request, Rule, SecretSource, StandIn, Unless,
     WebRequest,
@@ -34,6 +35,9 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
                     .to_owned(),
             );
         }
+        if matches!(&rule.kind, Kind::Web(web) if web.older.is_some()) {
+            lines.push("  it lets in only the versions that are as old as its `older` says".to_owned());
+        }
         if let Kind::Directories { .. } = rule.kind {
             lines.push(
                 "  the sandbox has its own writable directory there; a request is about the host's file"
@@ -54,6 +58,9 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
                 .any(|rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty())) =>
             {
                 "the lockfile, which only the shim reads"
+            }
+            _ if decision.rules.iter().any(|rule| matches!(&rule.kind, Kind::Web(web) if web.transitive)) => {
+                "what the rule's packages need, which only the shim learns from the registry"
             }
             _ if web_request(request).is_some() || matches!(request, Request::Stdio(_)) => {
                 "the name, program or attributes that the request leaves out"
@@ -98,6 +105,15 @@ fn replacements<'a>(policy: &'a Policy, request: &Request) -> Vec<(&'a Rule, Str
     let of_source = |source: &SecretSource| match (source, request) {
         (SecretSource::Env(name), Request::Env(asked)) if name == asked => {
             Some("a secret comes from it, so its value stays outside".to_owned())
+        }
+        (SecretSource::Aws(_), Request::Env(asked)) if AWS_VARIABLES.contains(&asked.as_str()) => {
+            Some("AWS's keys stay outside, so its value does".to_owned())
+        }
+        (SecretSource::Aws(_), Request::File(_, asked))
+            if format!("{}/", asked.to_string().trim_matches('"'))
+                .starts_with(&format!("{AWS_DIRECTORY}/")) =>
+        {
+            Some("a secret comes from it, so it stays outside".to_owned())
         }
         (SecretSource::Field { file, field, login: None }, Request::File(FileAction::Read, asked))
             if file == asked =>

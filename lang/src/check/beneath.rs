@@ -13,9 +13,17 @@ use crate::web::{Service, Web};
 /// Extends the targets of a `deny` or an `ask`, and the exceptions of an `allow`.
 pub fn extend(rule: &mut Rule) {
     let Kind::Web(web) = &mut rule.kind else { return };
-    let Web { service, urls: Targets { list, except }, beneath, .. } = &mut **web;
+    let Web { service, urls: Targets { list, except }, beneath, names, .. } = &mut **web;
     let service = *service;
     let stops = rule.effect == Effect::Deny || rule.asks;
+    if let (Service::S3, Some(objects)) = (service, names) {
+        let excepted = objects.except.iter_mut().filter(|_| rule.effect == Effect::Allow);
+        for name in objects.list.iter_mut().filter(|_| stops).chain(excepted) {
+            if name.0.iter().all(|segment| segment.literal().is_some()) {
+                *name = super::s3::with_contents(name.clone());
+            }
+        }
+    }
     // `URL except URL/*/**` means that one page alone. The exception is dropped where possible, because as a
     // pattern it would also spare the page when it is requested with a final slash.
     let mut pages = HashSet::new();

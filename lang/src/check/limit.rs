@@ -155,7 +155,7 @@ fn percent(c: &mut Cursor<'_>) -> Result<u8> {
 }
 
 /// Reads a length of time such as `90s`, `1.5h` or `1h30m`.
-fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
+pub fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
     let word = c.word("a length of time", "2h")?;
     let mut rest = word;
     let mut seconds = 0.0;
@@ -172,6 +172,6 @@ fn duration(c: &mut Cursor<'_>) -> Result<Duration> {
     if rest.is_empty() && (MIN_SECONDS..=MAX_SECONDS).contains(&seconds) {
         return Ok(Duration::from_millis((seconds * 1000.0).round() as u64));
     }
-    let help = "write a number and its unit (ms, s, m, h or d) with no space, as in: limit time 90s";
+    let help = "write a number and its unit (ms, s, m, h or d) with no space, as in 90s or 7d";
     Err(c.error(Code::BadDuration, format!("`{word}` is not a length of time from 1ms to 3650d"), help))
 }

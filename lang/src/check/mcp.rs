@@ -66,6 +66,9 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
                 .map(|all| Targets { list: of_this_kind(&all.list), except: of_this_kind(&all.except) }),
             files: Vec::new(),
             locked: Vec::new(),
+            older: None,
+            transitive: false,
+            also_with: modifiers.also_with.clone(),
             with: modifiers.with.clone().map(|(name, _)| name),
             when: when.clone(),
         };

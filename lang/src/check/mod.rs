@@ -18,6 +18,7 @@ mod request;
 mod request_condition;
 mod route;
 mod rule;
+mod s3;
 mod secret;
 mod syscall_condition;
 mod target;

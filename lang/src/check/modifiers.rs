@@ -21,6 +21,8 @@ pub struct Modifiers<'a> {
     pub when: Option<&'a Expr<'a>>,
     /// The name of a secret, and where that name was written.
     pub with: Option<(String, Span)>,
+    /// The secrets that follow it.
+    pub also_with: Vec<String>,
     pub by: Vec<String>,
     pub because: Option<String>,
     pub optional: bool,
@@ -84,7 +86,12 @@ pub fn read_with<'a, T>(
             }
             "optional" => modifiers.optional = true,
             "trusted" => modifiers.trusted = true,
-            "with" => modifiers.with = Some((target::secret_name(c)?, c.last_span.clone())),
+            "with" => {
+                modifiers.with = Some((target::secret_name(c)?, c.last_span.clone()));
+                if c.eat_comma() {
+                    modifiers.also_with = c.list(target::secret_name);
+                }
+            }
             "by" => modifiers.by = c.list(target::program),
             "if" | "unless" if seen.contains(&"if") && seen.contains(&"unless") => {
                 return Err(c.error(Code::BadModifier, "a rule takes `if` or `unless`", "keep one of them"));

@@ -25,6 +25,7 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Route, Modifiers<'a>)> {
         model = Some(literal.ok_or_else(|| target::pattern_not_allowed(c, "model"))?.to_owned());
     }
     let modifiers = modifiers::read_without_except(c, &["with", "because", "trusted"])?;
+    web::require_one_secret(&modifiers, "a route")?;
     web::require_https_for_secret(&modifiers, std::slice::from_ref(&to))?;
     Ok((Route { models, to, model, with: modifiers.with.clone().map(|(name, _)| name) }, modifiers))
 }

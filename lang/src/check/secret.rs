@@ -30,6 +30,12 @@ pub fn read<'a>(c: &mut Cursor<'a>) -> Result<(Vec<Kind>, Modifiers<'a>)> {
             return Err(c.error(Code::TooLarge, message, "remove some, or use a `command`"));
         }
     }
+    if sources.iter().any(|source| matches!(source, SecretSource::Aws(_)))
+        && (sources.len() > 1 || c.eat_word("as"))
+    {
+        let message = "an `aws` secret has one source, and its placeholders are where AWS's tools look";
+        return Err(c.error(Code::BadModifier, message, "remove `or` and `as`"));
+    }
     let variables = match sources.as_slice() {
         _ if c.eat_word("as") => c.list(|c| target::variable(c).map(Some)),
         [SecretSource::Env(variable)] => vec![Some(variable.clone())],
@@ -55,7 +61,9 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
     if let Some(ItemKind::String(_)) = c.peek() {
         return Err(c.expected(None, "`env`, `file` or `command`, and never the value,", EXAMPLE));
     }
-    Ok(match c.keyword("a secret's source", &["env", "file", "command"])? {
+    Ok(match c.keyword("a secret's source", &["env", "file", "command", "aws"])? {
+        "aws" if matches!(c.peek(), Some(ItemKind::String(_))) => SecretSource::Aws(Some(profile(c)?)),
+        "aws" => SecretSource::Aws(None),
         "env" => SecretSource::Env(target::variable(c)?),
         "file" => {
             let file = target::file(c, "\"~/.config/token\"")?;
@@ -69,4 +77,19 @@ fn source(c: &mut Cursor<'_>) -> Result<SecretSource> {
             c.list(|c| c.free_text("a word of the command", "\"gh\", \"auth\", \"token\"").map(unescape)),
         ),
     })
+}
+
+fn profile(c: &mut Cursor<'_>) -> Result<String> {
+    let name = unescape(c.free_text("a profile's name", "\"work\"")?);
+    if name.is_empty()
+        || name.starts_with('-')
+        || name.contains(|c: char| c.is_control() || "[]\"".contains(c))
+    {
+        return Err(c.error(
+            Code::BadName,
+            "this is not a profile's name",
+            "write it as `aws --profile` takes it",
+        ));
+    }
+    Ok(name)
 }

@@ -5,7 +5,7 @@
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{request_condition, target};
+use super::{limit, request_condition, s3, target};
 use crate::ast::ItemKind;
 use crate::diagnostic::{Code, Diagnostic};
 use crate::path::{PathPattern, Segment};
@@ -15,6 +15,7 @@ use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Name, Service, Value, Web, WebRequest};
 use aee_vocabulary::{METHODS, ModelEndpoint, NameFolding, RegistryKind};
+use std::time::Duration;
 
 /// The most requests that the lists of one phrase may multiply out to.
 pub const MAX_REQUESTS: usize = 10_000;
@@ -24,7 +25,7 @@ pub const MAX_REQUESTS: usize = 10_000;
 pub fn action(c: &mut Cursor<'_>, service: Service) -> Result<(Service, Vec<&'static str>)> {
     let verbs = match service {
         Service::Http => verbs(c, service, "a method")?,
-        Service::Graphql | Service::A2a => verbs(c, service, "an operation")?,
+        Service::Graphql | Service::A2a | Service::S3 => verbs(c, service, "an operation")?,
         Service::GitFetch | Service::GitPush => return git_action(c),
         Service::Registry(kind) => {
             c.keyword(&format!("what {} may do", kind.row().tool), &[kind.row().verb])?;
@@ -84,13 +85,14 @@ pub fn rules<'a>(
         accepted.push("files");
     }
     if allows && service.is_registry() {
-        accepted.push("locked");
+        accepted.extend(["locked", "older", "transitive"]);
     }
 
     let list = c.list(|c| url_pattern(c, service));
     let mut names = None;
     let mut files = Vec::new();
     let mut locked = Vec::new();
+    let (mut older, mut transitive) = (None, None);
     let (modifiers, except) = modifiers::read_with(
         c,
         &accepted,
@@ -98,10 +100,26 @@ pub fn rules<'a>(
         |c, word| match word {
             "files" => files = c.list(|c| Ok(base_url(c)?.join("**"))),
             "locked" if let Some(kind) = service.registry() => locked = c.list(|c| lockfile(c, kind)),
+            "older" if let Some(kind) = service.registry() => {
+                older = c.list(|c| age(c, kind)).into_iter().max()
+            }
+            "transitive" => transitive = Some(c.last_span.clone()),
+            _ if service == Service::S3 => names = Some(with_exceptions(c, s3::object_pattern)),
             _ => names = Some(with_exceptions(c, |c| name(c, service))),
         },
     )?;
     require_https_for_secret(&modifiers, &list)?;
+    if service.row().is_download || also_fetch {
+        require_one_secret(&modifiers, "a download")?;
+    }
+    if let Some(span) = transitive.clone().filter(|_| names.is_none() || !locked.is_empty()) {
+        let message = "`transitive` needs `packages` to start from, and no `locked`";
+        let help = "give it a rule of its own, which ends in: packages \"NAME\" transitive";
+        return Err(Diagnostic::new(Code::BadModifier, span, message, help));
+    }
+    if service == Service::S3 {
+        files = list.iter().filter_map(s3::bucket_hosts).collect();
+    }
     let when = modifiers.when.map(|expr| request_condition::check(expr, service)).transpose()?;
     let with = modifiers.with.clone().map(|(name, _)| name);
     let web = Web {
@@ -112,6 +130,9 @@ pub fn rules<'a>(
         names,
         files,
         locked,
+        older,
+        transitive: transitive.is_some(),
+        also_with: modifiers.also_with.clone(),
         with,
         when,
     };
@@ -140,6 +161,28 @@ pub fn require_https_for_secret(modifiers: &Modifiers<'_>, urls: &[Url]) -> Resu
     };
     let message = "a secret is sent only over https";
     Err(Diagnostic::new(Code::BadModifier, span.clone(), message, "change http:// to https://"))
+}
+
+/// Refuses a second secret, where the gateway makes the request itself. `what` names such a request.
+pub fn require_one_secret(modifiers: &Modifiers<'_>, what: &str) -> Result<()> {
+    let Some((_, span)) = modifiers.with.as_ref().filter(|_| !modifiers.also_with.is_empty()) else {
+        return Ok(());
+    };
+    let message = format!("{what} is rebuilt with one secret, and no header of the client's");
+    Err(Diagnostic::new(Code::BadModifier, span.clone(), message, "keep the first secret alone"))
+}
+
+/// Reads what follows `older`.
+fn age(c: &mut Cursor<'_>, kind: RegistryKind) -> Result<Duration> {
+    if !kind.row().has_dates {
+        let message = "this kind of registry does not say when a version was published";
+        return Err(c.error(
+            Code::BadModifier,
+            message,
+            "remove `older`; `locked \"LOCKFILE\"` pins versions",
+        ));
+    }
+    limit::duration(c)
 }
 
 pub fn too_many_requests(c: &Cursor<'_>) -> Diagnostic {
@@ -242,6 +285,9 @@ pub fn url_pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
             c.error(Code::BadUrl, "a registry is one URL, with no `*`", help)
         });
     }
+    if service == Service::S3 {
+        return s3::endpoint(c);
+    }
     if service == Service::Model && matches!(c.peek(), Some(ItemKind::String(raw)) if !raw.contains('/')) {
         c.next();
         let help = "name the API first, as in:\n  allow model \"https://models.example/v1\" models \"NAME\"\n  \
@@ -281,6 +327,9 @@ pub fn url_pattern(c: &mut Cursor<'_>, service: Service) -> Result<Url> {
 
 /// Reads a pattern for a ref, a model, a package or a GraphQL field, as the service requires.
 pub fn name(c: &mut Cursor<'_>, service: Service) -> Result<Name> {
+    if service == Service::S3 {
+        return s3::object(c);
+    }
     let raw = c.string("a name or pattern", "\"refs/heads/agent/**\"")?;
     let bad = |message: &str, help: &str| Err(c.error(Code::BadName, message, help));
     if raw.contains("://") {

@@ -74,6 +74,7 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
 pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
     [
         secret_binding_errors(policy),
+        misplaced_aws_secrets(policy),
         shadowed_rules(policy),
         denies_missing_subtree(policy),
         route_errors(policy),
@@ -131,8 +132,9 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
         );
     }
     for (rule, web) in policy.rules.iter().filter_map(allowed_web_rule) {
-        let Some(name) = &web.with else { continue };
-        if !declared.contains(name) {
+        if web.with.is_none() {
+            continue;
+        } else if let Some(name) = web.secrets().find(|name| !declared.contains(name)) {
             diagnostics.push(unknown_secret(rule, name));
             continue;
         }
@@ -164,6 +166,37 @@ fn secret_binding_errors(policy: &Policy) -> Vec<Diagnostic> {
     }
     diagnostics.extend(clashes.diagnostics());
     diagnostics
+}
+
+/// Checks that an `aws` secret is named only where the gateway can sign with it, and that `s3` has no other.
+fn misplaced_aws_secrets(policy: &Policy) -> Vec<Diagnostic> {
+    let is_aws: HashMap<_, _> = policy.secrets().map(|(_, secret)| (&secret.name, secret.is_aws())).collect();
+    let is_aws = |name: &String| is_aws.get(name) == Some(&true);
+    let report = |rule: &Rule| {
+        let cannot_sign = (
+            "an `aws` secret signs only `s3`, `http`, `graphql` and `model` requests",
+            "name another secret",
+        );
+        let (message, help) = match &rule.kind {
+            Kind::Route(route) if route.with.iter().any(is_aws) => cannot_sign,
+            Kind::Web(web) if web.also_with.iter().any(is_aws) => {
+                ("an `aws` secret comes first after `with`, and a request has only one", "put it first")
+            }
+            Kind::Web(web) => match (web.service, is_aws(web.with.as_ref()?)) {
+                (Service::S3, false) => (
+                    "S3 takes a signature, and not a token",
+                    "declare it as in: secret cloud = aws \"PROFILE\"",
+                ),
+                (Service::S3 | Service::Http | Service::Graphql | Service::Model, _) | (_, false) => {
+                    return None;
+                }
+                (_, true) => cannot_sign,
+            },
+            _ => return None,
+        };
+        Some(diagnostic_at(rule, Code::BadModifier, message.to_owned(), help))
+    };
+    policy.rules.iter().filter_map(report).collect()
 }
 
 fn unknown_secret(rule: &Rule, name: &str) -> Diagnostic {
@@ -256,7 +289,7 @@ fn opened_requests(web: &Web, url: &Url) -> Vec<(&'static str, Url)> {
         piece.push_str(".git");
         spellings.push(suffixed);
     }
-    let verbs = if web.service == Service::Http { &web.verbs[..] } else { &[""] };
+    let verbs = if matches!(web.service, Service::Http | Service::S3) { &web.verbs[..] } else { &[""] };
     let requests = spellings.iter().flat_map(|url| {
         verbs.iter().map(|verb| WebRequest {
             service: web.service,
@@ -289,7 +322,7 @@ fn shadows(other: &Rule, web: &Web, url: &Url) -> bool {
                         && !wide.urls.except.iter().any(|pattern| pattern.possibly_matches(url, false))
                 };
                 wide.when.is_none()
-                    && (web.with.is_none() || web.with == wide.with)
+                    && web.secrets().all(|name| wide.secrets().any(|other| other == name))
                     && match web.service {
                         // Each of the API's paths serves every model, so one open path is enough to bypass
                         // the narrowing.

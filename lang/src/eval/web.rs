@@ -204,7 +204,16 @@ impl<'a> Evaluator<'a> {
         });
         let tests = [
             Some(web.verbs.is_empty() || web.verbs.iter().any(names_verb)),
-            web.names.as_ref().map_or(Some(true), |names| targets_match(names, allows, on_name)),
+            web.names.as_ref().map_or(Some(true), |names| match targets_match(names, allows, on_name) {
+                // Only the shim reads the registry, so here it is unknown what the listed packages need.
+                Some(false)
+                    if web.transitive
+                        && !names.except.iter().any(|one| on_name(one, false) == Some(true)) =>
+                {
+                    None
+                }
+                listed => listed,
+            }),
             condition.unwrap_or(Some(true)),
         ];
         all_hold(tests)
@@ -281,6 +290,16 @@ pub(crate) fn http_requests(request: &WebRequest) -> Vec<(&'static str, Url)> {
             let base = if url.path.is_empty() { url.join("v1") } else { url.clone() };
             let main = ModelEndpoint::ALL.iter().filter(|endpoint| endpoint.is_main);
             main.map(|endpoint| ("POST", base.join(&endpoint.path.join("/")))).collect()
+        }
+        (Service::S3, _) => {
+            let object = request.name.as_ref().map_or(vec![path::Segment::AnyDepth], |name| name.0.clone());
+            let (method, names) = match request.verb {
+                "list" => ("GET", 1),
+                "write" => ("PUT", usize::MAX),
+                "delete" => ("DELETE", usize::MAX),
+                _ => ("GET", usize::MAX),
+            };
+            vec![(method, Url { path: object.into_iter().take(names).collect(), ..url.clone() })]
         }
         (Service::Registry(kind), Some(package)) if kind.row().keeps_files_under_name => {
             vec![("GET", url.join(package).join("**"))]

@@ -98,3 +98,20 @@ impl<Path> Login<Path> {
         Login { into: convert(&self.into), keep: self.keep.clone(), refresh }
     }
 }
+
+/// AWS's tools keep profiles, keys and sessions here. Under an `aws` secret, it is hidden from the sandbox.
+pub const AWS_DIRECTORY: &str = "~/.aws";
+/// These variables hold AWS keys or lead to them. Under an `aws` secret, the sandbox gets none of their values.
+pub const AWS_VARIABLES: &[&str] = &[
+    "AWS_ACCESS_KEY_ID",
+    "AWS_CONFIG_FILE",
+    "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    "AWS_CREDENTIAL_EXPIRATION",
+    "AWS_DEFAULT_PROFILE",
+    "AWS_PROFILE",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SECURITY_TOKEN",
+    "AWS_SESSION_TOKEN",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+];

@@ -12,7 +12,9 @@ mod service_row;
 mod services;
 mod terms;
 
-pub use host_files::{LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD};
+pub use host_files::{
+    AWS_DIRECTORY, AWS_VARIABLES, LockKind, Login, Presentation, Refresh, SettingValue, WORKSPACE_FIELD,
+};
 pub use model_apis::{MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork};
 pub use registries::{NameFolding, RegistryKind, RegistryRow};
 pub use service_row::ServiceRow;

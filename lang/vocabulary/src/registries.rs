@@ -28,6 +28,8 @@ pub struct RegistryRow {
     pub keeps_files_under_name: bool,
     /// The registry usually serves its downloads from a second host, which a rule must name in `files`.
     pub has_download_host: bool,
+    /// The index says when each version was published, which `older` needs.
+    pub has_dates: bool,
     /// The lockfile that help messages suggest.
     pub usual_lockfile: &'static str,
     /// Each manifest that people mistake for a lockfile, with the lockfile that they mean.
@@ -84,6 +86,7 @@ registries! {
         database_payload: None,
         keeps_files_under_name: true,
         has_download_host: false,
+        has_dates: true,
         usual_lockfile: "package-lock.json",
         manifests: &[("package.json", "package-lock.json")],
     }
@@ -98,6 +101,7 @@ registries! {
         database_payload: None,
         keeps_files_under_name: false,
         has_download_host: true,
+        has_dates: true,
         usual_lockfile: "requirements.txt",
         manifests: &[("pyproject.toml", "uv.lock")],
     }
@@ -112,6 +116,7 @@ registries! {
         database_payload: None,
         keeps_files_under_name: false,
         has_download_host: true,
+        has_dates: true,
         usual_lockfile: "Cargo.lock",
         manifests: &[("Cargo.toml", "Cargo.lock")],
     }
@@ -129,6 +134,7 @@ registries! {
         database_payload: Some("the choice among listed downloads, and the number of a checksum tile"),
         keeps_files_under_name: false,
         has_download_host: true,
+        has_dates: true,
         usual_lockfile: "go.sum",
         manifests: &[("go.mod", "go.sum"), ("go.work", "go.work.sum")],
     }
@@ -147,6 +153,7 @@ registries! {
         database_payload: None,
         keeps_files_under_name: false,
         has_download_host: false,
+        has_dates: false,
         usual_lockfile: "gradle.lockfile",
         manifests: &[("build.gradle", "gradle.lockfile"), ("build.gradle.kts", "gradle.lockfile")],
     }

@@ -12,6 +12,8 @@ pub struct ServiceRow {
     pub verbs: &'static [&'static str],
     /// The modifier that narrows a rule by name, such as `refs` or `packages`.
     pub names: Option<&'static str>,
+    /// Such a name is a path, in which `*` stays within one component.
+    pub has_name_components: bool,
     /// The attributes that a `when` can test. One that ends in a dot takes a name after it, as in
     /// `query.page`.
     pub attributes: &'static [&'static str],
@@ -39,6 +41,7 @@ impl ServiceRow {
             action,
             verbs: &[],
             names: None,
+            has_name_components: false,
             attributes,
             has_base: true,
             opens_without_verb: false,

@@ -39,6 +39,7 @@ pub enum Service {
     Mcp,
     A2a,
     Model,
+    S3,
 }
 
 const HTTP: ServiceRow = ServiceRow {
@@ -52,6 +53,7 @@ const GIT_FETCH: ServiceRow =
 
 const GIT_PUSH: ServiceRow = ServiceRow {
     names: Some("refs"),
+    has_name_components: true,
     // A push can carry any commit, so a credential adds nothing to what it can leak.
     keeps_own_credential: true,
     ..ServiceRow::new("git_push", "git push", &["host", "ref", "creates", "deletes"])
@@ -82,6 +84,15 @@ const MODEL: ServiceRow = ServiceRow {
     ..ServiceRow::new("model", "model", &["host", "size", "model", "max_output", "headers.", "body."])
 };
 
+const S3: ServiceRow = ServiceRow {
+    verbs: &["read", "list", "write", "delete"],
+    names: Some("objects"),
+    has_name_components: true,
+    // A body is an object, which the server stores and does not read.
+    has_fixed_keys: true,
+    ..ServiceRow::new("s3", "s3", &["host", "size", "headers."])
+};
+
 impl Service {
     pub fn all() -> impl Iterator<Item = Self> + Clone {
         let registries = RegistryKind::ALL.iter().copied().map(Self::Registry);
@@ -89,6 +100,7 @@ impl Service {
             Self::Mcp,
             Self::A2a,
             Self::Model,
+            Self::S3,
         ])
     }
 
@@ -102,6 +114,7 @@ impl Service {
             Self::Mcp => &MCP,
             Self::A2a => &A2A,
             Self::Model => &MODEL,
+            Self::S3 => &S3,
         }
     }
 

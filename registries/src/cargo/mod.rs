@@ -7,6 +7,7 @@ mod lockfile;
 #[cfg(test)]
 mod tests;
 
+use crate::release::{FilteredPage, Keep, Release, time};
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
@@ -52,12 +53,30 @@ impl Registry for Cargo {
 
     fn links(&self, page: &FetchedPage<'_>, body: &mut dyn Read) -> Option<Vec<Link>> {
         let lines = BufReader::new(body).lines().collect::<Result<Vec<_>, _>>().ok()?;
-        let releases = lines.iter().filter_map(|line| serde_json::from_str::<Release>(line).ok());
+        let releases = lines.iter().filter_map(|line| serde_json::from_str::<IndexLine>(line).ok());
         releases
             .map(|release| {
                 download_url(page.settings, &release.name, &release.vers, &release.cksum).map(Link::Written)
             })
             .collect()
+    }
+
+    fn releases(&self, _: &FetchedPage<'_>, body: &[u8]) -> Option<Vec<Release>> {
+        let text = str::from_utf8(body).ok()?;
+        Some(Vec::from_iter(text.lines().filter_map(release)))
+            .filter(|all| !all.is_empty() || text.trim().is_empty())
+    }
+
+    fn filter_page(
+        &self,
+        _: &FetchedPage<'_>,
+        body: &[u8],
+        _: (&url::Url, &str),
+        keep: Keep<'_>,
+    ) -> Option<FilteredPage> {
+        let lines = str::from_utf8(body).ok()?.split_inclusive('\n');
+        let kept: String = lines.filter(|line| release(line).is_some_and(|release| keep(&release))).collect();
+        Some(FilteredPage { media_type: "text/plain", body: kept.into() })
     }
 
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
@@ -145,8 +164,31 @@ fn index_prefix(name: &str) -> String {
 
 /// One line of a crate's page in the index.
 #[derive(Deserialize)]
-struct Release {
+struct IndexLine {
     name: String,
     vers: String,
     cksum: String,
+    pubtime: Option<String>,
+    #[serde(default)]
+    deps: Vec<Dependency>,
+}
+
+#[derive(Deserialize)]
+struct Dependency {
+    name: String,
+    /// This is the crate's own name, if `name` is another that the dependent gives it.
+    package: Option<String>,
+    kind: Option<String>,
+}
+
+/// Returns `None` for a line that Cargo skips too.
+fn release(line: &str) -> Option<Release> {
+    let IndexLine { vers, pubtime, deps, .. } = serde_json::from_str(line).ok()?;
+    let needed = deps.into_iter().filter(|one| one.kind.as_deref() != Some("dev"));
+    Some(Release {
+        version: vers,
+        file: None,
+        published: pubtime.as_deref().and_then(time),
+        needs: needed.map(|one| one.package.unwrap_or(one.name).to_ascii_lowercase()).collect(),
+    })
 }

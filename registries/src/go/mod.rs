@@ -9,6 +9,7 @@ mod lockfile;
 mod tests;
 mod version;
 
+use crate::release::{self, FilteredPage, Keep, Need, Release, time};
 use std::io::Read;
 use std::path::Path;
 
@@ -65,6 +66,45 @@ impl Registry for Go {
     /// No page of a proxy has links, since every path is composed.
     fn links(&self, _: &FetchedPage<'_>, _: &mut dyn Read) -> Option<Vec<Link>> {
         None
+    }
+
+    fn releases(&self, page: &FetchedPage<'_>, body: &[u8]) -> Option<Vec<Release>> {
+        let text = str::from_utf8(body).ok()?;
+        if page.path.last()? == "list" {
+            return Some(listed_versions(text).ok()?.into_iter().map(undated).collect());
+        }
+        let Info { version, time: date } = serde_json::from_str(text).ok()?;
+        Some(vec![Release { published: date.as_deref().and_then(time), ..undated(version) }])
+    }
+
+    fn filter_page(
+        &self,
+        page: &FetchedPage<'_>,
+        body: &[u8],
+        _: (&url::Url, &str),
+        keep: Keep<'_>,
+    ) -> Option<FilteredPage> {
+        let kept = self.releases(page, body)?.into_iter().filter(|release| keep(release));
+        let text: String = kept.map(|release| release.version + "\n").collect();
+        Some(FilteredPage { media_type: "text/plain", body: text.into() })
+    }
+
+    fn release_page(&self, base: &[String], name: &str, version: &str) -> Option<IndexPage> {
+        let path = match version.trim_end_matches(MOD_ONLY) {
+            release::LATEST => format!("{}/{LATEST}", escape(name)),
+            version => format!("{}/{VERSIONS}/{}.info", escape(name), escape(version)),
+        };
+        Some(IndexPage::under(base, &Vec::from_iter(path.split('/')), "*/*"))
+    }
+
+    fn metadata_files(&self, file: &str) -> Vec<String> {
+        let version = file.strip_suffix(".mod").or(file.strip_suffix(".zip"));
+        version.map(|version| format!("{version}.mod")).into_iter().collect()
+    }
+
+    fn needs(&self, package: &str, _: &str, body: &[u8]) -> Option<Vec<Need>> {
+        let required = required_modules(str::from_utf8(body).ok()?);
+        Some(required.into_iter().map(|name| Need { by: package.to_owned(), name }).collect())
     }
 
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
@@ -180,12 +220,35 @@ pub(crate) fn listed_versions(text: &str) -> Result<Vec<String>, Malformed> {
 
 /// Reads `@latest`.
 pub(crate) fn latest_version(text: &str) -> Result<Vec<String>, Malformed> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "PascalCase")]
-    struct Info {
-        version: String,
-    }
     serde_json::from_str(text)
-        .map(|Info { version }| vec![version])
+        .map(|Info { version, .. }| vec![version])
         .map_err(|_| Malformed("it is not JSON with a `Version`".to_owned()))
+}
+
+/// What `@latest` and a version's `.info` say.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Info {
+    version: String,
+    time: Option<String>,
+}
+
+fn undated(version: String) -> Release {
+    Release { version, ..Release::default() }
+}
+
+/// Returns the modules that a `go.mod` requires, on lines of their own or in a block.
+fn required_modules(text: &str) -> Vec<String> {
+    let mut modules = Vec::new();
+    let mut block = None;
+    for line in text.lines() {
+        let line = line.split("//").next().unwrap_or(line).replace('(', " ( ").replace(['"', '`'], "");
+        match (Vec::from_iter(line.split_whitespace()).as_slice(), &block) {
+            ([")"], _) => block = None,
+            ([directive, "("], None) => block = Some(*directive == "require"),
+            (["require", module, _], None) | ([module, _], Some(true)) => modules.push((*module).to_owned()),
+            _ => {}
+        }
+    }
+    modules
 }

@@ -12,6 +12,7 @@ mod pom;
 mod tests;
 mod xml;
 
+use crate::release::{FilteredPage, Keep, Need, Release};
 use std::io::Read;
 use std::path::Path;
 
@@ -66,6 +67,30 @@ impl Registry for Maven {
     /// No page of a repository is read for links, since every path is composed.
     fn links(&self, _: &FetchedPage<'_>, _: &mut dyn Read) -> Option<Vec<Link>> {
         None
+    }
+
+    /// A repository's lists have no dates, and only a POM says what a release needs.
+    fn releases(&self, _: &FetchedPage<'_>, _: &[u8]) -> Option<Vec<Release>> {
+        None
+    }
+
+    fn filter_page(
+        &self,
+        _: &FetchedPage<'_>,
+        _: &[u8],
+        _: (&url::Url, &str),
+        _: Keep<'_>,
+    ) -> Option<FilteredPage> {
+        None
+    }
+
+    fn metadata_files(&self, file: &str) -> Vec<String> {
+        file.ends_with(".pom").then(|| file.to_owned()).into_iter().collect()
+    }
+
+    fn needs(&self, package: &str, _: &str, body: &[u8]) -> Option<Vec<Need>> {
+        let names = Pom::parse(&String::from_utf8_lossy(body)).ok()?.needed_packages();
+        Some(names.into_iter().map(|name| Need { by: package.to_owned(), name }).collect())
     }
 
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {

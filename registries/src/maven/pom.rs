@@ -32,6 +32,8 @@ pub struct Pom {
     properties: HashMap<String, String>,
     /// Each is `GROUP:ARTIFACT:VERSION`, and may hold properties.
     imports: Vec<String>,
+    /// Each is `GROUP:ARTIFACT`, and may hold properties too.
+    dependencies: Vec<String>,
 }
 
 impl Coordinates {
@@ -67,7 +69,7 @@ impl Pom {
         let mut sections = project.all(&["profiles", "profile"]);
         sections.push(&project);
         let mut properties = HashMap::new();
-        let mut imports = Vec::new();
+        let (mut imports, mut dependencies) = (Vec::new(), Vec::new());
         for section in sections {
             for property in section.all(&["properties"]).into_iter().flat_map(|all| &all.children) {
                 properties.insert(property.name.clone(), property.text().to_owned());
@@ -75,6 +77,16 @@ impl Pom {
             let managed = section.all(&["dependencyManagement", "dependencies", "dependency"]);
             let boms = managed.into_iter().filter(|one| one.text_at(&["scope"]) == Some("import"));
             imports.extend(boms.filter_map(written_coordinates));
+            let is_passed_on = |one: &&Element| {
+                matches!(one.text_at(&["scope"]), None | Some("compile" | "runtime"))
+                    && one.text_at(&["optional"]) != Some("true")
+            };
+            let passed_on = section.all(&["dependencies", "dependency"]).into_iter().filter(is_passed_on);
+            let moved = section.all(&["distributionManagement", "relocation"]);
+            dependencies.extend(passed_on.chain(moved).map(|one| {
+                let group = one.text_at(&["groupId"]).unwrap_or("${project.groupId}");
+                format!("{group}:{}", one.text_at(&["artifactId"]).unwrap_or("${project.artifactId}"))
+            }));
         }
         for field in ["groupId", "artifactId", "version"] {
             let inherited = project.text_at(&["parent", field]);
@@ -86,7 +98,15 @@ impl Pom {
             }
         }
         let parent = project.all(&["parent"]).into_iter().find_map(written_coordinates);
-        Ok(Self { parent: parent.as_deref().and_then(Coordinates::parse), properties, imports })
+        Ok(Self { parent: parent.as_deref().and_then(Coordinates::parse), properties, imports, dependencies })
+    }
+
+    /// Returns the packages that a build which depends on this one takes too: its parent, BOMs and dependencies.
+    pub(super) fn needed_packages(&self) -> Vec<String> {
+        let boms = self.imports.iter().filter_map(|import| Some(import.rsplit_once(':')?.0));
+        let written = boms.chain(self.dependencies.iter().map(String::as_str));
+        let parent = self.parent.iter().map(|parent| parent.name.clone());
+        parent.chain(written.filter_map(|name| interpolate(name, &[self]))).collect()
     }
 
     /// Returns the parents and BOMs that `chain` names, which is a POM followed by its ancestors. A child's

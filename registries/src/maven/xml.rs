@@ -13,9 +13,9 @@ const MAX_ELEMENTS: usize = 1 << 18;
 /// An element, with the elements inside it.
 #[derive(Debug, Default)]
 pub struct Element {
-    pub(super) name: String,
+    pub name: String,
     text: String,
-    pub(super) children: Vec<Element>,
+    pub children: Vec<Element>,
 }
 
 impl Element {
@@ -67,6 +67,11 @@ impl Element {
 
     pub fn text(&self) -> &str {
         self.text.trim()
+    }
+
+    /// Returns the text with the white space around it.
+    pub fn whole_text(&self) -> &str {
+        &self.text
     }
 
     /// Returns the elements at the end of a path of names.

@@ -4,9 +4,11 @@
 //! Names are not folded, since npm tells upper case from lower.
 
 mod lockfile;
+mod releases;
 #[cfg(test)]
 mod tests;
 
+use crate::release::{FilteredPage, Keep, Release};
 use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
@@ -85,6 +87,25 @@ impl Registry for Npm {
             }
         }
         Some(links)
+    }
+
+    fn releases(&self, _: &FetchedPage<'_>, body: &[u8]) -> Option<Vec<Release>> {
+        releases::read(body)
+    }
+
+    fn filter_page(
+        &self,
+        _: &FetchedPage<'_>,
+        body: &[u8],
+        _: (&url::Url, &str),
+        keep: Keep<'_>,
+    ) -> Option<FilteredPage> {
+        Some(FilteredPage { media_type: JSON, body: releases::filter(body, keep)? })
+    }
+
+    /// The abbreviated page has no dates.
+    fn accept_for_dates(&self) -> &'static str {
+        JSON
     }
 
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {

@@ -1,5 +1,6 @@
 //! Finds the links in the HTML form of the simple index, as a client's HTML parser does.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 
 use html5gum::{StartTag, Token, Tokenizer};
@@ -15,6 +16,8 @@ pub struct Anchor {
     pub href: String,
     /// This is the text up to the next tag.
     pub text: String,
+    /// These are the attributes whose names start with `data-`, without that.
+    pub data: BTreeMap<String, String>,
 }
 
 impl HtmlPage {
@@ -29,7 +32,11 @@ impl HtmlPage {
         for Ok(token) in Tokenizer::new(&html) {
             match token {
                 Token::StartTag(tag) if tag.name.as_slice() == b"a" => {
-                    let anchor = href(&tag).map(|href| Anchor { href, text: String::new() });
+                    let anchor = href(&tag).map(|href| Anchor {
+                        href,
+                        text: String::new(),
+                        data: data_attributes(&tag),
+                    });
                     is_in_anchor = anchor.is_some();
                     page.anchors.extend(anchor);
                 }
@@ -45,4 +52,12 @@ impl HtmlPage {
         }
         Some(page)
     }
+}
+
+fn data_attributes(tag: &StartTag<()>) -> BTreeMap<String, String> {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    tag.attributes
+        .iter()
+        .filter_map(|(name, value)| Some((text(name.strip_prefix(b"data-")?), text(value))))
+        .collect()
 }

@@ -3,11 +3,15 @@
 //! A project's page is `/simple/NAME/`. It links to files anywhere, so a download is recognised by its file
 //! name alone. Names are normalized as in PEP 503.
 
+mod distribution;
 mod html;
 mod lockfile;
+mod releases;
 #[cfg(test)]
 mod tests;
 
+use self::distribution::parse_distribution_name;
+use crate::release::{FilteredPage, Keep, Need, Release};
 use std::collections::HashSet;
 use std::io::Read;
 use std::path::Path;
@@ -106,6 +110,37 @@ impl Registry for Pip {
         Some(links)
     }
 
+    fn releases(&self, page: &FetchedPage<'_>, body: &[u8]) -> Option<Vec<Release>> {
+        releases::read(body, page.is_json)
+    }
+
+    fn filter_page(
+        &self,
+        page: &FetchedPage<'_>,
+        body: &[u8],
+        request: (&url::Url, &str),
+        keep: Keep<'_>,
+    ) -> Option<FilteredPage> {
+        releases::filter(body, page.is_json, request, keep)
+    }
+
+    fn accept_for_dates(&self) -> &'static str {
+        ACCEPT_JSON_OR_HTML
+    }
+
+    /// Not every index serves a wheel's metadata by itself, and that of a source distribution names no build tools.
+    fn metadata_files(&self, file: &str) -> Vec<String> {
+        match file.trim_end_matches(".metadata") {
+            file if file.ends_with(".whl") => vec![format!("{file}.metadata"), file.to_owned()],
+            file if parse_distribution_name(file).is_some() => vec![file.to_owned()],
+            _ => Vec::new(),
+        }
+    }
+
+    fn needs(&self, package: &str, file: &str, body: &[u8]) -> Option<Vec<Need>> {
+        distribution::needs(package, file, body)
+    }
+
     fn read_lockfile(&self, path: &Path, lock: &mut Lock) -> Result<(), Error> {
         let (name, extension) = name_and_extension(path);
         if matches!(extension.as_str(), "lock" | "toml") && !name.starts_with("requirements") {
@@ -154,7 +189,7 @@ impl Registry for Pip {
         let index = page.path.iter().rfind(|name| !name.is_empty()).map_or("", String::as_str);
         let mut names = HashSet::new();
         let mut is_list = false;
-        for Anchor { href, text } in HtmlPage::read(body)?.anchors {
+        for Anchor { href, text, .. } in HtmlPage::read(body)?.anchors {
             let path = percent_decode_str(href.split(['?', '#']).next()?).decode_utf8_lossy();
             let mut folders = path.trim_end_matches("index.html").trim_end_matches('/').rsplit('/');
             let (linked, shown) = (normal(folders.next()?), normal(&text));
@@ -173,20 +208,6 @@ impl Registry for Pip {
 
 fn ends_with_simple(base: &[String]) -> bool {
     base.last().is_some_and(|last| last.ends_with("simple"))
-}
-
-/// Returns the project and version in the file name of a wheel or a source distribution, or of its
-/// `.metadata`.
-fn parse_distribution_name(name: &str) -> Option<(&str, &str)> {
-    let name = name.strip_suffix(".metadata").unwrap_or(name);
-    if let Some(wheel) = name.strip_suffix(".whl") {
-        let mut parts = wheel.split('-');
-        return parts.next().zip(parts.next());
-    }
-    [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".tgz"]
-        .iter()
-        .find_map(|ending| name.strip_suffix(ending))?
-        .rsplit_once('-')
 }
 
 /// A project's page in the JSON form of the simple index.

@@ -39,6 +39,8 @@ pub enum Question {
     /// Asks whether a commit made outside a sandbox has this file. It comes with the file's content. The
     /// answer is a `bool`, or the text of an error, as a `Result`.
     HasFile { path: OsString, kind: EntryKind },
+    /// Asks whether a lockfile may get new content, which comes with it. It is answered like `HasFile`.
+    MayPin { path: OsString },
     /// Asks whether git has a copy of this file. It comes with the content, and is answered like `HasFile`.
     MayRemove { path: OsString, kind: EntryKind },
     /// Asks whether a commit made outside a sandbox has this directory. It is answered like `HasFile`.

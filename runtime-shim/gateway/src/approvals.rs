@@ -172,7 +172,10 @@ impl Approvals {
         let mut queue = lock(&self.queue);
         let download =
             queue.downloads.get(&key(&question)).filter(|(_, since)| since.elapsed() < DOWNLOAD_TIME);
-        let for_the_run = queue.approved_for_the_run.contains(&key(&question)).then_some(Answer::Once);
+        let mut covering = [&question.request].into_iter().chain(&question.covered_by);
+        let is_approved =
+            |request: &String| queue.approved_for_the_run.contains(&(request.clone(), question.rule.clone()));
+        let for_the_run = covering.any(is_approved).then_some(Answer::Once);
         if let Some(earlier) = download.map(|(earlier, _)| earlier.clone()).or(for_the_run) {
             let _ = answer.send(earlier);
             return Ok(Asked { approvals: self, id: 0, since, answered, record });

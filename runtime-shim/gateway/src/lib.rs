@@ -57,13 +57,13 @@ pub use crate::event::{
 use crate::in_force::{LoadedPolicy, PolicyInForce};
 pub use crate::inbound::InboundPort;
 pub use crate::inspect::verify::{ClientConfigs, TlsSetupError, configs as tls_client_configs};
-pub use crate::protocols::{Inspection, Lockfile, McpRelay, McpServer};
+pub use crate::protocols::{Inspection, Lockfile, Lockfiles, McpRelay, McpServer, RewriteRefused};
 pub use crate::proxy::{Proxy, proxy_variables};
 pub use crate::question::Question;
 pub use crate::remedy::connect_remedy;
 pub use crate::secret::{
-    LoginFile, MAX_SECRET_BYTES, Secret, SecretCommand, Secrets, Supply, placeholder, read_document,
-    read_secret,
+    AwsKeys, AwsSupply, LoginFile, MAX_SECRET_BYTES, Secret, SecretCommand, Secrets, Supply, placeholder,
+    read_document, read_secret,
 };
 
 /// The most TCP connections that one listener serves at once, and the most UDP flows of one socket.

@@ -18,6 +18,10 @@ pub struct Question {
     pub would_allow: Vec<String>,
     /// A download takes several requests, so an approval also serves for those that follow it.
     pub(crate) is_download: bool,
+    /// The request is for a package. Its approval covers what that needs, so it cannot be for one request alone.
+    pub is_for_a_package: bool,
+    /// These are the requests for the packages that need this one. An approval of any of them covers it.
+    pub(crate) covered_by: Vec<String>,
 }
 
 impl Question {
@@ -29,6 +33,8 @@ impl Question {
             rule: rule.clone(),
             would_allow: Vec::new(),
             is_download: false,
+            is_for_a_package: false,
+            covered_by: Vec::new(),
         }
     }
 

@@ -226,7 +226,7 @@ fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a
             real(file).filter(|file| file.is_file() && may_have_field(file, field))
         }
         SecretSource::File(file) | SecretSource::Field { file, .. } => real(file),
-        SecretSource::Env(_) | SecretSource::Command(_) => None,
+        SecretSource::Env(_) | SecretSource::Command(_) | SecretSource::Aws(_) => None,
     };
     let mut files = HashMap::new();
     for rule in &policy.rules {

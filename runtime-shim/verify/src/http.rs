@@ -62,6 +62,21 @@ impl HttpProbe {
                 "Content-Type: application/graphql\r\n",
                 format!("{operation} {{ {} }}", name?),
             ),
+            (Service::S3, verb) => {
+                let name = name.filter(|name| {
+                    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
+                })?;
+                let (bucket, key) = name.split_once('/').unwrap_or((&name, ""));
+                let (method, rest) = match verb {
+                    "list" if key.is_empty() => ("GET", format!("/{bucket}?delimiter=/")),
+                    "list" => ("GET", format!("/{bucket}?delimiter=/&prefix={key}/")),
+                    _ if key.is_empty() => return None,
+                    "write" => ("PUT", format!("/{name}")),
+                    "delete" => ("DELETE", format!("/{name}")),
+                    _ => ("GET", format!("/{name}")),
+                };
+                (method, rest, "", String::new())
+            }
             (Service::Registry(kind), _) => {
                 let page = aee_registries::registry(kind).index_pages(&[], &name?).pop()?;
                 let path = page.path.iter().map(|name| format!("/{}", name.replace('/', "%2f"))).collect();

@@ -37,12 +37,19 @@ pub enum RequestPart {
     Program,
     /// This flag says whether the named lockfile pins the package.
     Pinned(String),
+    /// This is a package that needs the one which is asked for.
+    NeededBy,
+    /// This says how recently the version was published: it is [`NEWEST`] less the age in milliseconds.
+    Freshness,
     GpuIndex,
     /// This flag says whether a write is of the given kind.
     Write(Unless),
     Argument(u8),
     Attribute(Vec<String>, AttributeFacet),
 }
+
+/// The [`RequestPart::Freshness`] of a version that was published just now.
+pub const NEWEST: i128 = u64::MAX as i128;
 
 /// An aspect of an attribute that a `when` tests. Each is a variable of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -162,6 +162,13 @@ impl Decider<'_> {
             }
             return self.ask_history(Question::HasFile { path: path.into(), kind }, bytes, NOT_COMMITTED);
         }
+        if denial.rule.author == Author::Lockfile && kind != EntryKind::Link && denial.name == *path {
+            return Ok(match self.answer(Question::MayPin { path: path.into() }, bytes)? {
+                Ok(true) => Excuse::Granted,
+                Ok(false) => Excuse::Refused(why),
+                Err(failure) => Excuse::Refused(Some(failure.to_string())),
+            });
+        }
         Ok(Excuse::Refused(why))
     }
 

@@ -4,6 +4,7 @@
 //! taken, and failing that an `http` or `connect` rule may let the request pass as it came. Nothing here
 //! reads a socket or a clock: the protocols have parsed the request already.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use aee_plan::{Effect, Origin, Service, WebRule};
@@ -29,6 +30,8 @@ pub struct Approval<'a> {
     pub operations: Vec<(Operation, Option<&'a Origin>)>,
     /// The name of the secret that goes with the request.
     pub secret: Option<&'a str>,
+    /// These secrets go too, each where the request has its placeholder.
+    pub also_with: Vec<&'a str>,
     /// With `None`, the request is sent as it came.
     pub rebuilt: Option<Box<Rebuilt>>,
     pub dialect: Dialect,
@@ -244,18 +247,23 @@ impl<'a, 'request> Admission<'a, 'request> {
         })
     }
 
-    /// Returns the secret whose placeholder is in one of the request's headers, if a rule sends it to this host.
+    /// Returns the secret whose placeholder is in one of the request's headers, if a rule sends it to this host
+    /// or the client has signed with it.
     fn presented_secret(&self) -> Option<&'a str> {
         let Connection { inspector, target, secure, .. } = self.connection;
         let is_presented = |name: &&str| {
             let placeholder = placeholder(name);
             self.head.headers.values().any(|value| value.as_bytes().ends_with(placeholder.as_bytes()))
         };
-        inspector
-            .rule_kinds_at(target.dial())
-            .filter_map(|rule| rule.with.as_deref())
-            .filter(|_| *secure)
-            .find(is_presented)
+        let mut sent_here = inspector.rule_kinds_at(target.dial()).filter_map(|rule| rule.with.as_deref());
+        // A signature is good only for the host that it was made for.
+        let signing = || {
+            inspector
+                .secrets
+                .aws_names()
+                .find(|name| self.head.header("authorization").contains(&placeholder(name)))
+        };
+        sent_here.find(is_presented).or_else(signing).filter(|_| *secure)
     }
 
     fn deny(&self, operation: &Operation, ruling: Ruling<'a>, dialect: &Dialect) -> Denial<'a> {
@@ -267,7 +275,7 @@ impl<'a, 'request> Admission<'a, 'request> {
             && !is_near_a_secret
             && let Some(secret) = self.presented_secret()
         {
-            denial.remedy = Some(Box::new(Remedy::for_operation(operation, Some(secret))));
+            denial.remedy = Some(Box::new(Remedy::for_operation(operation, Some(secret), &[])));
         }
         if let Some(Err(refusal)) = &self.body {
             denial.why = format!(" ({refusal}){}", denial.why);
@@ -295,6 +303,10 @@ fn approve<'a>(
         );
         return Err(Denial::from_refusal(operation, Refusal::forbidden(reason), &dialect));
     }
+    let lends = |rules: &[&WebRule], name: &String| rules.iter().any(|rule| rule.also_with.contains(name));
+    let further = allowed.iter().take(1).flat_map(|(_, rules)| rules).flat_map(|rule| &rule.also_with);
+    let also_with = further.filter(|name| allowed.iter().all(|(_, rules)| lends(rules, name)));
+    let also_with = Vec::from_iter(BTreeSet::from_iter(also_with.map(String::as_str)));
     let with_rule = |(operation, rules): (Operation, Vec<&'a WebRule>)| {
         (
             operation.without_attributes(),
@@ -304,6 +316,7 @@ fn approve<'a>(
     Ok(Approval {
         operations: allowed.into_iter().map(with_rule).collect(),
         secret,
+        also_with,
         rebuilt: None,
         dialect,
         handler: None,

@@ -33,7 +33,24 @@ pub fn question_about(
 
     let is_download = operations().all(|operation| operation.service.row().is_download);
     let request = operations().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
-    Ok(Some(Question { detail: detail(operations(), head), is_download, ..Question::new(request, rule) }))
+    let question =
+        Question { detail: detail(operations(), head), is_download, ..Question::new(request, rule) };
+    let [(package, _)] = held else { return Ok(Some(question)) };
+    let covering = |name: &String| {
+        Operation { name: Some(name.clone()), ..Operation::new(package.service, package.target.clone()) }
+            .to_string()
+    };
+    let is_for_a_package = package.is_for_a_package();
+    Ok(Some(Question {
+        covered_by: package.needed_by.iter().map(covering).collect(),
+        detail: if is_for_a_package {
+            "(and the packages that it needs)".to_owned()
+        } else {
+            question.detail
+        },
+        is_for_a_package,
+        ..question
+    }))
 }
 
 /// Returns what the user is shown of a request besides its phrase: its query, its size and its arguments.

@@ -57,7 +57,7 @@ impl<'a> Denial<'a> {
                     why += "; only an `http` rule allows a subscription";
                 } else {
                     let secret = near.iter().find_map(|rule| rule.with.as_deref());
-                    remedy = Some(Box::new(Remedy::for_operation(operation, secret)));
+                    remedy = Some(Box::new(Remedy::for_operation(operation, secret, &near)));
                 }
                 (None, why)
             }

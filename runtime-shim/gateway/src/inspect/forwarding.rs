@@ -15,16 +15,18 @@ use super::admission::Approval;
 use super::body::{self, Body, RequestBody, full};
 use super::dialect::Dialect;
 use super::head::RequestHead;
+use super::lending::{Lent, lend};
 use super::operation::Operation;
 use super::outcome::OutcomeReport;
 use super::outgoing::{ask_for_searchable_reply, forward_original, rebuild};
-use super::protocol::{Attempt, Rebuilt, SecretUse, ServerReply};
+use super::protocol::{Attempt, Rebuilt, ServerReply};
 use super::refresh::{ONLY_A_REFRESH, RefreshRequest};
-use super::{Connection, reply, websocket};
+use super::{Connection, reply, sigv4, websocket};
 use crate::event::{Event, RequestDecision};
 use crate::in_force::Lease;
 use crate::refusal::{BadReply, Refusal};
 use crate::secret::{Credential, Needles, SecretCommand, Supply};
+use aee_plan::Service;
 
 /// A body of up to this size is kept, so that its request can be sent again with a new secret.
 const MAX_KEPT_BYTES: u64 = 1 << 20;
@@ -46,53 +48,52 @@ impl Forwarding<'_> {
     ) -> Result<Response<Body>, Refusal> {
         let Self { connection, head, approval, .. } = *self;
         let name = approval.rewrite.route.as_ref().map_or(approval.secret, |route| route.secret);
-        match name.and_then(|name| Some((name, connection.inspector.secrets.supply(name)?))) {
-            Some((_, Supply::Login(login))) if login.refresh.url == head.location.to_string() => {
+        let secrets = &connection.inspector.secrets;
+        let names = || name.into_iter().chain(approval.also_with.iter().copied());
+        match name.and_then(|name| secrets.supply(name)) {
+            Some(Supply::Login(login)) if login.refresh.url == head.location.to_string() => {
                 let request = RefreshRequest::read(connection, head, request_body, login).await?;
                 self.record()?;
                 request.relay(connection, login, OutcomeReport::begin(connection, head, approval)).await
             }
-            Some((name, _)) if connection.inspector.secrets.is_token_url(&head.location, name) => {
+            _ if names().any(|name| secrets.is_token_url(&head.location, name)) => {
                 Err(Refusal::forbidden(ONLY_A_REFRESH))
             }
-            Some((name, Supply::Command(command))) => {
-                self.send_renewing(name, command, request_body, upgrade).await
+            _ => {
+                let command = |name| {
+                    if let Supply::Command(command) = secrets.supply(name)? {
+                        Some((name, command))
+                    } else {
+                        None
+                    }
+                };
+                self.send_renewing(&Vec::from_iter(names().filter_map(command)), request_body, upgrade).await
             }
-            _ => self.send_repeating(request_body, upgrade).await,
         }
     }
 
-    /// Sends a request whose secret comes from a command, which is run again if the value has expired. After a
-    /// 401, the request is sent a second time if its body has been kept.
+    /// Sends a request whose secrets may come from `commands`, each of which is run again if its value has expired.
+    /// After a 401, the request is sent a second time if its body has been kept.
     async fn send_renewing(
         &self,
-        name: &str,
-        command: &SecretCommand,
+        commands: &[(&str, &SecretCommand)],
         request_body: &mut RequestBody,
         upgrade: Option<OnUpgrade>,
     ) -> Result<Response<Body>, Refusal> {
-        let value = || {
-            Ok::<_, Refusal>(
-                self.connection
-                    .inspector
-                    .secrets
-                    .current(Some(name))?
-                    .0
-                    .map(|credential| credential.value)
-                    .unwrap_or_default(),
-            )
+        if commands.is_empty() {
+            return self.send_repeating(request_body, upgrade).await;
+        }
+        let value = |name| {
+            let (credential, _) = self.connection.inspector.secrets.current(Some(name))?;
+            Ok::<_, Refusal>(credential.map(|credential| credential.value).unwrap_or_default())
         };
-        let replace = async |expired: &str| {
-            let failed = |error: &io::Error| {
-                self.connection.notice(format!(
-                    "the secret `{name}` has expired, and its command gives no other: {error}"
-                ))
-            };
-            command.replace(expired).await.inspect_err(failed).unwrap_or(false)
-        };
-        let mut sent = value()?;
-        if SecretCommand::says_it_has_expired(&sent) && replace(&sent).await {
-            sent = value()?;
+        let mut sent = Vec::new();
+        for &(name, command) in commands {
+            let old = value(name)?;
+            if SecretCommand::says_it_has_expired(&old) {
+                self.replace(name, command, &old).await;
+            }
+            sent.push(value(name)?);
         }
         let is_small = upgrade.is_none() && self.head.size.is_some_and(|size| size <= MAX_KEPT_BYTES);
         if is_small {
@@ -100,15 +101,26 @@ impl Forwarding<'_> {
         }
         let kept = is_small.then(|| request_body.buffered.clone());
         let response = self.send_repeating(request_body, upgrade).await?;
-        if response.status() == StatusCode::UNAUTHORIZED
-            && replace(&sent).await
-            && let Some(kept) = kept
-        {
-            drop(response);
-            request_body.buffered = kept;
-            return self.send_repeating(request_body, None).await;
+        if response.status() != StatusCode::UNAUTHORIZED {
+            return Ok(response);
         }
-        Ok(response)
+        let mut has_new_value = false;
+        for (&(name, command), expired) in commands.iter().zip(&sent) {
+            has_new_value |= self.replace(name, command, expired).await;
+        }
+        let Some(kept) = kept.filter(|_| has_new_value) else { return Ok(response) };
+        drop(response);
+        request_body.buffered = kept;
+        self.send_repeating(request_body, None).await
+    }
+
+    /// Runs a secret's command for a value in place of `expired`, and returns whether there is one.
+    async fn replace(&self, name: &str, command: &SecretCommand, expired: &str) -> bool {
+        command.replace(expired).await.unwrap_or_else(|error| {
+            self.connection
+                .notice(format!("the secret `{name}` has expired, and its command gives no other: {error}"));
+            false
+        })
     }
 
     /// Sends the request, and sends it again for as long as its handler asks for that.
@@ -137,7 +149,9 @@ impl Forwarding<'_> {
         let Self { connection, head, approval, .. } = *self;
         let (operation, _) =
             approval.operations.first().ok_or_else(|| Refusal::forbidden("it asks for nothing"))?;
-        let (credential, needles) = self.secrets()?;
+        let Lent { credential, signing, mut needles } = lend(connection, head, approval).await?;
+        // A signature gives nothing away, and AWS's clients put large objects together from ranges.
+        let only_signs = credential.as_ref().is_some_and(|one| one.signs() && one.others.is_empty());
         let mut attempt = match approval.handler.clone() {
             Some(handler) => handler.begin(connection, operation).await?,
             None => None,
@@ -147,7 +161,7 @@ impl Forwarding<'_> {
         let mut request =
             self.request(request_body, attempt.as_deref(), credential.as_ref(), &stopped).await?;
         if needles.is_some() {
-            ask_for_searchable_reply(&mut request, head, connection.host_gets_secret);
+            ask_for_searchable_reply(&mut request, head, connection.host_gets_secret && !only_signs);
         }
         self.record()?;
         if let Some(rebuilt) = &approval.rebuilt {
@@ -156,6 +170,10 @@ impl Forwarding<'_> {
         let report = OutcomeReport::begin(connection, head, approval);
         if attempt.is_some() || report.as_ref().is_some_and(|report| report.reads_reply()) {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        if let Some((keys, scope)) = &signing {
+            let signed = sigv4::sign(&mut request, keys, scope).await;
+            signed.map_err(|refusal| stopped.get().cloned().unwrap_or(refusal))?;
         }
         if let Some(attempt) = &mut attempt {
             attempt.sending(&request);
@@ -172,6 +190,10 @@ impl Forwarding<'_> {
         if credential.is_some() || approval.rewrite.route.is_some() {
             // A session would be a credential inside, and the next request would be refused for it.
             response.headers_mut().remove(header::SET_COOKIE);
+        }
+        // An object is a download, whose checksum the client compares. Only an error echoes the request.
+        if only_signs && operation.service == Service::S3 && response.status().is_success() {
+            needles = None;
         }
         let counted = |response| match report.clone() {
             Some(report) => report.count_reply(response),
@@ -193,21 +215,6 @@ impl Forwarding<'_> {
             (passed, _) => passed,
         };
         Ok(passed.unwrap_or_else(|why| self.failure(operation, &why)))
-    }
-
-    /// Returns the rule's secret and what to search the reply for. Refuses a request that carries another
-    /// credential.
-    fn secrets(&self) -> Result<(Option<Credential<'_>>, Option<Arc<Needles>>), Refusal> {
-        let rebuilt = self.approval.rebuilt.as_deref();
-        let (credential, needles) = self.connection.inspector.secrets.current(self.approval.secret)?;
-        let is_from_server =
-            rebuilt.is_some_and(|rebuilt| rebuilt.has_ticket || rebuilt.secret != SecretUse::Always);
-        if let Some(credential) = credential.as_ref().filter(|_| !is_from_server) {
-            credential.refuse_others(self.head)?;
-        }
-        // A download from a host that was never sent a secret passes untouched.
-        let may_echo = self.connection.host_gets_secret || credential.is_some() || rebuilt.is_none();
-        Ok((credential, needles.filter(|_| may_echo)))
     }
 
     /// Makes the request that leaves: the routed one, the rebuilt one, or the sandbox's own.
@@ -247,7 +254,8 @@ impl Forwarding<'_> {
     fn record(&self) -> Result<(), Refusal> {
         let Self { connection, head, approval, .. } = *self;
         let route = approval.rewrite.route.as_ref();
-        let secret = approval.secret.filter(|_| route.is_none());
+        let secrets = Vec::from_iter(approval.secret.iter().chain(&approval.also_with).copied()).join(", ");
+        let secret = approval.secret.and(Some(secrets.as_str())).filter(|_| route.is_none());
         let asked = approval
             .operations
             .iter()

@@ -26,6 +26,8 @@ pub struct Operation {
     pub body: Option<Arc<Value>>,
     /// The keys that the protocol itself has found to match, such as a lockfile that pins the package.
     pub matched: Vec<MatchKey>,
+    /// For a package, these are the packages of this run that need it, directly or not.
+    pub needed_by: Vec<String>,
     /// For a ref of a push, its object IDs. They are recorded, and no rule reads them.
     pub pushed: Option<Arc<PushedRef>>,
 }
@@ -40,6 +42,7 @@ impl Operation {
             values: Map::new(),
             body: None,
             matched: Vec::new(),
+            needed_by: Vec::new(),
             pushed: None,
         }
     }
@@ -66,16 +69,20 @@ impl Operation {
         if row.opens_without_verb { self.verb.is_empty() } else { self.name.is_none() && row.names.is_some() }
     }
 
+    pub fn is_for_a_package(&self) -> bool {
+        self.service.is_registry() && self.name.is_some()
+    }
+
     /// Whether a policy would name both in the same words.
     pub fn is_same_as(&self, other: &Self) -> bool {
         (self.service, &self.verb, &self.name, &self.target)
             == (other.service, &other.verb, &other.name, &other.target)
     }
 
-    /// Matches its name against a rule's pattern. Only a ref and a resource have components.
+    /// Matches its name against a rule's pattern. Only a ref, an object and a resource have components.
     pub fn match_name(&self, pattern: &Name) -> Match {
         let is_resource = self.verb == "resource";
-        let has_components = is_resource || self.service == Service::GitPush;
+        let has_components = is_resource || self.service.row().has_name_components;
         let components: Vec<_> =
             self.name.iter().flat_map(|name| name.split(|c| c == '/' && has_components)).collect();
         if is_resource {

@@ -54,7 +54,9 @@ pub async fn forward_original(
     let field_check = if is_known {
         None
     } else {
-        FieldCheck::new(head, credential.is_some(), vetted, || contested(connection, head, *origin))?
+        FieldCheck::new(head, credential.is_some_and(|one| !one.signs()), vetted, || {
+            contested(connection, head, *origin)
+        })?
     };
     if let Some(mut field_check) =
         field_check.clone().filter(|_| head.size.is_some_and(|size| size <= SMALL_FORM_BYTES))
@@ -110,6 +112,7 @@ pub async fn rebuild(
     let chosen = rebuilt.body.as_ref().map_or(head.size, |body| Some(body.len() as u64));
     connection.rules.charge_upload(path.len(), chosen)?;
     let signed = credential
+        .filter(|credential| !credential.signs())
         .map(|credential| credential.sign(head, takes_basic_credentials(connection, head, operation)));
     let signature = signed.as_ref().map(|(signature, _)| signature);
     if let Some(confirmed) = rebuilt.hook.confirm(connection, head, signature).await? {
@@ -121,6 +124,7 @@ pub async fn rebuild(
                 || (rebuilt.secret == SecretUse::IfPresented && presented && connection.secure) =>
         {
             headers.extend(signature);
+            headers.extend(credential.map(|credential| credential.further_headers(head)).unwrap_or_default());
         }
         None if operation.service.row().keeps_own_credential && rebuilt.secret == SecretUse::Always => {
             let own = head.headers.get(header::AUTHORIZATION);
@@ -184,12 +188,12 @@ fn request(
 }
 
 /// Asks for a reply in which a secret would show whole.
-pub fn ask_for_searchable_reply(request: &mut Request<Body>, head: &RequestHead, host_gets_secret: bool) {
+pub fn ask_for_searchable_reply(request: &mut Request<Body>, head: &RequestHead, drops_range: bool) {
     let headers = request.headers_mut();
     if let Some(accepted) = headers.get_mut(header::ACCEPT_ENCODING) {
         *accepted = HeaderValue::from_static(if head.accepts_gzip() { "gzip" } else { "identity" });
     }
-    if host_gets_secret {
+    if drops_range {
         headers.remove(header::RANGE);
         headers.remove(header::IF_RANGE);
     }

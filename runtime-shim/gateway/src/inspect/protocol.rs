@@ -220,6 +220,30 @@ impl ServerReply<'_> {
         reply::pass(self.connection, self.response, self.needles)
     }
 
+    pub fn status(&self) -> http::StatusCode {
+        self.response.status()
+    }
+
+    /// Returns the server's reply, and a function that makes a successful one in its place from a media type and
+    /// a body. No client keeps that one, since the gateway may answer otherwise next time.
+    pub fn replace(
+        self,
+    ) -> (Response<Incoming>, impl FnOnce(&'static str, Vec<u8>) -> Response<Body> + use<>) {
+        let needles = self.needles;
+        let answer = move |media_type, mut body: Vec<u8>| {
+            if let Some(needles) = needles {
+                needles.mask(&mut body);
+            }
+            let mut response = Response::new(super::body::full(body));
+            let headers = [(header::CONTENT_TYPE, media_type), (header::CACHE_CONTROL, "no-cache")];
+            response
+                .headers_mut()
+                .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+            response
+        };
+        (self.response, answer)
+    }
+
     /// Reads a successful reply whole as JSON, and passes it on as `edit` leaves it. Any other passes
     /// unchanged.
     pub async fn edit_json(

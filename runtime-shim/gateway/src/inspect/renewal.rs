@@ -24,6 +24,7 @@ pub fn lease(
     let head = Arc::clone(head);
     let operations: Vec<_> = approval.operations.iter().map(|(operation, _)| operation.clone()).collect();
     let secret = approval.secret.map(str::to_owned);
+    let also_with: Vec<_> = approval.also_with.iter().map(|name| (*name).to_owned()).collect();
     let was_approved = approval.question.is_some();
     // What an MCP server sends back is decided by the old rules, and so is where a model's request goes.
     let is_handled = approval.handler.is_some();
@@ -45,6 +46,7 @@ pub fn lease(
                 return false;
             };
             allowing.iter().find_map(|rule| rule.with.as_ref()) == secret.as_ref()
+                && also_with.iter().all(|name| allowing.iter().any(|rule| rule.also_with.contains(name)))
                 && (was_approved || is_free())
         };
         let route_is_open = route

@@ -31,6 +31,7 @@ pub async fn wait_for_rules(
             detail: detail([], Some(head)),
             body: body.clone(),
             is_download: remedy.is_download,
+            is_for_a_package: remedy.is_for_a_package,
             ..Question::undecided(request, statements.clone())
         };
         let mut asked = supervisor.approvals().ask(question, |event| supervisor.record(event))?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aee_plan::Plan;
 
-use super::Lockfile;
+use super::Lockfiles;
 use crate::authority::Authority;
 use crate::inspect::{Inspector, InspectorSettings};
 use crate::secret::Secrets;
@@ -13,7 +13,7 @@ use crate::secret::Secrets;
 pub struct Inspection {
     pub authority: Authority,
     pub secrets: Arc<Secrets>,
-    pub lockfiles: Vec<Lockfile>,
+    pub lockfiles: Arc<Lockfiles>,
     /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,

@@ -13,6 +13,7 @@ mod mcp;
 mod model;
 mod registry;
 mod rpc;
+mod s3;
 
 use std::sync::Arc;
 
@@ -20,19 +21,20 @@ use aee_plan::Plan;
 
 pub use self::inspection::Inspection;
 pub use self::mcp::stdio::{McpRelay, McpServer};
-pub use self::registry::Lockfile;
+pub use self::registry::{Lockfile, Lockfiles, RewriteRefused};
 use crate::inspect::protocol::Protocol;
 
 /// Returns one instance of each protocol. Where several know a request, the earlier one's reading is
 /// preferred.
-fn all(plan: &Plan, lockfiles: Vec<Lockfile>) -> Vec<Arc<dyn Protocol>> {
+fn all(plan: &Plan, lockfiles: Arc<Lockfiles>) -> Vec<Arc<dyn Protocol>> {
     vec![
         Arc::new(git::Git::default()),
         Arc::new(graphql::Graphql::default()),
-        Arc::new(registry::Registries::new(&plan.network.inspect, lockfiles.into())),
+        Arc::new(registry::Registries::new(&plan.network.inspect, lockfiles, Arc::default())),
         Arc::new(a2a::A2a),
         Arc::new(mcp::http::Mcp),
         Arc::new(model::Models::new(plan)),
+        Arc::new(s3::S3),
     ]
 }
 
@@ -44,7 +46,7 @@ mod tests {
 
     #[test]
     fn each_service_but_plain_http_has_one_protocol() {
-        let protocols = all(&Plan::empty(Architecture::NATIVE), Vec::new());
+        let protocols = all(&Plan::empty(Architecture::NATIVE), Arc::default());
         for service in Service::all() {
             let count = protocols.iter().filter(|protocol| protocol.speaks(service)).count();
             assert_eq!(count, usize::from(service != Service::Http), "{service:?}");

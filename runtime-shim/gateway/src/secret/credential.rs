@@ -8,6 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::placeholder::placeholder;
 use crate::inspect::head::RequestHead;
 use crate::refusal::Refusal;
 
@@ -33,24 +34,69 @@ pub struct Credential<'a> {
     pub name: &'a str,
     pub placeholder: &'a str,
     pub value: String,
+    /// These are the rule's further secrets, which go only where the request has their placeholders.
+    pub others: Vec<Self>,
 }
 
-impl Credential<'_> {
-    /// Refuses a request whose headers or query hold a credential other than the placeholder.
-    pub fn refuse_others(&self, head: &RequestHead) -> Result<(), Refusal> {
+impl<'a> Credential<'a> {
+    /// Stands for a secret that signs the request. Only the `others` are put into it.
+    pub fn signing(name: &'a str, others: Vec<Self>) -> Self {
+        Self { name, placeholder: "", value: String::new(), others }
+    }
+
+    pub fn signs(&self) -> bool {
+        self.placeholder.is_empty()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().filter(|_| !self.signs()).chain(&self.others)
+    }
+
+    /// Returns a credential's header with its secret in it, and the name of that secret.
+    fn filled(&self, name: &HeaderName, value: &HeaderValue) -> Option<(HeaderValue, &str)> {
+        self.all().find_map(|one| Some((one.substitute(name, value.to_str().ok()?)?, one.name)))
+    }
+
+    /// Returns the headers in which the request has the placeholder of a further secret, each with that secret.
+    pub fn further_headers(&self, head: &RequestHead) -> HeaderMap {
+        let filled = |(name, value): (&HeaderName, &HeaderValue)| {
+            let (value, secret) = self.filled(name, value).filter(|_| names_credential(name.as_str()))?;
+            (secret != self.name).then(|| (name.clone(), value))
+        };
+        head.headers.iter().filter_map(filled).collect()
+    }
+
+    /// Refuses a request whose headers or query hold a credential other than the placeholders. `declared` are
+    /// the names of all the run's secrets.
+    pub fn refuse_others<'name>(
+        &self,
+        head: &RequestHead,
+        mut declared: impl Iterator<Item = &'name str>,
+    ) -> Result<(), Refusal> {
         let foreign = |(name, value): &(&HeaderName, &HeaderValue)| {
-            names_credential(name.as_str())
-                && !value.is_empty()
-                && value.to_str().ok().and_then(|value| self.substitute(name, value)).is_none()
+            names_credential(name.as_str()) && !value.is_empty() && self.filled(name, value).is_none()
         };
         let query = head
             .query
             .iter()
             .flat_map(|query| query.split(';'))
             .flat_map(|query| form_urlencoded::parse(query.as_bytes()));
-        let mut query = query
-            .filter(|(key, value)| is_credential_key(key) && !value.is_empty() && value != self.placeholder);
+        let mut query = query.filter(|(key, value)| {
+            is_credential_key(key) && !value.is_empty() && self.all().all(|one| value != one.placeholder)
+        });
         let place = match head.headers.iter().find(foreign) {
+            Some((header, value))
+                if let Some(second) = declared.find(|name| {
+                    let is_presented = value.to_str().is_ok_and(|value| value.contains(&placeholder(name)));
+                    is_presented && self.all().all(|one| one.name != *name)
+                }) =>
+            {
+                let bound =
+                    Vec::from_iter([self].into_iter().chain(&self.others).map(|one| one.name)).join(", ");
+                return Err(Refusal::forbidden(format!(
+                    "its {header} header has the secret `{second}`, which its rule does not send; to send it too, write `with {bound}, {second}` there"
+                )));
+            }
             Some((name, _)) => format!("its {name} header"),
             None if let Some((key, _)) = query.next() => {
                 format!(
@@ -71,21 +117,22 @@ impl Credential<'_> {
     pub fn insert(&self, headers: &mut HeaderMap, query: &mut Option<String>, takes_basic: bool) {
         let mut placed = false;
         for (name, value) in headers.iter_mut().filter(|(name, _)| names_credential(name.as_str())) {
-            if let Some(filled) = value.to_str().ok().and_then(|value| self.substitute(name, value)) {
+            if let Some((filled, secret)) = self.filled(name, value) {
                 *value = filled;
-                placed = true;
+                placed |= secret == self.name;
             }
         }
         if let Some(query) = query {
             let substitute =
                 |pair: &str| match form_urlencoded::parse(pair.as_bytes()).next().zip(pair.split_once('=')) {
                     Some(((key, value), (written, _)))
-                        if is_credential_key(&key) && value == self.placeholder =>
+                        if is_credential_key(&key)
+                            && let Some(one) = self.all().find(|one| value == one.placeholder) =>
                     {
-                        placed = true;
+                        placed |= one.name == self.name;
                         format!(
                             "{written}={}",
-                            utf8_percent_encode(&self.value, NON_ALPHANUMERIC)
+                            utf8_percent_encode(&one.value, NON_ALPHANUMERIC)
                                 .to_string()
                                 .replace("%2D", "-")
                                 .replace("%5F", "_")
@@ -95,7 +142,12 @@ impl Credential<'_> {
                 };
             *query = query.split('&').map(substitute).collect::<Vec<_>>().join("&");
         }
-        if !placed && let Some(value) = self.default_authorization(takes_basic) {
+        let is_taken = headers.get_all(header::AUTHORIZATION).iter().any(|value| !value.is_empty());
+        if !placed
+            && !is_taken
+            && !self.signs()
+            && let Some(value) = self.default_authorization(takes_basic)
+        {
             // Any header of that name that is left is empty, and a server might read it in place of ours.
             headers.insert(header::AUTHORIZATION, value);
         }

@@ -1,11 +1,13 @@
 //! Keeps the secrets, which stay outside the sandbox. The sandbox has a placeholder for each, which is worth
 //! nothing elsewhere.
 
+mod aws_keys;
 mod command;
 mod credential;
 mod jwt;
 mod login;
 mod login_locks;
+mod placeholder;
 mod scrub;
 mod wrapping;
 
@@ -16,9 +18,11 @@ use std::sync::{Arc, Mutex};
 
 use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
+pub use self::aws_keys::{AwsKeys, AwsSupply};
 pub use self::command::SecretCommand;
 pub use self::credential::Credential;
 pub use self::login::LoginFile;
+pub use self::placeholder::{PREFIX as PLACEHOLDER_PREFIX, placeholder};
 pub use self::scrub::{Needles, Scrubber};
 use crate::lock;
 use crate::refusal::Refusal;
@@ -29,7 +33,6 @@ pub const MAX_SECRET_BYTES: usize = 16 << 10;
 const MIN_SECRET_BYTES: usize = 4;
 /// Replies are still searched for this many earlier values of secrets from files.
 const MAX_RETIRED: usize = 32;
-const PLACEHOLDER_HASH_BYTES: usize = 16;
 
 /// Where a secret's value comes from after the launch.
 pub enum Supply {
@@ -44,6 +47,8 @@ pub enum Supply {
     },
     Login(Arc<LoginFile>),
     Command(SecretCommand),
+    /// The keys sign requests. They are never a `Credential`, so nothing can send them.
+    Aws(Box<AwsSupply>),
 }
 
 /// A named credential, and the placeholder that stands for it inside the sandbox.
@@ -69,6 +74,22 @@ impl Secret {
         })
     }
 
+    /// Makes a secret of AWS keys.
+    pub fn aws(name: &str, supply: AwsSupply) -> Self {
+        Self {
+            name: name.to_owned(),
+            placeholder: placeholder(name),
+            values: Mutex::new(supply.values()),
+            supply: Supply::Aws(Box::new(supply)),
+            token_urls: Vec::new(),
+        }
+    }
+
+    /// Returns the credential, and any other tokens that came with it.
+    pub fn values(&self) -> Vec<String> {
+        lock(&self.values).clone()
+    }
+
     pub fn value(&self) -> String {
         lock(&self.values).first().cloned().unwrap_or_default()
     }
@@ -84,17 +105,10 @@ impl Secret {
                 alone(read_document(file).and_then(|document| Ok(required(&document, field)?.into())))
             }
             Supply::Login(login) => Some(login.tokens()),
+            Supply::Aws(aws) => Some(Ok(aws.values())),
             Supply::Command(command) => alone(Ok(command.output()?)),
         }
     }
-}
-
-/// Returns what stands for the secret `name` inside the sandbox. It is the same in each run, so that an agent
-/// which remembers its key does not ask about it again.
-pub fn placeholder(name: &str) -> String {
-    let hash = ring::digest::digest(&ring::digest::SHA256, name.as_bytes());
-    let digits = hash.as_ref().iter().take(PLACEHOLDER_HASH_BYTES).map(|byte| format!("{byte:02x}"));
-    format!("aee_placeholder_{}", String::from_iter(digits))
 }
 
 /// Reads a regular file of settings.
@@ -167,6 +181,14 @@ impl Secrets {
         current.chain(searched.retired.iter().cloned()).collect()
     }
 
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.all.iter().map(|secret| secret.name.as_str())
+    }
+
+    pub(crate) fn aws_names(&self) -> impl Iterator<Item = &str> {
+        self.names().filter(|name| matches!(self.supply(name), Some(Supply::Aws(_))))
+    }
+
     pub(crate) fn is_token_url(&self, url: &impl std::fmt::Display, name: &str) -> bool {
         let mut urls =
             self.all.iter().filter(|secret| secret.name == name).flat_map(|secret| &secret.token_urls);
@@ -221,7 +243,17 @@ impl Secrets {
                     "none of the sources of its secret `{name}` was there at the launch"
                 ))
             })?;
-            Ok(Credential { name: &secret.name, placeholder: &secret.placeholder, value: secret.value() })
+            if let Supply::Aws(_) = secret.supply {
+                return Err(Refusal::forbidden(format!(
+                    "the secret `{name}` cannot sign this kind of request"
+                )));
+            }
+            Ok(Credential {
+                name: &secret.name,
+                placeholder: &secret.placeholder,
+                value: secret.value(),
+                others: Vec::new(),
+            })
         });
         Ok((credential.transpose()?, searched.needles.clone()))
     }

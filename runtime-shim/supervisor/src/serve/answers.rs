@@ -12,19 +12,20 @@ use aee_broker::{Asked, Question};
 use aee_confine::Channel;
 use aee_denials::{DenialReporter, Tracer};
 use aee_files::{Alias, Views};
+use aee_gateway::{Lockfiles, RewriteRefused};
 use aee_history::History;
 use aee_output::Notices;
 
 use crate::network::history_error_notice;
 
-/// Why git's history could not answer a question. It travels to the broker as a plain string.
+/// Why a question has no answer, or why the answer is no. It travels to the broker as a plain string.
 #[derive(Debug, serde::Serialize, thiserror::Error)]
 #[serde(transparent)]
 #[error("{0}")]
-struct HistoryError(String);
+struct AnswerError(String);
 
-impl HistoryError {
-    fn new(cause: &io::Error) -> Self {
+impl AnswerError {
+    fn of_history(cause: &io::Error) -> Self {
         Self(format!("its history cannot be read: {cause}"))
     }
 }
@@ -34,6 +35,7 @@ pub struct Answerer {
     pub views: Arc<Views>,
     pub denials: Arc<DenialReporter>,
     pub history: Option<Arc<History>>,
+    pub lockfiles: Arc<Lockfiles>,
     pub notices: Notices,
 }
 
@@ -66,7 +68,7 @@ impl Answerer {
     fn answer(&self, asked: &Asked) {
         let answer_from_history = |question: &dyn Fn(&History) -> io::Result<bool>| {
             let answer = self.history.as_deref().map_or(Ok(false), question);
-            asked.answer(&answer.map_err(|error| HistoryError::new(&error)));
+            asked.answer(&answer.map_err(|error| AnswerError::of_history(&error)));
         };
         // The run itself remembers what could not be saved, so the write may go ahead.
         let record = |note: &dyn Fn(&History) -> io::Result<()>| {
@@ -94,6 +96,13 @@ impl Answerer {
             Question::MayRemove { path, kind } => {
                 answer_from_history(&|history| history.may_remove(Path::new(path), *kind, &asked.content))
             }
+            Question::MayPin { path } => {
+                asked.answer(&match self.lockfiles.check_rewrite(Path::new(path), &asked.content) {
+                    Ok(()) => Ok(true),
+                    Err(RewriteRefused::NothingApproved) => Ok(false),
+                    Err(why) => Err(AnswerError(why.to_string())),
+                })
+            }
             Question::HasDirectory { path } => {
                 answer_from_history(&|history| history.has_directory(Path::new(path)))
             }
@@ -106,7 +115,7 @@ impl Answerer {
             Question::Settings { gitdir } => {
                 let settings = self.history.as_ref().map(|history| history.settings(gitdir.as_ref()));
                 // Where no record can be kept, the user is told at the first change that needs one.
-                asked.answer(&Ok::<_, HistoryError>(settings.and_then(Result::ok).unwrap_or_default()));
+                asked.answer(&Ok::<_, AnswerError>(settings.and_then(Result::ok).unwrap_or_default()));
             }
             Question::Call(call) => asked.answer(&self.denials.report_syscall(call, None)),
             Question::Impossible { call, path, obstacle } => {

@@ -41,6 +41,11 @@ impl Session<'_> {
         diagnostics: &mut String,
     ) -> Result<String, ApprovalError> {
         let question = self.network.recorder.approvals.question(id).ok_or(ApprovalError::NotWaiting(id))?;
+        let scope = if question.is_for_a_package && scope == ApprovalScope::Once {
+            ApprovalScope::Run
+        } else {
+            scope
+        };
         let answer = match (question.would_allow.split_last(), scope) {
             (None, ApprovalScope::Once) => Answer::Once,
             (None, ApprovalScope::Run) => Answer::ForTheRun,

@@ -8,7 +8,7 @@ use aee_broker::{HostBroker, Serving};
 use aee_confine::Channel;
 use aee_denials::{DenialReporter, DenialSettings, Tracer};
 use aee_files::{NO_LISTENER, Views};
-use aee_gateway::Secrets;
+use aee_gateway::{Lockfiles, Secrets};
 use aee_history::History;
 use aee_output::Notices;
 use rustix::process::Pid;
@@ -38,7 +38,7 @@ impl BrokerLink {
         channels: BrokerChannels,
         views: Arc<Views>,
         history: Option<Arc<History>>,
-        secrets: Arc<Secrets>,
+        (secrets, lockfiles): (Arc<Secrets>, Arc<Lockfiles>),
     ) -> io::Result<Self> {
         let options = run.options;
         let start_writer = |init| ActivityWriter::start(init, Arc::clone(run.audit), secrets);
@@ -68,6 +68,7 @@ impl BrokerLink {
             views: Arc::clone(&views),
             denials,
             history: history.clone(),
+            lockfiles,
             notices: Notices::default(),
         };
         Ok(Self {

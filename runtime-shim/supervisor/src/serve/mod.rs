@@ -142,12 +142,13 @@ impl<'a> Session<'a> {
             recorder.turns.get_or_init(|| announcer);
             turns
         });
-        let secrets = prepared.gateway_setup.inspection.as_ref().map(|found| Arc::clone(&found.secrets));
+        let inspection = prepared.gateway_setup.inspection.as_ref();
+        let shared = inspection.map(|found| (Arc::clone(&found.secrets), Arc::clone(&found.lockfiles)));
         let network = Networking::start(run.options, prepared, recorder, sockets, streams)?;
         let control_server =
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
         let control_server = control_server.transpose().step("serve the control socket")?;
-        let broker = BrokerLink::new(run, prepared, broker, views, history, secrets.unwrap_or_default())
+        let broker = BrokerLink::new(run, prepared, broker, views, history, shared.unwrap_or_default())
             .step("start writing the log")?;
         let sources = PolicyFiles::open(&run.options.controls, run.layered.is_some());
         control.send(&Order::Start, &[]).step("start the command")?;

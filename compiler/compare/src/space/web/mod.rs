@@ -15,7 +15,9 @@ use aee_lang::{
 use self::patterns::{HttpStep, RequestShape};
 use super::condition::{self, ConditionContext};
 use super::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind, network, not_excepted, roles};
-use crate::logic::{Assignment, Budget, BudgetExhausted, Formula, RequestPart, all, any, flag, names_in};
+use crate::logic::{
+    Assignment, Atom, Budget, BudgetExhausted, Formula, NEWEST, RequestPart, all, any, atom, flag, names_in,
+};
 
 const MCP_KINDS: [&str; 4] = ["tool", "resource", "prompt", "sampling"];
 
@@ -133,6 +135,21 @@ fn spell(
     phrases
 }
 
+fn sources_of<'a, 'name>(
+    names: impl IntoIterator<Item = &'name String>,
+    secrets: &HashMap<&String, &'a [SecretSource]>,
+) -> Vec<&'a [SecretSource]> {
+    names.into_iter().filter_map(|name| secrets.get(name).copied()).collect()
+}
+
+/// Returns a copy of the clause for each secret that its rule sends, or else the clause itself.
+fn for_each_secret<'a>(clause: Clause<'a>, sent: &[&'a [SecretSource]]) -> Vec<Clause<'a>> {
+    if sent.is_empty() {
+        return vec![clause];
+    }
+    sent.iter().map(|sources| Clause { secret: Some(sources), ..clause.clone() }).collect()
+}
+
 /// Builds one policy's clauses for one step of a request.
 #[derive(Clone, Copy)]
 struct ClauseBuilder<'a> {
@@ -151,22 +168,23 @@ impl<'a> ClauseBuilder<'a> {
     fn service_clauses(self) -> impl Iterator<Item = Clause<'a>> {
         let secrets = self.secrets();
         roles(self.policy).flat_map(move |(rule, kind, role)| {
-            let (clauses, with): (Box<dyn Iterator<Item = _>>, _) = match kind {
-                Kind::Web(web) if self.applies_to_shape(web, role) && !self.shape.is_stdio => {
-                    (Box::new(self.named_clauses(rule, web, role, self.urls(web, role))), &web.with)
-                }
+            let (clauses, with): (Box<dyn Iterator<Item = _>>, Vec<_>) = match kind {
+                Kind::Web(web) if self.applies_to_shape(web, role) && !self.shape.is_stdio => (
+                    Box::new(self.named_clauses(rule, web, role, self.urls(web, role))),
+                    web.secrets().collect(),
+                ),
                 Kind::Stdio(servers, web) if self.applies_to_shape(web, role) && self.shape.is_stdio => {
                     let targets =
                         servers.iter().map(|server| (format!("{server}/"), all([]), None)).collect();
-                    (Box::new(self.named_clauses(rule, web, role, targets)), &None)
+                    (Box::new(self.named_clauses(rule, web, role, targets)), Vec::new())
                 }
                 Kind::Route(route) if self.shape.service == Service::Model => {
-                    (Box::new(self.route(rule, route).into_iter()), &route.with)
+                    (Box::new(self.route(rule, route).into_iter()), route.with.iter().collect())
                 }
-                _ => (Box::new(std::iter::empty()), &None),
+                _ => (Box::new(std::iter::empty()), Vec::new()),
             };
-            let secret = with.as_ref().and_then(|name| secrets.get(name).copied());
-            clauses.map(move |clause| Clause { secret, ..clause })
+            let sent = sources_of(with, &secrets);
+            clauses.flat_map(move |clause| for_each_secret(clause, &sent))
         })
     }
 
@@ -218,6 +236,10 @@ impl<'a> ClauseBuilder<'a> {
             network::program_matches(rule),
             all(names.map(|names| not_excepted(names, |name| shape.name(&RequestPart::Name, name, !grants)))),
             if web.locked.is_empty() { all([]) } else { any(pinned) },
+            all(web
+                .older
+                .filter(|_| grants)
+                .map(|age| atom(RequestPart::Freshness, Atom::Between(0, NEWEST - age.as_millis() as i128)))),
             if self.step.is_handshake { all([]) } else { self.when(web, grants, HttpStep::BARE) },
         ]);
         let names: Vec<_> = names.map_or(vec![None], |names| names.list.iter().map(Some).collect());
@@ -225,7 +247,10 @@ impl<'a> ClauseBuilder<'a> {
         (first..).zip(targets).flat_map(move |(target, (key, place, url))| {
             let rest = rest.clone();
             names.clone().into_iter().enumerate().map(move |(position, name)| {
-                let named = all(name.map(|name| shape.name(&RequestPart::Name, name, grants)));
+                let parts =
+                    [RequestPart::Name].into_iter().chain(web.transitive.then_some(RequestPart::NeededBy));
+                let named = all(name.map(|name| any(parts.map(|part| shape.name(&part, name, grants)))));
+                let name = name.filter(|_| !web.transitive);
                 let clause =
                     Clause::new(rule, role, target, key.clone(), all([named, place.clone(), rest.clone()]));
                 let implies =
@@ -281,16 +306,16 @@ impl<'a> ClauseBuilder<'a> {
             if web.service != Service::Http || !patterns::names_method(&web.verbs, self.step.method, grants) {
                 continue;
             }
-            let secret = web.with.as_ref().and_then(|name| secrets.get(name).copied());
+            let sent = sources_of(web.secrets(), &secrets);
             let rest = std::cell::LazyCell::new(|| {
                 let spared = not_excepted(&web.urls, |url| self.step.url(&part, url, !grants));
                 all([spared, network::program_matches(rule), self.when(web, grants, self.step)])
             });
             let keyed =
                 web.urls.list.iter().enumerate().map(|(target, url)| (target, url, patterns::key(url)));
-            clauses.extend(keyed.filter(|(.., key)| wanted(key)).map(|(target, url, key)| {
+            clauses.extend(keyed.filter(|(.., key)| wanted(key)).flat_map(|(target, url, key)| {
                 let formula = all([self.step.url(&part, url, grants), rest.clone()]);
-                Clause { secret, ..Clause::new(rule, role, target, key, formula) }
+                for_each_secret(Clause::new(rule, role, target, key, formula), &sent)
             }));
         }
         clauses

@@ -240,7 +240,9 @@ impl RequestShape {
             Service::Http => vec![vec![HttpStep::BARE]],
             Service::GitPush if self.is_download_host => vec![vec![HttpStep::new("PUT", "")]],
             Service::Registry(_) => vec![vec![HttpStep::new("GET", "")]],
+            Service::S3 => ["GET", "PUT", "DELETE"].map(|method| vec![HttpStep::new(method, "")]).into(),
             _ if self.is_download_host => vec![vec![HttpStep::new("GET", "")]],
+
             Service::GitFetch => vec![
                 git("", "\0info\0refs", "\0git-upload-pack"),
                 git(".git", ".git\0info\0refs", ".git\0git-upload-pack"),
@@ -277,7 +279,7 @@ impl RequestShape {
                 ("GET", "\0tasks\0example"),
             ],
             Service::Model => &others,
-            Service::Http | Service::Registry(_) => &[],
+            Service::Http | Service::Registry(_) | Service::S3 => &[],
         };
         let step = |&(method, tail): &(_, &'static str)| HttpStep {
             tail_at_root: if tail.is_empty() { "\0" } else { tail },
@@ -310,7 +312,7 @@ impl RequestShape {
 
     /// Returns the part that holds the path which an `http` rule sees.
     pub fn sent_path(self) -> RequestPart {
-        if self.service.is_registry() && !self.is_download_host {
+        if (self.service.is_registry() || self.service == Service::S3) && !self.is_download_host {
             RequestPart::Download
         } else {
             RequestPart::Path
@@ -390,7 +392,8 @@ impl RequestShape {
                 let is_suffixed = service
                     .is_git()
                     .then(|| any([matches_exactly(path, ""), matches_exactly(path, "/**/*.git")]));
-                let download = service.is_registry().then(|| unambiguous(&RequestPart::Download));
+                let download =
+                    (self.sent_path() == RequestPart::Download).then(|| unambiguous(&RequestPart::Download));
                 all([unambiguous(path), !ends_name, !any(is_suffixed), all(download)])
             }
         };
@@ -400,6 +403,9 @@ impl RequestShape {
                 matches_exactly(name, "/*/**"),
                 !any(["/**/", "/**/./**", "/**/../**"].map(|odd| matches_exactly(name, odd))),
             ]),
+            _ if self.service == Service::S3 => {
+                all([matches_exactly(name, "/*/**"), !matches_exactly(name, "/**//**"), unambiguous(name)])
+            }
             _ if self.service.is_git() => {
                 all([matches_exactly(name, "/refs/*/**"), !matches_exactly(name, "/**//**")])
             }

@@ -15,7 +15,8 @@ use aee_registries::{Composed, Confirmation, Coordinates, IndexPage, Pom, Wanted
 use http::{HeaderMap, StatusCode};
 
 use super::listing::{LOOKUP_PERMITS, Listing, Lookup};
-use super::{Lockfile, NamedRegistry, Registries};
+use super::lockfiles::{Lockfile, Lockfiles};
+use super::{NamedRegistry, Registries};
 use crate::inspect::Connection;
 use crate::inspect::dialect::{Dialect, ErrorFormat, RenderedError};
 use crate::inspect::head::RequestHead;
@@ -57,7 +58,7 @@ struct Lookups {
     confirmations: Vec<Confirmation>,
     /// The request is for this POM, which a lockfile pins.
     pom: Option<Coordinates>,
-    lockfiles: Arc<[Lockfile]>,
+    lockfiles: Arc<Lockfiles>,
 }
 
 impl Registries {

@@ -6,14 +6,16 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{BufReader, Read};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use aee_plan::{RegistryKind, Service};
-use aee_registries::{FetchedPage, IndexPage, Link};
+use aee_registries::{FetchedPage, IndexPage, Link, Release};
 use bytes::Buf;
-use http::{HeaderMap, Request, StatusCode, header};
+use http::{HeaderMap, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use serde_json::Value;
 use tokio::sync::{OnceCell, Semaphore};
 
@@ -40,7 +42,7 @@ const MAX_REDIRECTS: usize = 5;
 /// The rules are asked about each start of a redirect's path.
 const MAX_REDIRECT_NAMES: usize = 64;
 /// Each relative link of a page is as long as this URL once it is resolved.
-const MAX_BASE_BYTES: usize = 2048;
+pub const MAX_BASE_BYTES: usize = 2048;
 const MAX_LINKS_BYTES: usize = 256 << 20;
 /// An index's list of all its packages is fetched again once it is this old.
 const PACKAGE_LIST_LIFETIME: Duration = Duration::from_secs(60);
@@ -58,6 +60,10 @@ pub struct Listing {
     upstreams: Cache<Site, Arc<Upstream>>,
     settings: OnceCell<Arc<Value>>,
     package_list: tokio::sync::Mutex<Option<PackageList>>,
+    /// The releases on each page that has dates, by its path.
+    pub dates: Cache<Vec<String>, Arc<[Release]>>,
+    /// The user has been told that `older` leaves releases out.
+    pub has_left_out: AtomicBool,
 }
 
 struct PackageList {
@@ -78,10 +84,23 @@ pub struct Lookup<'a> {
 }
 
 pub struct PageReply {
+    /// The path that was asked for.
+    pub path: Vec<String>,
     /// The page's URL, after any redirects.
-    url: url::Url,
-    is_json: bool,
+    pub url: url::Url,
+    pub is_json: bool,
     pub body: Box<dyn Read + Send>,
+}
+
+impl PageReply {
+    pub async fn read(
+        path: Vec<String>,
+        url: url::Url,
+        response: Response<Incoming>,
+    ) -> Result<Self, BadReply> {
+        let (is_json, body) = read_body(response).await?;
+        Ok(Self { path, url, is_json, body })
+    }
 }
 
 /// The check that the index lists a request's URL for this package.
@@ -147,7 +166,7 @@ impl ListingCheck {
         let asked = &lookup.head.location;
         let listing = &*self.listing;
         let registry = aee_registries::registry(listing.kind);
-        let settings = Arc::clone(listing.settings.get_or_try_init(|| listing.fetch_settings(lookup)).await?);
+        let settings = listing.settings(lookup).await?;
         let usual =
             registry.usual_link(&settings, &self.name, &self.version).and_then(|link| link.parse().ok());
         let is_asked =
@@ -156,34 +175,12 @@ impl ListingCheck {
             return Ok(vec![usual]);
         }
 
-        let mut found = Err(BadReply::new("it has no page for the package"));
-        for page in registry.index_pages(&listing.base.path, &self.name) {
-            found = listing.fetch(lookup, &page).await.map(|reply| (listing.base.at(&page.path), reply));
-            if found.is_ok() {
-                break;
-            }
-        }
-        let (page, PageReply { url: mut page_url, is_json, mut body }) = found?;
-        let package = self.name.clone();
+        let pages = registry.index_pages(&listing.base.path, &self.name);
+        let PageReply { path, url, is_json, mut body } = listing.fetch_first(lookup, &pages).await?;
+        let (package, base) = (self.name.clone(), listing.base.clone());
         let read = move || {
-            let fetched = FetchedPage { path: &page.path, package: &package, is_json, settings: &settings };
-            let (mut links, mut bytes) = (Vec::new(), 0);
-            for link in registry.links(&fetched, &mut body)? {
-                let absolute: Option<url::Url> = match link {
-                    Link::Written(link) => page_url.join(&link).ok(),
-                    Link::Path(path) => page.at(&path).to_string().parse().ok(),
-                    Link::Base(base) => {
-                        page_url = page_url.join(&base).unwrap_or(page_url);
-                        None
-                    }
-                };
-                bytes += absolute.as_ref().map_or(0, |link| link.as_str().len());
-                if page_url.as_str().len() > MAX_BASE_BYTES || bytes > MAX_LINKS_BYTES {
-                    return None;
-                }
-                links.extend(absolute);
-            }
-            Some(links)
+            let fetched = FetchedPage { path: &path, package: &package, is_json, settings: &settings };
+            absolute_links(registry.links(&fetched, &mut body)?, &base, url)
         };
         tokio::task::spawn_blocking(read)
             .await
@@ -203,6 +200,8 @@ impl Listing {
             upstreams: Cache::default(),
             settings: OnceCell::new(),
             package_list: tokio::sync::Mutex::default(),
+            dates: Cache::default(),
+            has_left_out: AtomicBool::new(false),
         }
     }
 
@@ -235,6 +234,10 @@ impl Listing {
             registry.listed_packages(&page, &mut body)
         };
         tokio::task::spawn_blocking(read).await.ok()?
+    }
+
+    pub async fn settings(&self, lookup: Lookup<'_>) -> Result<Arc<Value>, BadReply> {
+        self.settings.get_or_try_init(|| self.fetch_settings(lookup)).await.cloned()
     }
 
     async fn fetch_settings(&self, lookup: Lookup<'_>) -> Result<Arc<Value>, BadReply> {
@@ -293,18 +296,42 @@ impl Listing {
         Ok(location)
     }
 
+    /// Returns the first of `pages` that the registry has.
+    pub async fn fetch_first(&self, lookup: Lookup<'_>, pages: &[IndexPage]) -> Result<PageReply, BadReply> {
+        let mut found = Err(BadReply::new("it has no page for the package"));
+        for page in pages {
+            found = self.fetch(lookup, page).await;
+            if found.is_ok() {
+                break;
+            }
+        }
+        found
+    }
+
     pub async fn fetch(&self, lookup: Lookup<'_>, page: &IndexPage) -> Result<PageReply, BadReply> {
+        let target = self.base.at(&page.path).encoded_path();
+        let (url, is_json, body) =
+            self.fetch_from(lookup, self.base.site.clone(), target, page.accept).await?;
+        Ok(PageReply { path: page.path.clone(), url, is_json, body })
+    }
+
+    /// Fetches a path and query. Returns the final URL, whether the body is JSON, and the body.
+    pub async fn fetch_from(
+        &self,
+        lookup: Lookup<'_>,
+        mut site: Site,
+        mut target: String,
+        accept: &'static str,
+    ) -> Result<(url::Url, bool, Box<dyn Read + Send>), BadReply> {
         let Connection { rules, inspector, .. } = lookup.connection;
-        let mut site = self.base.site.clone();
-        let mut target = self.base.at(&page.path).encoded_path();
-        let mut signature = lookup.signature;
+        let mut signature = lookup.signature.filter(|_| site.is_same_origin(&self.base.site));
         let mut redirects = 0;
         let (url, head, body) = loop {
             rules.charge_upload(target.len(), None).map_err(BadReply::new)?;
             let url = format!("{site}{target}");
             let mut request = Request::get(&url)
                 .header(header::USER_AGENT, aee_registries::registry(self.kind).user_agent())
-                .header(header::ACCEPT, page.accept)
+                .header(header::ACCEPT, accept)
                 .header(header::ACCEPT_ENCODING, "gzip")
                 .body(full(""))
                 .map_err(BadReply::new)?;
@@ -330,20 +357,44 @@ impl Listing {
         if head.status != StatusCode::OK {
             return Err(BadReply::new(format!("it answered {}", head.status)));
         }
-        let body =
-            Limited::new(body, MAX_PAGE_BYTES).collect().await.map_err(BadReply::new)?.aggregate().reader();
-        let says = |name, word: &str| {
-            head.headers
-                .get(name)
-                .and_then(|value| value.to_str().ok())
-                .is_some_and(|value| value.contains(word))
-        };
-        let body: Box<dyn Read + Send> = if says(header::CONTENT_ENCODING, "gzip") {
-            Box::new(flate2::read::GzDecoder::new(body))
-        } else {
-            Box::new(body)
-        };
-        let body = Box::new(BufReader::new(body.take(MAX_INFLATED_BYTES)));
-        Ok(PageReply { url, is_json: says(header::CONTENT_TYPE, "json"), body })
+        let (is_json, body) = read_body(Response::from_parts(head, body)).await?;
+        Ok((url, is_json, body))
     }
+}
+
+/// Returns whether a reply is JSON, and its decompressed body.
+async fn read_body(response: Response<Incoming>) -> Result<(bool, Box<dyn Read + Send>), BadReply> {
+    let (head, body) = response.into_parts();
+    let body =
+        Limited::new(body, MAX_PAGE_BYTES).collect().await.map_err(BadReply::new)?.aggregate().reader();
+    let says = |name, word: &str| {
+        head.headers.get(name).and_then(|value| value.to_str().ok()).is_some_and(|value| value.contains(word))
+    };
+    let body: Box<dyn Read + Send> = if says(header::CONTENT_ENCODING, "gzip") {
+        Box::new(flate2::read::GzDecoder::new(body))
+    } else {
+        Box::new(body)
+    };
+    Ok((says(header::CONTENT_TYPE, "json"), Box::new(BufReader::new(body.take(MAX_INFLATED_BYTES)))))
+}
+
+/// Resolves the links of a page that came from `page_url`. Returns `None` if they would take too much memory.
+pub fn absolute_links(links: Vec<Link>, base: &Location, mut page_url: url::Url) -> Option<Vec<url::Url>> {
+    let (mut resolved, mut bytes) = (Vec::new(), 0);
+    for link in links {
+        let absolute: Option<url::Url> = match link {
+            Link::Written(link) => page_url.join(&link).ok(),
+            Link::Path(path) => base.at(&path).to_string().parse().ok(),
+            Link::Base(base) => {
+                page_url = page_url.join(&base).unwrap_or(page_url);
+                None
+            }
+        };
+        bytes += absolute.as_ref().map_or(0, |link| link.as_str().len());
+        if page_url.as_str().len() > MAX_BASE_BYTES || bytes > MAX_LINKS_BYTES {
+            return None;
+        }
+        resolved.extend(absolute);
+    }
+    Some(resolved)
 }

@@ -39,6 +39,21 @@ pub fn decide<'a>(connection: &'a Connection, head: &RequestHead, operation: &Op
     }
 }
 
+/// Returns the rules that allow an operation, and whether an `ask` rule holds it.
+pub fn allowing<'a>(
+    connection: &'a Connection,
+    head: &RequestHead,
+    operation: &Operation,
+) -> (Vec<&'a WebRule>, bool) {
+    let Connection { inspector, target, .. } = connection;
+    let facts = RequestFacts { head: Some(head), body: None, operation };
+    let is_held = matches!(inspector.ask_authorizer.ask_rule(&facts, target.caller.as_ref()), Ok(Some(_)));
+    match inspector.authorizer.decide(&facts, target.caller.as_ref(), false) {
+        Ruling::Allowed(rules) => (rules, is_held),
+        _ => (Vec::new(), false),
+    }
+}
+
 /// Returns the head that the client's request would have at another location.
 pub fn head_at(head: &RequestHead, location: Location) -> RequestHead {
     let mut moved = head.clone();

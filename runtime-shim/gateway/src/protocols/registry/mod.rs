@@ -4,19 +4,32 @@
 //! A file's path leaves only if its lockfile or the registry's own index names it, or if it is in the usual
 //! form with a plain version, under a rule that leaves the package's name open anyway.
 
+mod age;
 mod composed;
+mod dependencies;
 mod listing;
+mod lockfiles;
 mod lookups;
+mod release_hook;
+mod releases;
 mod several;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use aee_plan::{Effect, MatchKey, Pattern, Plan, RegistryKind, Service, Url, WebRule};
-use aee_registries::{Lock, Observed, ObservedRequest, RegistryRequest, VersionMatch, Wanted, WantedKind};
+use aee_plan::path_variants::{Match, test_name};
+use aee_plan::{Effect, MatchKey, Name, Plan, RegistryKind, Service, Url, WebRule};
+use aee_registries::{
+    IndexPage, Observed, ObservedRequest, RegistryRequest, VersionMatch, Wanted, WantedKind,
+};
+use http::header::{self, HeaderValue};
 
+use self::age::AgeLimit;
 use self::composed::{Remembered, not_found_dialect};
+use self::dependencies::{Graph, Graphs};
 use self::listing::{Listing, ListingCheck};
+pub use self::lockfiles::{Lockfile, Lockfiles, RewriteRefused};
+use self::release_hook::{Asked, ReleaseHook};
 use super::json_error::json_error;
 use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
@@ -28,18 +41,12 @@ use crate::inspect::tickets::is_under;
 use crate::location::Location;
 use crate::refusal::Refusal;
 
-/// A lockfile that was read before the launch.
-pub struct Lockfile {
-    /// Its path, as a `locked` names it.
-    pub path: Pattern,
-    pub lock: Lock,
-}
-
 pub struct Registries {
     /// The rules that this was made from.
     rules: Vec<WebRule>,
     all: Vec<NamedRegistry>,
-    lockfiles: Arc<[Lockfile]>,
+    lockfiles: Arc<Lockfiles>,
+    graphs: Arc<Graphs>,
     /// The package and version of each URL that a lockfile spells out.
     downloads: HashMap<(RegistryKind, String), (String, String)>,
 }
@@ -48,6 +55,7 @@ pub struct Registries {
 struct NamedRegistry {
     listing: Arc<Listing>,
     remembered: Arc<Remembered>,
+    graph: Arc<Graph>,
     files: Vec<Url>,
     /// Some rule takes any package's name.
     is_open: bool,
@@ -68,7 +76,7 @@ impl Protocol for Registries {
         Box::pin(async move {
             let mut readings = Vec::new();
             for registry in registries {
-                if let Some(mut reading) = self.read(registry, head) {
+                if let Some(mut reading) = self.read(connection, registry, head) {
                     self.let_client_go_on(connection, head, registry, &mut reading).await;
                     readings.push(reading);
                 }
@@ -87,7 +95,10 @@ impl Protocol for Registries {
                 .map(WebRule::meaning)
                 .collect::<HashSet<_>>()
         });
-        (old != new).then(|| Arc::new(Self::new(&plan.network.inspect, Arc::clone(&self.lockfiles))) as _)
+        (old != new).then(|| {
+            Arc::new(Self::new(&plan.network.inspect, Arc::clone(&self.lockfiles), Arc::clone(&self.graphs)))
+                as _
+        })
     }
 
     fn is_chatter(&self, head: &RequestHead) -> bool {
@@ -114,7 +125,7 @@ impl Protocol for Registries {
 }
 
 impl Registries {
-    pub fn new(rules: &[WebRule], lockfiles: Arc<[Lockfile]>) -> Self {
+    pub fn new(rules: &[WebRule], lockfiles: Arc<Lockfiles>, graphs: Arc<Graphs>) -> Self {
         let rules: Vec<_> = rules.iter().filter(|rule| rule.service.is_registry()).cloned().collect();
         let mut all = Vec::new();
         let mut positions = HashMap::new();
@@ -122,6 +133,7 @@ impl Registries {
             let Some((kind, base)) = rule.service.registry().zip(Location::from_rule(url)) else { continue };
             let position = *positions.entry((kind, url)).or_insert_with(|| {
                 all.push(NamedRegistry {
+                    graph: Arc::clone(crate::lock(&graphs).entry((kind, base.to_string())).or_default()),
                     listing: Arc::new(Listing::new(kind, base)),
                     remembered: Arc::default(),
                     files: Vec::new(),
@@ -148,11 +160,16 @@ impl Registries {
                 }
             }
         }
-        Self { rules, all, lockfiles, downloads }
+        Self { rules, all, lockfiles, graphs, downloads }
     }
 
     /// Returns `None` if the request is not for this registry.
-    fn read(&self, registry: &NamedRegistry, head: &RequestHead) -> Option<ParsedRequest> {
+    fn read(
+        &self,
+        connection: &Connection,
+        registry: &NamedRegistry,
+        head: &RequestHead,
+    ) -> Option<ParsedRequest> {
         let Listing { kind, base, .. } = &*registry.listing;
         let wanted = self.pinned_by_url(*kind, &head.location, registry.recognise(head)?);
         let pins = |file: &&Lockfile| {
@@ -161,19 +178,78 @@ impl Registries {
         };
         let matched: Vec<_> =
             self.lockfiles.iter().filter(pins).map(|file| MatchKey::Locked(file.path.clone())).collect();
-        let sending = match &wanted.kind {
+        let mut sending = match &wanted.kind {
             WantedKind::Composed(composed) => {
                 self.sending_composed(registry, head, (wanted.name.as_deref(), composed), !matched.is_empty())
             }
             _ => registry.sending(head, &wanted, !matched.is_empty())?,
         };
-        let operation = Operation {
-            name: wanted.name,
+        let mut operation = Operation {
+            name: wanted.name.clone(),
             matched,
+            needed_by: wanted.name.iter().flat_map(|name| registry.graph.dependents(name)).collect(),
             ..Operation::new(Service::Registry(*kind), base.clone())
         };
+        operation.matched.extend(self.needing_patterns(&operation));
+        if let Sending::Rebuilt(rebuilt) = &mut sending {
+            self.add_release_hook(connection, registry, head, (&operation, wanted), rebuilt);
+        }
         let dialect = not_found_dialect(*kind, head).unwrap_or_else(|| dialect(*kind));
         Some(ParsedRequest::new(vec![operation], sending, dialect))
+    }
+
+    /// Returns a key for each pattern of a `transitive` rule that matches a package which needs this one.
+    fn needing_patterns(&self, operation: &Operation) -> Vec<MatchKey> {
+        let patterns = self
+            .rules
+            .iter()
+            .filter(|rule| rule.transitive && !operation.needed_by.is_empty())
+            .flat_map(|rule| &rule.names);
+        let matches = |pattern: &&Name| {
+            operation.needed_by.iter().any(|name| test_name(&pattern.segments, &[name]) == Match::Surely)
+        };
+        patterns.filter(matches).map(|pattern| MatchKey::NeededBy(pattern.text.clone())).collect()
+    }
+
+    /// Adds a `ReleaseHook` if the rules that allow the request have an `older`, or approve what it needs.
+    fn add_release_hook(
+        &self,
+        connection: &Connection,
+        registry: &NamedRegistry,
+        head: &RequestHead,
+        (operation, wanted): (&Operation, Wanted),
+        rebuilt: &mut Rebuilt,
+    ) {
+        let Listing { kind, base, .. } = &*registry.listing;
+        let (allowing, is_held) = lookups::allowing(connection, head, operation);
+        let age = AgeLimit::of(&allowing, &self.lockfiles);
+        let approves_needs = is_held || allowing.iter().any(|rule| rule.transitive);
+        let Some(name) = wanted.name.filter(|_| age.is_some() || approves_needs) else { return };
+        let implementation = aee_registries::registry(*kind);
+        let mut pages = implementation.index_pages(&base.path, &name).into_iter();
+        let index = pages.find(|page| base.at(&page.path).encoded_path() == rebuilt.path);
+        let asked = match (index, wanted.kind, wanted.version) {
+            (Some(page), ..) if kind.row().has_dates => {
+                Asked::Index(IndexPage { accept: implementation.accept_for_dates(), ..page })
+            }
+            (_, WantedKind::Composed(_), version) => Asked::Composed(version),
+            (_, WantedKind::File(_), Some(version)) => Asked::File(version),
+            (_, _, version) => Asked::Page(version),
+        };
+        if let (Some(_), Asked::Index(page)) = (&age, &asked) {
+            rebuilt.headers.insert(header::ACCEPT, HeaderValue::from_static(page.accept));
+        }
+        rebuilt.hook = Arc::new(ReleaseHook {
+            inner: Arc::clone(&rebuilt.hook),
+            listing: Arc::clone(&registry.listing),
+            lockfiles: Arc::clone(&self.lockfiles),
+            name,
+            asked,
+            target: rebuilt.path.clone(),
+            age,
+            graph: approves_needs.then(|| Arc::clone(&registry.graph)),
+            sent: std::sync::OnceLock::new(),
+        });
     }
 
     /// Treats a request as the download of a pinned version, if a lockfile spells its URL out.

@@ -3,6 +3,8 @@
 //!
 //! None of these can be added later, so a reload can use only what was prepared here.
 
+mod aws;
+mod aws_keys;
 mod remotes;
 mod secret_command;
 mod secret_search;
@@ -15,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use aee_confine::Context;
 use aee_files::{Controls, Places};
-use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
+use aee_gateway::{Authority, Inspection, Lockfile, Lockfiles, Secrets};
 use aee_plan::{Effect, Pattern, WebRule};
 use aee_registries::Lock;
 
@@ -51,7 +53,7 @@ pub fn prepare(
         Inspection {
             authority,
             secrets: Secrets::new(secrets).into(),
-            lockfiles,
+            lockfiles: Lockfiles::new(lockfiles).into(),
             workspace: text(&places.workspace),
             home: text(&places.home),
         },

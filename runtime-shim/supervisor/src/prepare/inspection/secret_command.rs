@@ -56,13 +56,18 @@ impl FoundCommand {
     pub fn run_first(&self, messages: Stdio, controls: &mut Controls) -> io::Result<Vec<u8>> {
         let output = self.run(messages, Duration::MAX)?;
         // A file that merely holds the secret, as with `cat`, must not be read inside either.
-        let value = String::from_utf8_lossy(output.trim_ascii());
+        self.hide_files_with(&String::from_utf8_lossy(output.trim_ascii()), controls)?;
+        Ok(output)
+    }
+
+    /// Hides the files that the command names, if they hold `value`.
+    pub fn hide_files_with(&self, value: &str, controls: &mut Controls) -> io::Result<()> {
         for path in self.paths() {
-            if file_contains_secret(path, &value).map_err(io::Error::other)? {
+            if file_contains_secret(path, value).map_err(io::Error::other)? {
                 controls.hidden.push(path.clone());
             }
         }
-        Ok(output)
+        Ok(())
     }
 
     /// Runs the command while the sandbox owns the terminal.

@@ -14,6 +14,7 @@ use aee_gateway::{LoginFile, Secret, SecretCommand, Supply, placeholder, read_do
 use aee_plan::{Login, Pattern, Refresh, Source, quote};
 use aee_settings::Document;
 
+use super::aws::PlaceholderProfiles;
 use super::secret_command::FoundCommand;
 use super::{Environment, is_file, literal_path, path_in_cache};
 use crate::error::Error;
@@ -38,6 +39,7 @@ struct Loader<'a> {
     places: &'a Places,
     controls: &'a mut Controls,
     copies: LoginCopies,
+    aws_profiles: PlaceholderProfiles,
 }
 
 /// Fetches the plan's secrets. Wherever `environment` holds a secret's value, that is replaced by its
@@ -48,7 +50,8 @@ pub fn load(
     environment: &mut Environment,
     controls: &mut Controls,
 ) -> Result<(Vec<Secret>, LoginCopies), Error> {
-    let mut loader = Loader { places, controls, copies: LoginCopies::new() };
+    let mut loader =
+        Loader { places, controls, copies: LoginCopies::new(), aws_profiles: PlaceholderProfiles::default() };
     let mut outcomes = BTreeMap::new();
     let mut variables = Vec::new();
     for declared in &options.plan.secrets {
@@ -56,7 +59,9 @@ pub fn load(
         if !outcomes.contains_key(name) {
             let outcome = loader.first_present(declared)?;
             if let Ok((secret, _)) = &outcome {
-                keep_out_of_launch(declared, &secret.value(), options, environment)?;
+                for value in secret.values() {
+                    keep_out_of_launch(declared, &value, options, environment)?;
+                }
             }
             outcomes.insert(name, outcome);
         }
@@ -87,6 +92,7 @@ pub fn load(
             }
         }
     }
+    loader.aws_profiles.supply(environment, &mut loader.controls.supplied);
     // A secret that names its variable comes last, so it wins over one that only has a source there.
     variables.sort();
     environment
@@ -143,6 +149,8 @@ fn is_refreshed(source: &Source) -> bool {
 fn describe(source: &Source) -> String {
     match source {
         Source::Env(variable) => format!("the variable {variable}"),
+        Source::Aws { profile: Some(name) } => format!("the AWS profile {}", quote(name)),
+        Source::Aws { profile: None } => "your AWS profile".to_owned(),
         Source::File(file) | Source::Field { file, .. } => format!("the file {file}"),
         Source::Command(words) => format!("the command {}", quote(words.first().map_or("", String::as_str))),
     }
@@ -162,7 +170,7 @@ impl Loader<'_> {
                 Source::Command(words) => FoundCommand::find(words, self.places)
                     .and_then(|found| found.map_or(Ok(()), |command| command.protect(self.controls)))
                     .map_err(|cause| unusable(declared, source, &cause))?,
-                Source::Env(_) => {}
+                Source::Env(_) | Source::Aws { .. } => {}
             }
         }
         let mut absences = Vec::new();
@@ -229,6 +237,12 @@ impl Loader<'_> {
         let is_one_of_several = !declared.or.is_empty() || declared.origin.optional;
         let absent = |why: &dyn std::fmt::Display| Ok(Fetched::Absent(why.to_string()));
         let secret = match source {
+            Source::Aws { profile } => {
+                match self.aws_profiles.load(name, profile.as_ref(), self.places, self.controls)? {
+                    Ok(secret) => Ok(secret),
+                    Err(why) => return absent(&why),
+                }
+            }
             Source::Env(variable) => match std::env::var_os(variable) {
                 None => return absent(&"it is not set"),
                 Some(value) if value.as_bytes().trim_ascii().is_empty() => return absent(&"it is empty"),
