@@ -2,11 +2,13 @@
 //!
 //! Each has a folder of valid inputs in `seeds/`, from which the fuzzer and the seeded test both start.
 
+mod aws;
 mod files;
 mod indexes;
 mod messages;
 mod policies;
 mod registries;
+mod releases;
 mod rig;
 mod wire;
 
@@ -14,8 +16,9 @@ mod wire;
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 15] = [
+pub const TARGETS: [(&str, Check); 17] = [
     ("a2a", messages::a2a),
+    ("aws", aws::settings_and_deletions),
     ("dns", wire::dns),
     ("git-files", files::git),
     ("http", wire::http),
@@ -27,6 +30,7 @@ pub const TARGETS: [(&str, Check); 15] = [
     ("plans", policies::plan),
     ("python-indexes", indexes::python),
     ("registries", registries::composed),
+    ("releases", releases::releases),
     ("replies", wire::reply),
     ("server-name", wire::server_name),
     ("urls", wire::url),

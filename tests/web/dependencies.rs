@@ -130,7 +130,8 @@ fn one_line_adds_a_go_module() {
     let web = web!();
     let go = super::go::go_project(&web);
     web.write("go.sum", "").unwrap();
-    let locked = "allow go fetch \"https://files.test/go\" locked \"./go.sum\"";
+    let locked =
+        "allow go fetch \"https://files.test/go\" files \"https://storage.test\" locked \"./go.sum\"";
     follow_the_hint(&web, locked, &format!("{go} go get code.test/Acme/kit"));
     web.run(locked, &format!("{go} go mod download && go list -m all")).shows("code.test/old v1.1.0");
 }

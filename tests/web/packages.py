@@ -65,7 +65,7 @@ def python(name: str, version: str, date: str | None, needs: list[str], for_test
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as wheel:
         folder = f"{name}-{version}.dist-info"
-        wheel.writestr(f"{folder}/METADATA", "\n".join(["Metadata-Version: 2.1", *lines, ""]))
+        wheel.writestr(f"{folder}/METADATA", "\n".join(["Metadata-Version: 2.1", "Provides-Extra: test", *lines, ""]))
         wheel.writestr(f"{folder}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr(f"{folder}/RECORD", "")
     file = f"{name}-{version}-py3-none-any.whl"

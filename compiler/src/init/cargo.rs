@@ -14,7 +14,7 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(&["Cargo.toml"]) {
         return;
     }
-    starter.section("Crates: downloads only. To add one, remove `locked` or change the lockfile outside.");
+    starter.section("Crates: downloads only. To add one, approve it or add the line that its denial gives.");
     let home = std::env::var_os("CARGO_HOME").map_or_else(|| project.home.join(".cargo"), PathBuf::from);
     // Under the private home, Cargo's own directory is already the sandbox's to write.
     if !home.starts_with(&project.top) {

@@ -18,7 +18,8 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     if !project.has(&["go.mod"]) {
         return;
     }
-    starter.section("Go modules: downloads only. To add one, run `go get` outside.");
+    starter
+        .section("Go modules: downloads only. To add one, approve it or add the line that its denial gives.");
     starter.draft.list("cache", CACHES.map(quote));
     let settings = settings(project);
     let setting = |name: &str| settings.get(name).map_or("", String::as_str);
@@ -51,14 +52,14 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
         starter.draft.offer("allow go fetch \"https://PROXY\" locked \"./go.sum\"".to_owned(), why);
     }
     for proxy in &proxies {
-        let rule = format!("allow go fetch {}", quote(proxy));
+        // Under `locked` the database stays closed. The line that allows a new module takes its host from here.
+        let files = database_url.as_ref().map(|url| format!(" files {}", quote(url))).unwrap_or_default();
+        let rule = format!("allow go fetch {}{files}", quote(proxy));
         if locks.is_empty() {
             // A proxy asks the host in a module's path for it, so a rule for any module is an open channel.
-            let files = database_url.as_ref().map(|url| format!(" files {}", quote(url))).unwrap_or_default();
-            starter.draft.offer(
-                format!("{rule}{files} packages \"HOST/OWNER/*\""),
-                "there is no go.sum to lock it by",
-            );
+            starter
+                .draft
+                .offer(format!("{rule} packages \"HOST/OWNER/*\""), "there is no go.sum to lock it by");
         } else {
             starter.draft.rule(format!("{rule}{locked}"));
         }

@@ -71,7 +71,7 @@ fn write_maven(project: &Project, starter: &mut StarterPolicy) {
 }
 
 fn write_gradle(project: &Project, starter: &mut StarterPolicy) {
-    starter.section("Gradle: downloads only. To add one under `locked`, run `gradle --write-locks` outside.");
+    starter.section("Gradle: downloads only. To add one, approve it or add the line that its denial gives.");
     starter.draft.rule("cache \"~/.gradle/caches\"".to_owned());
     let is_script = |name: &str| GRADLE_BUILDS.contains(&name) || GRADLE_SETTINGS.contains(&name);
     let mut scripts: Vec<_> = project.files(is_script).map(read_text).collect();

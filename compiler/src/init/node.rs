@@ -25,7 +25,7 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
         return;
     }
     starter.section(
-        "Node packages: downloads only. To add one, remove `locked` or change the lockfile outside.",
+        "Node packages: downloads only. To add one, approve it or add the line that its denial gives.",
     );
     let managers = PackageManagers::named_by(project);
     let uses_pnpm = managers.has("pnpm") || project.has(&["pnpm-lock.yaml", "pnpm-workspace.yaml"]);

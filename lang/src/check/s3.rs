@@ -8,6 +8,7 @@ use crate::endpoint::Host;
 use crate::path::Segment;
 use crate::url::{self, Url};
 use crate::web::Name;
+use std::collections::BTreeSet;
 
 const EXAMPLE: &str = "\"https://s3.example\" objects \"BUCKET/FOLDER/**\"";
 
@@ -21,12 +22,22 @@ pub fn endpoint(c: &mut Cursor<'_>) -> Result<Url> {
     })
 }
 
-/// Returns the pattern of the hosts that put a bucket before the endpoint's name.
-pub fn bucket_hosts(endpoint: &Url) -> Option<Url> {
-    let Host::Name(name) = &endpoint.endpoint.host else { return None };
-    let mut hosts = endpoint.join("**");
-    hosts.endpoint.host = Host::Subdomains(name.clone());
-    Some(hosts)
+/// Returns the hosts that put a bucket before the endpoint's name. A bucket that the rule spells out has its own
+/// entry, since a wildcard reaches no private address.
+pub fn bucket_hosts(endpoint: &Url, objects: &[Name]) -> Vec<Url> {
+    let Host::Name(name) = &endpoint.endpoint.host else { return Vec::new() };
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    let buckets = objects.iter().filter_map(|object| object.0.first()?.literal());
+    let buckets = BTreeSet::from_iter(buckets.filter(|bucket| bucket.split('.').all(is_label)));
+    let hosts = buckets.into_iter().map(|bucket| Host::Name(format!("{bucket}.{name}")));
+    let at = |host| {
+        let mut url = endpoint.join("**");
+        url.endpoint.host = host;
+        url
+    };
+    hosts.chain([Host::Subdomains(name.clone())]).map(at).collect()
 }
 
 /// Reads a bucket, a folder or an object, as a request names it.

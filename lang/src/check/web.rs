@@ -118,7 +118,8 @@ pub fn rules<'a>(
         return Err(Diagnostic::new(Code::BadModifier, span, message, help));
     }
     if service == Service::S3 {
-        files = list.iter().filter_map(s3::bucket_hosts).collect();
+        let objects = names.as_ref().map_or(&[][..], |names| &names.list);
+        files = list.iter().flat_map(|endpoint| s3::bucket_hosts(endpoint, objects)).collect();
     }
     let when = modifiers.when.map(|expr| request_condition::check(expr, service)).transpose()?;
     let with = modifiers.with.clone().map(|(name, _)| name);

@@ -162,3 +162,29 @@ fn learn_finds_the_index_and_the_project() {
     assert_eq!(observe(&Pip, "pip", "POST /simple/demo/"), None);
     assert_eq!(observe(&Pip, "curl", "GET /simple/demo/"), None);
 }
+
+#[test]
+fn a_source_distribution_needs_its_requirements_and_its_build_tools() {
+    let files = [
+        (
+            "a-1/PKG-INFO",
+            "Name: a\nRequires-Dist: B_c[d]>=1; extra == 'E'\nRequires-Dist: f @ https://f.example\n\nRequires-Dist: text",
+        ),
+        ("a-1/pyproject.toml", "[build-system]\nrequires = ['hatchling>=1']"),
+        ("a-1/vendor/PKG-INFO", "Requires-Dist: vendored"),
+    ];
+    let mut archive =
+        tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast()));
+    for (path, text) in files {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(text.len() as u64);
+        archive.append_data(&mut header, path, text.as_bytes()).unwrap();
+    }
+    let body = archive.into_inner().unwrap().finish().unwrap();
+    let needs = super::distribution::needs("a", "a-1.tar.gz", &body).unwrap();
+    assert_eq!(
+        Vec::from_iter(needs.iter().map(|need| format!("{} {}", need.by, need.name))),
+        ["a[e] b-c[d]", "a[e] b-c", "a setuptools", "a wheel", "a hatchling"]
+    );
+    assert_eq!(super::distribution::needs("a", "a-1.tar.gz", &body[..40]), None);
+}

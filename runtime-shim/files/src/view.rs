@@ -160,7 +160,9 @@ impl View {
         let path = self.places.spell(path);
         match rule.author {
             Author::Controls => "keep it outside the workspace instead".to_owned(),
-            Author::Lockfile => "change it outside the sandbox, or take `locked` off that rule".to_owned(),
+            Author::Lockfile => {
+                "change it outside the sandbox, or allow the new package with `transitive`".to_owned()
+            }
             _ if rule.text.effect == Effect::Allow => {
                 format!("an `except` leaves it out; to allow it, add: allow {action} {path}")
             }

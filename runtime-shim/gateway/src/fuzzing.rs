@@ -15,7 +15,7 @@ use crate::in_force::PolicyInForce;
 use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
 use crate::protocols::fuzzing::UsageCounter;
-pub use crate::protocols::fuzzing::rebuilt_fetch;
+pub use crate::protocols::fuzzing::{deleted_objects, rebuilt_fetch};
 use crate::secret::{Needles, Scrubber};
 use crate::{Inspection, Supervisor, TaskContext, dns, hello};
 

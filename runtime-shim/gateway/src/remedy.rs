@@ -3,6 +3,7 @@
 //! A statement that opens a channel to strangers ends in `trusted`, since the checker asks for that.
 
 use aee_plan::{Dial, Service, WebRule};
+use std::collections::BTreeSet;
 
 use crate::inspect::operation::Operation;
 
@@ -31,10 +32,17 @@ impl Remedy {
         let trusted = if is_open { " trusted" } else { "" };
         let is_for_a_package = operation.is_for_a_package();
         let transitive = if is_for_a_package { " transitive" } else { "" };
+        let hosts = near.iter().filter(|_| is_for_a_package).flat_map(|rule| &rule.files);
+        let hosts = BTreeSet::from_iter(hosts.map(|url| url.text.replace("/**\"", "\"")));
+        let files = if hosts.is_empty() {
+            String::new()
+        } else {
+            format!(" files {}", Vec::from_iter(hosts).join(", "))
+        };
         let age = near.iter().filter_map(|rule| rule.older_ms).max();
         let older = age.map(|age| format!(" older {}", spell_age(age))).unwrap_or_default();
         Self {
-            statement: format!("allow {operation}{transitive}{older}{with}{trusted}"),
+            statement: format!("allow {operation}{transitive}{files}{older}{with}{trusted}"),
             is_download: operation.service.row().is_download,
             is_for_a_package,
         }

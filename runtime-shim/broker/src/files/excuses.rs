@@ -96,7 +96,20 @@ impl Decider<'_> {
             || (is_sample_hook(&found.path) && is_new())
             || (rule.spares(Unless::Committed) && self.is_git())
             || (found.file.is_some()
-                && (self.is_rewritten_by_husky(denial) || (rule.author == Author::Lockfile && replaces_all)))
+                && (self.is_rewritten_by_husky(denial)
+                    || (rule.author == Author::Lockfile && (replaces_all || self.takes_pins(found)))))
+    }
+
+    /// Returns whether a package has been approved for this lockfile. Cargo and Go change theirs in place, and
+    /// miss an error at the `close`, so their open must fail while none has.
+    fn takes_pins(&self, found: &ResolvedPath) -> bool {
+        let ask = |(_, content): (_, Vec<u8>)| {
+            self.answer::<bool>(Question::MayPin { path: (&found.path).into() }, &content).ok()
+        };
+        matches!(
+            found.file.as_ref().and_then(|file| self.files.content(file).ok()).and_then(ask),
+            Some(Ok(true))
+        )
     }
 
     /// Fails unless each of the denials excuses the change.

@@ -1,7 +1,7 @@
 //! The parts of the protocols that the fuzzers call directly.
 
-use super::git;
 use super::model::usage::Usage;
+use super::{git, s3};
 use crate::inspect::events;
 
 /// Counts the tokens in a model's events, and passes each on.
@@ -18,4 +18,9 @@ impl events::EventFilter for UsageCounter {
 /// Returns the body that is sent in place of a git fetch's own, or `None` if the fetch is refused.
 pub fn rebuilt_fetch(body: &[u8]) -> Option<Vec<u8>> {
     git::fetch::rebuild(body).ok().map(|(rebuilt, _)| rebuilt)
+}
+
+/// Returns the objects that the body of a deletion in S3 names, or `None` if it is refused.
+pub fn deleted_objects(body: &[u8]) -> Option<Vec<String>> {
+    s3::request::deleted_names("bucket", body).ok()
 }
