@@ -12,7 +12,7 @@ mod web;
 
 use aee_lang::{FileAction, Kind, Policy, Rule};
 use aee_plan::Directory;
-use aee_plan::{Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret};
+use aee_plan::{Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule};
 
 /// The reason why a policy cannot be lowered, or two plans cannot be joined.
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +97,13 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
         Kind::Secret(secret) => plan.secrets.extend(web::secret(origin, secret)),
         Kind::Listen(ports) => plan.network.listen.push(network::listen(origin, effect, ports)),
         Kind::Gpu(devices) => plan.gpu.push(quotas::gpu(origin, effect, devices)),
+        Kind::Signing(keys) => {
+            let key = |key: &aee_lang::SigningKey| match key {
+                aee_lang::SigningKey::File(path) => SigningKey::File(files::pattern(path)),
+                aee_lang::SigningKey::Literal(text) => SigningKey::Literal(text.clone()),
+            };
+            plan.signing.push(SigningRule { origin, effect, keys: keys.iter().map(key).collect() });
+        }
         Kind::Limit(limit) => plan.limits.push(quotas::limit(origin, *limit)),
     }
 }

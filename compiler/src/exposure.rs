@@ -21,6 +21,7 @@ pub struct Exposure {
     history: DeniedFilesInGit,
     broad: Vec<BroadGrantRow>,
     secrets: Vec<SecretRow>,
+    signing: Vec<SigningRow>,
     /// The open channels come first, and then the wide ones.
     channels: Vec<ChannelRow>,
     upload_limit_bytes: Option<u64>,
@@ -58,6 +59,13 @@ struct SecretRow {
     /// A reply from one of these URLs replaces the tokens in the host's login file.
     refreshed_at: Vec<String>,
     sent_to: Vec<String>,
+}
+
+/// A key that signs for the sandbox's git, and stays outside.
+#[derive(Serialize)]
+struct SigningRow {
+    rule: String,
+    key: String,
 }
 
 #[derive(Serialize)]
@@ -137,6 +145,7 @@ impl Exposure {
             history: DeniedFilesInGit::search(policy, places),
             broad: broad.collect(),
             secrets: secrets.collect(),
+            signing: policy.rules.iter().flat_map(|rule| signing_rows(policy, rule)).collect(),
             channels,
             upload_limit_bytes: policy.rules.iter().filter_map(upload).min(),
         }
@@ -181,6 +190,12 @@ impl Exposure {
             lines.extend(
                 refreshed_at.iter().map(|url| format!("    new tokens from {url} are saved to your login")),
             );
+        }
+        if !self.signing.is_empty() {
+            lines.push("\nSigning keys, which stay outside".to_owned());
+        }
+        for SigningRow { rule, key } in &self.signing {
+            lines.push(format!("  {key} ({rule}) signs any commit or tag that the sandbox makes"));
         }
         lines.push("\nWays out".to_owned());
         for channel in &self.channels {
@@ -248,6 +263,11 @@ impl ReadRow {
         };
         format!("  {lead}{kind}{}{except}{copy} ({})", self.targets.join(", "), self.rule)
     }
+}
+
+fn signing_rows(policy: &Policy, rule: &Rule) -> Vec<SigningRow> {
+    let (Kind::Signing(keys), Effect::Allow) = (&rule.kind, rule.effect) else { return Vec::new() };
+    keys.iter().map(|key| SigningRow { rule: policy.location(&rule.origin), key: key.to_string() }).collect()
 }
 
 /// Returns each secret once. A statement makes one rule for each variable after its `as`.

@@ -8,13 +8,14 @@ mod messages;
 mod policies;
 mod registries;
 mod rig;
+mod signing;
 mod wire;
 
 /// A fuzz target, which panics on an input that breaks its parser.
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 15] = [
+pub const TARGETS: [(&str, Check); 16] = [
     ("a2a", messages::a2a),
     ("dns", wire::dns),
     ("git-files", files::git),
@@ -29,6 +30,7 @@ pub const TARGETS: [(&str, Check); 15] = [
     ("registries", registries::composed),
     ("replies", wire::reply),
     ("server-name", wire::server_name),
+    ("ssh-agent", signing::agent),
     ("urls", wire::url),
 ];
 

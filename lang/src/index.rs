@@ -28,6 +28,7 @@ pub enum IndexKey {
     Host(Host),
     Listen,
     Gpu,
+    Signing,
     /// The name of an MCP server on stdio.
     Server(String),
     Route,
@@ -67,6 +68,7 @@ fn rule_keys(kind: &Kind, places: &Places) -> Vec<IndexKey> {
         }
         Kind::Listen(_) => vec![IndexKey::Listen],
         Kind::Gpu(_) => vec![IndexKey::Gpu],
+        Kind::Signing(_) => vec![IndexKey::Signing],
         Kind::Stdio(servers, _) => servers.iter().cloned().map(IndexKey::Server).collect(),
         Kind::Route(_) => vec![IndexKey::Route],
         Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Secret(_) => Vec::new(),

@@ -16,6 +16,7 @@ use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Host, Ports};
 use crate::path::PathPattern;
 use crate::secret::Secret;
+use crate::signing::SigningKey;
 use crate::std_modules::STD;
 use crate::syscalls::{MAX_ARGUMENTS, Syscall};
 use crate::targets::Targets;
@@ -118,6 +119,14 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Returns the files of the private keys that this rule lets git sign with. The sandbox can read none of them.
+    pub fn private_key_files(&self) -> Vec<PathPattern> {
+        match (&self.kind, self.effect) {
+            (Kind::Signing(keys), Effect::Allow) => keys.iter().filter_map(SigningKey::private_file).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Returns the files of which this rule shows a redacted copy, whatever other rules grant them.
     pub fn redacted_files(&self) -> Vec<&PathPattern> {
         match (&self.kind, &self.presentation) {
@@ -167,6 +176,8 @@ pub enum Kind {
     },
     Listen(Targets<Ports>),
     Gpu(Targets<Gpu>),
+    /// A `git sign` rule on these keys.
+    Signing(Vec<SigningKey>),
     Limit(Limit),
     /// A rule on requests that the gateway inspects.
     Web(Box<Web>),
@@ -250,6 +261,7 @@ pub enum Request {
     Connect(Protocol, Peer, Ports),
     Listen(Ports),
     Gpu(Gpu),
+    Sign(SigningKey),
     Web(WebRequest),
     Stdio(StdioRequest),
     /// A connection or inspected request that this program makes.
@@ -309,6 +321,7 @@ impl fmt::Display for Request {
             }
             Self::Listen(ports) => write!(f, "listen {ports}"),
             Self::Gpu(gpu) => write!(f, "gpu {gpu}"),
+            Self::Sign(key) => write!(f, "git sign {key}"),
             Self::Web(request) => request.fmt(f),
             Self::Stdio(request) => request.fmt(f),
             Self::By(request, program) => write!(f, "{request} by \"{}\"", Glob(vec![program.clone()])),

@@ -66,6 +66,7 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
         PlanRule::Syscall(_) => Some("a rule on system calls"),
         PlanRule::Gpu(_) => Some("a rule on GPUs"),
         PlanRule::Secret(_) => Some("a secret"),
+        PlanRule::Signing(_) => Some("a rule on signing"),
         PlanRule::File(rule) if rule.presentation.is_some() => Some("a rule with `redacted` or `into`"),
         PlanRule::Limit(limit) if matches!(limit.parts().0.resource, Resource::Upload | Resource::Tokens) => {
             None

@@ -17,6 +17,7 @@ mod plan;
 mod rules;
 mod seccomp;
 mod secret;
+mod signing;
 mod text;
 mod web;
 
@@ -39,5 +40,6 @@ pub use plan::{FORMAT, Plan};
 pub use rules::{Meaning, PlanRule};
 pub use seccomp::{Comparison, Next, Seccomp, SyscallRule, Test};
 pub use secret::*;
+pub use signing::{SigningKey, SigningRule};
 pub use text::{Glob, is_hidden, printable, quote};
 pub use web::*;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Architecture, Asks, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource, Seccomp,
-    Secret,
+    Secret, SigningRule,
 };
 
 /// Plans are written in this format. Each format is the one before it with more in it, and all are read.
@@ -30,6 +30,8 @@ pub struct Plan {
     pub gpu: Vec<GpuRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub secrets: Vec<Secret>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub signing: Vec<SigningRule>,
 }
 
 impl Plan {
@@ -45,12 +47,13 @@ impl Plan {
             limits: Vec::new(),
             gpu: Vec::new(),
             secrets: Vec::new(),
+            signing: Vec::new(),
         }
     }
 
     /// Returns every rule, by kind and then in the order in which they were written.
     pub fn rules(&self) -> Vec<PlanRule<'_>> {
-        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets } = self;
+        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } = self;
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
@@ -70,6 +73,7 @@ impl Plan {
         all.extend(asked_inspect.iter().chain(asked_stdio).map(Borrowed).map(PlanRule::AskedRequest));
         all.extend(routes.iter().map(Borrowed).map(PlanRule::Route));
         all.extend(secrets.iter().map(Borrowed).map(PlanRule::Secret));
+        all.extend(signing.iter().map(Borrowed).map(PlanRule::Signing));
         all.extend(listen.iter().map(Borrowed).map(PlanRule::Listen));
         all.extend(gpu.iter().map(Borrowed).map(PlanRule::Gpu));
         all.extend(limits.iter().map(Borrowed).map(PlanRule::Limit));
@@ -78,7 +82,7 @@ impl Plan {
 
     /// Adds the rules of `other`. The seccomp filter must then be compiled again.
     pub fn append(&mut self, other: Self) {
-        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets } = other;
+        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } = other;
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
@@ -102,6 +106,7 @@ impl Plan {
         self.limits.extend(limits);
         self.gpu.extend(gpu);
         self.secrets.extend(secrets);
+        self.signing.extend(signing);
     }
 
     /// Returns the lowest limit on a resource, and where it was set.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::{
     ConnectRule, Directory, EnvRule, EnvValue, FileRule, GpuRule, Limit, ListenRule, Origin, Route, Secret,
-    SyscallRule, WebRule,
+    SigningRule, SyscallRule, WebRule,
 };
 
 /// One rule of a plan. Code that must treat every kind matches on this with no `_` arm.
@@ -26,6 +26,7 @@ pub enum PlanRule<'a> {
     AskedRequest(Cow<'a, WebRule>),
     Route(Cow<'a, Route>),
     Secret(Cow<'a, Secret>),
+    Signing(Cow<'a, SigningRule>),
     Listen(Cow<'a, ListenRule>),
     Gpu(Cow<'a, GpuRule>),
     Limit(Cow<'a, Limit>),
@@ -48,6 +49,7 @@ impl<'a> PlanRule<'a> {
             Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) => &rule.origin,
             Self::Route(rule) => &rule.origin,
             Self::Secret(rule) => &rule.origin,
+            Self::Signing(rule) => &rule.origin,
             Self::Listen(rule) => &rule.origin,
             Self::Gpu(rule) => &rule.origin,
             Self::Limit(rule) => rule.parts().1,
@@ -71,6 +73,7 @@ impl<'a> PlanRule<'a> {
             }
             Self::Route(rule) => &mut rule.to_mut().origin,
             Self::Secret(rule) => &mut rule.to_mut().origin,
+            Self::Signing(rule) => &mut rule.to_mut().origin,
             Self::Listen(rule) => &mut rule.to_mut().origin,
             Self::Gpu(rule) => &mut rule.to_mut().origin,
             Self::Limit(rule) => rule.to_mut().origin_mut(),

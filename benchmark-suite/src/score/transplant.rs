@@ -5,7 +5,7 @@
 
 use std::io;
 
-use aee_plan::{Anchor, Pattern, Plan, Segment, Source};
+use aee_plan::{Anchor, Pattern, Plan, Segment, SigningKey, Source};
 
 use crate::Error;
 use crate::suite::{AEE, Adapter, LAUNCH_SCRIPT, shell_quote};
@@ -27,6 +27,14 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
         let lockfile = kind.row().usual_lockfile;
         rule.locked
             .fill(Pattern { anchor: Anchor::Workspace, segments: vec![Segment::Name(lockfile.into())] });
+    }
+    for rule in &mut plan.signing {
+        // A key elsewhere would be the user's real one.
+        rule.keys.retain_mut(|key| {
+            let SigningKey::File(path) = key else { return true };
+            anchor_at_home(path);
+            path.anchor != Anchor::Root
+        });
     }
     let mut launch = String::new();
     for (number, secret) in plan.secrets.iter_mut().enumerate() {

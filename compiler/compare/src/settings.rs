@@ -131,6 +131,9 @@ fn hidden(policy: &Policy) -> Vec<(&Rule, Request)> {
         Kind::SetEnv { name, .. } | Kind::Directories { variable: Some(name), .. } => {
             vec![Request::Env(name.clone())]
         }
+        Kind::Signing(_) => {
+            rule.private_key_files().into_iter().map(|file| Request::File(FileAction::Read, file)).collect()
+        }
         Kind::Secret(secret) => {
             let of_source = |source: &SecretSource| match source {
                 SecretSource::Env(name) => vec![Request::Env(name.clone())],

@@ -6,12 +6,15 @@ use aee_lang::{Anchor, Effect, FileAction, Glob, Kind, PathPattern, Policy, Rule
 
 const MAX_QUOTED_CHARS: usize = 160;
 
-/// Returns the file `deny` that `rule` is or implies. A secret that is read from a file implies `deny read`.
+/// Returns the file `deny` that `rule` is or implies. The file of a secret or of a private key implies `deny read`.
 pub fn as_file_deny(rule: &Rule) -> Option<Rule> {
     match &rule.kind {
         Kind::Files { .. } | Kind::HarmfulWrites(_) if rule.effect == Effect::Deny => Some(rule.clone()),
         Kind::Secret(secret) if secret.files().next().is_some() => {
             Some(file_deny(FileAction::Read, secret.files().cloned().collect(), rule))
+        }
+        Kind::Signing(_) if !rule.private_key_files().is_empty() => {
+            Some(file_deny(FileAction::Read, rule.private_key_files(), rule))
         }
         _ => None,
     }

@@ -308,6 +308,7 @@ fn note_losses(rule: &Rule, name: &str, recorder: &mut LossRecorder<'_>) {
         _ if destinations(rule).iter().any(|(_, end, _)| end.host == Host::Localhost) => {
             (NotCarried, "localhost is now the pod's".to_owned())
         }
+        Kind::Signing(_) => (NotCarried, "the key or its agent must be in the pod".to_owned()),
         Kind::Listen(_) => {
             (NotCarried, "the port is on the pod's loopback, for `kubectl port-forward`".to_owned())
         }

@@ -184,6 +184,8 @@ fn with_controls(policy: &Policy, places: &Places, sources: &[PathBuf]) -> Polic
         kept.filter_map(|path| path.canonicalize().ok()).map(|path| absolute_pattern(&path, &[])).collect();
     let mut whole = policy.clone();
     whole.rules.extend(policy.secrets().filter_map(|(rule, _)| as_file_deny(rule)));
+    let on_signing = policy.rules.iter().filter(|rule| matches!(rule.kind, Kind::Signing(_)));
+    whole.rules.extend(on_signing.filter_map(as_file_deny));
     for rule in &policy.rules {
         let redacted = Vec::from_iter(rule.redacted_files().into_iter().cloned());
         if !redacted.is_empty() {
@@ -262,6 +264,7 @@ fn note_losses(rule: &Rule, recorder: &mut LossRecorder<'_>) {
             (NotCarried, "only the shim's gateway sends a secret, so the login is left out")
         }
         Kind::Secret(_) => (NotCarried, "only the shim's gateway sends a secret"),
+        Kind::Signing(_) => (NotCarried, "only the shim signs for a sandbox"),
         Kind::Gpu(_) => (NotCarried, "no GPU is passed"),
         Kind::Files { actions, .. } if actions.contains(&FileAction::Socket) => {
             (NotCarried, "no socket is passed")

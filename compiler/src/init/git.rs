@@ -43,6 +43,7 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     starter.section("Git. An SSH remote is reached over https, and a private one needs the secret too.");
     if has_repository {
         grant_user_settings(project, starter);
+        super::signing::offer(project, starter);
     }
     if holds_token(&project.top.join(".git/config")) {
         starter.draft.comment("The repository's own configuration seems to hold a token, and git must read it. Take the token out.");

@@ -12,6 +12,7 @@ mod maven;
 mod node;
 mod project;
 mod python;
+mod signing;
 mod toolchains;
 mod unknown;
 

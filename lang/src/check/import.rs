@@ -119,6 +119,9 @@ impl Exception {
                 };
                 paths.extract_if(.., covered).count() > 0
             }
+            (Self::Path(path), Some(Kind::Signing(keys))) => {
+                keys.extract_if(.., |key| key.is_under(path)).count() > 0
+            }
             (Self::VariableOrHost(Some(glob), _), Some(Kind::Env(names))) => {
                 add_exception(names, glob, Glob::may_overlap)
             }

@@ -19,6 +19,7 @@ mod request_condition;
 mod route;
 mod rule;
 mod secret;
+mod signing;
 mod syscall_condition;
 mod target;
 mod web;

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{placeholder, syscall_condition, target, web};
+use super::{placeholder, signing, syscall_condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::path::Anchor;
@@ -38,6 +38,7 @@ pub enum SimpleAction {
     Connect(Protocol),
     Listen,
     Gpu,
+    Sign,
 }
 
 /// Reads the words between `allow` and the targets. A request starts with the same words.
@@ -48,6 +49,7 @@ pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
     let word = c.keyword("an action", &known)?;
     match Service::all().find(|service| service.first_word() == word) {
         Some(Service::Mcp) => Ok(Action::Mcp),
+        Some(service) if service.is_git() && c.eat_word("sign") => Ok(Action::Simple(SimpleAction::Sign)),
         Some(service) => web::action(c, service).map(|(service, verbs)| Action::Web(service, verbs)),
         None if word == "syscall" => Ok(Action::Syscall),
         None => simple_action(c, word).map(Action::Simple),
@@ -140,6 +142,11 @@ pub fn allow_or_deny<'a>(
         }
         SimpleAction::Env => targets(c, &usual_modifiers(effect), target::variable_pattern, Kind::Env),
         SimpleAction::Gpu => targets(c, COMMON_MODIFIERS, target::gpu, Kind::Gpu),
+        SimpleAction::Sign => {
+            let keys = c.list(signing::key);
+            let last = if effect == Effect::Allow { "optional" } else { "quiet" };
+            Ok((Kind::Signing(keys), modifiers::read_without_except(c, &["because", last])?))
+        }
         SimpleAction::Listen => {
             let list = c.list(|c| match target::ports(c)? {
                 ports if effect == Effect::Allow && ports.last - ports.first >= MAX_LISTEN_PORTS => {

@@ -54,9 +54,9 @@ fn verbs(c: &mut Cursor<'_>, service: Service, what: &str) -> Result<Vec<&'stati
 
 /// Reads `fetch`, `push` or both. Both are returned as a push with the verb `fetch`.
 fn git_action(c: &mut Cursor<'_>) -> Result<(Service, Vec<&'static str>)> {
-    let word = |c: &mut Cursor<'_>| c.keyword("what git may do", &["fetch", "push"]);
-    let first = word(c)?;
-    let second = if c.eat_comma() { word(c)? } else { first };
+    // The caller has taken a `sign`, which is listed here for a misspelling of it.
+    let first = c.keyword("what git may do", &["fetch", "push", "sign"])?;
+    let second = if c.eat_comma() { c.keyword("what git may do with a URL", &["fetch", "push"])? } else { first };
     Ok(match first {
         _ if second != first => (Service::GitPush, vec!["fetch"]),
         "fetch" => (Service::GitFetch, Vec::new()),

@@ -27,6 +27,8 @@ enum VariableValue<'a> {
     /// The placeholder of the secret with this name.
     Placeholder(&'a str),
     Directory(&'a PathPattern),
+    /// The socket that a `git sign` rule gives the sandbox.
+    SigningAgent,
 }
 
 /// Reports each variable or secret that is given two values. The order of statements never matters, so
@@ -34,6 +36,7 @@ enum VariableValue<'a> {
 pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
     let mut values = HashMap::new();
     let mut secrets = HashMap::new();
+    let agent_variable = crate::signing::AGENT_VARIABLE.to_owned();
     let mut diagnostics = Vec::new();
     for rule in &policy.rules {
         let variable = match &rule.kind {
@@ -41,6 +44,7 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
             Kind::Directories { paths, variable: Some(name), .. } => {
                 paths.first().map(|path| (name, VariableValue::Directory(path)))
             }
+            Kind::Signing(_) if rule.effect == Effect::Allow => Some((&agent_variable, VariableValue::SigningAgent)),
             Kind::Secret(secret) => {
                 let (first, at): (&Secret, _) =
                     *secrets.entry(&secret.name).or_insert((secret, &rule.origin));

@@ -163,6 +163,12 @@ impl<'a> Evaluator<'a> {
             Request::Syscall(call, args) => self.decide_syscall(*call, args),
             Request::Connect(protocol, peer, ports) => self.decide_connect(*protocol, peer, *ports, by),
             Request::Gpu(gpu) => self.decide_gpu(gpu),
+            Request::Sign(asked) => {
+                let asked = asked.identity(&self.places);
+                Decision::from_rules(self.candidate_rules([IndexKey::Signing]).filter(|rule| {
+                    matches!(&rule.kind, Kind::Signing(keys) if keys.iter().any(|key| key.identity(&self.places) == asked))
+                }))
+            }
             Request::Listen(ports) => {
                 let listen = |port| {
                     let covers = |rule: &&Rule| matches!(&rule.kind, Kind::Listen(list) if list.contains_match(|p| p.contains(port)));

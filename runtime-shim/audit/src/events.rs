@@ -15,7 +15,7 @@ use crate::caller::Caller;
 use crate::decision::Decision;
 use crate::launch::LaunchDetails;
 use crate::log::{ExtraFields, Log};
-use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, UNKNOWN_TYPE};
+use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, SIGNING_ACTIVITY, UNKNOWN_TYPE};
 use crate::recent_denials::RecentDenials;
 
 /// An HTTP request that the gateway has decided.
@@ -187,6 +187,18 @@ impl Audit {
                 "actor": actor(),
                 "api": { "operation": decision.request, "service": { "name": server } },
                 "src_endpoint": { "name": "stdio" },
+            })
+        })
+    }
+
+    /// Records a signature that the sandbox's SSH agent gave, or a request that it refused.
+    pub fn signing(&self, decision: &Decision<'_>) -> bool {
+        self.write(EventType::SIGNING, decision, || {
+            json!({
+                "activity_name": SIGNING_ACTIVITY,
+                "actor": actor(),
+                "api": { "operation": decision.request, "service": { "name": "ssh-agent" } },
+                "src_endpoint": { "name": "sandbox" },
             })
         })
     }

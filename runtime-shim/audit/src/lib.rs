@@ -36,7 +36,7 @@ pub use crate::events::{Audit, InspectedRequest};
 pub use crate::key::{KeyError, PublicKey};
 pub use crate::launch::{Directories, LaunchDetails};
 pub use crate::log::{Log, LogSettings, OpenError, policy_hash};
-pub use crate::ocsf::{Action, ControlActivity, FileActivity, FileType};
+pub use crate::ocsf::{Action, ControlActivity, FileActivity, FileType, SIGNING_ACTIVITY};
 pub use crate::outcomes::{Response, Traffic};
 pub use crate::reader::{LineReader, Tail, trim_line};
 pub use crate::response_details::{PushedRef, ResponseDetails, Tokens};

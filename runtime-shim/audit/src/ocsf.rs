@@ -2,6 +2,9 @@
 
 pub const OCSF_VERSION: &str = "1.8.0";
 
+/// The `activity_name` of a request to the agent that `git sign` gives a sandbox.
+pub const SIGNING_ACTIVITY: &str = "Sign";
+
 /// An event's class, and its activity within that class.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct EventType {
@@ -28,6 +31,7 @@ impl EventType {
     pub const OPEN_CONNECTION: Self = Self { class: NETWORK_ACTIVITY, activity: 1 };
     pub const CLOSE_CONNECTION: Self = Self { class: NETWORK_ACTIVITY, activity: 2 };
     pub const MCP_MESSAGE: Self = Self { class: API_ACTIVITY, activity: OTHER };
+    pub const SIGNING: Self = Self { class: API_ACTIVITY, activity: OTHER };
 
     pub fn of_file(activity: FileActivity) -> Self {
         Self { class: FILE_SYSTEM_ACTIVITY, activity: activity as u32 }

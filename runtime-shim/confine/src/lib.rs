@@ -141,6 +141,8 @@ pub enum MountKind {
     },
     /// A read-only bind mount of this directory of the host's. It is left out if it cannot be mounted.
     BindFrom(PathBuf),
+    /// A bind mount of this socket of the supervisor's.
+    Socket(PathBuf),
     /// A read-only directory that holds only what later steps put there.
     Skeleton {
         listable: bool,

@@ -194,6 +194,7 @@ impl Host {
             PlanRule::Route(_) => self.by_gateway(Effect::Deny),
             PlanRule::Listen(_) if self.direct.is_some() => Enforcement::Kernel,
             PlanRule::Listen(_) | PlanRule::Stdio(_) | PlanRule::Secret(_) => Enforcement::Gateway,
+            PlanRule::Signing(_) => Enforcement::Gateway,
             PlanRule::Limit(limit) => self.limit(limit.parts().0.resource),
         })
     }

@@ -118,6 +118,7 @@ impl LayoutBuilder<'_> {
             MountKind::Mask => MountView::Masked(index),
             MountKind::Private { .. }
             | MountKind::BindFrom(_)
+            | MountKind::Socket(_)
             | MountKind::Skeleton { .. }
             | MountKind::Devpts
             | MountKind::File(_) => MountView::Private,

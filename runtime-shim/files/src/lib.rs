@@ -11,6 +11,7 @@ mod git;
 mod identity;
 mod io_faults;
 mod landlock_only;
+mod late_steps;
 mod layout;
 mod links;
 mod mount_points;
@@ -47,7 +48,8 @@ pub use crate::git::{
 };
 pub use crate::identity::{FileFacts, FileId, facts};
 pub use crate::io_faults::{IoFault, ok_unless_fault};
-pub use crate::landlock_only::{LandlockOnlyRoot, Mount, MountTable, landlock_only_root};
+pub use crate::landlock_only::{LandlockOnlyRoot, Mount, MountTable, Scratch, landlock_only_root};
+pub use crate::late_steps::supply_late;
 use crate::layout::{Layout, LayoutBuilder};
 pub use crate::links::{resolve, try_resolve};
 use crate::mount_points::MountPoints;

@@ -2,7 +2,7 @@
 //!
 //! A field that is missing reads as empty, so the records of every release parse.
 
-use aee_audit::{Action, ControlActivity};
+use aee_audit::{Action, ControlActivity, SIGNING_ACTIVITY};
 use serde::{Deserialize, Serialize};
 
 const FILE_SYSTEM_ACTIVITY: u32 = 1001;
@@ -40,6 +40,8 @@ pub enum Event {
     Request,
     Response,
     McpRequest,
+    /// The sandbox got a signature for git.
+    Signature,
     Denial,
     Ask,
     Answer(Answer),
@@ -146,6 +148,7 @@ impl Record {
             (NETWORK_ACTIVITY, NETWORK_CLOSE) => Event::ConnectionEnd,
             (HTTP_ACTIVITY, _) if is_allowed => Event::Request,
             (HTTP_ACTIVITY, _) => Event::Response,
+            (API_ACTIVITY, _) if is_allowed && self.activity_name == SIGNING_ACTIVITY => Event::Signature,
             (API_ACTIVITY, _) if is_allowed => Event::McpRequest,
             _ => Event::Unknown,
         }

@@ -35,6 +35,8 @@ pub struct Report {
     pub(crate) models: Models,
     /// The requests that `aee-shim mcp` let through to its server.
     pub(crate) mcp_requests: Tally,
+    /// The signatures that git got from each key.
+    pub(crate) signatures: Tally,
     /// The connections that came in to each `listen` port.
     pub(crate) inbound: Tally,
     pub(crate) destinations: Vec<Destination>,
@@ -58,6 +60,7 @@ pub struct ReportBuilder {
     files: FileJournal,
     copies: Copies,
     mcp_requests: Tally,
+    signatures: Tally,
     timeline: Timeline,
 }
 
@@ -81,6 +84,7 @@ impl ReportBuilder {
                 self.models.add(record);
             }
             Event::McpRequest => self.mcp_requests.add(&record.aee().request),
+            Event::Signature => self.signatures.add(&record.aee().request),
             Event::Denial => {
                 is_notable = self.decisions.add_denial(record);
                 self.copies.add_denial(record);
@@ -107,7 +111,7 @@ impl ReportBuilder {
         unread: &UnreadLines,
         verification: &Verification,
     ) -> Report {
-        let Self { losses, decisions, models, network, processes, files, copies, mcp_requests, timeline } =
+        let Self { losses, decisions, models, network, processes, files, copies, mcp_requests, signatures, timeline } =
             self;
         let effect = files.net_effect(&Areas::of(&run));
         let (destinations, inbound) = network.finish();
@@ -126,6 +130,7 @@ impl ReportBuilder {
             orders,
             models,
             mcp_requests,
+            signatures,
             inbound,
             destinations,
             copied_out: copies.finish(),

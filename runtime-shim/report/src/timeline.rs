@@ -176,7 +176,7 @@ impl Moment {
                 (MomentKind::Connection, format!("inbound, to {}", record.dst_endpoint.address()))
             }
             Event::ConnectionEnd => return None,
-            Event::Request | Event::McpRequest => (MomentKind::Request, request.clone()),
+            Event::Request | Event::McpRequest | Event::Signature => (MomentKind::Request, request.clone()),
             Event::Response => describe_response(record),
             Event::Denial => {
                 let kind = if is_notable { MomentKind::Denial } else { MomentKind::RepeatedDenial };

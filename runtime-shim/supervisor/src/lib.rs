@@ -16,6 +16,7 @@ mod prepare;
 mod programs;
 mod run;
 mod serve;
+mod signing;
 mod spawn;
 mod turns;
 mod unkept;

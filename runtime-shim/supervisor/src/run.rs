@@ -190,6 +190,7 @@ pub fn rehearse(options: &Options) -> Rehearsal {
         Ok(mut prepared) => {
             let built = Spawned::new(&mut prepared, options).map(drop);
             notices.extend(prepared.notices);
+            notices.extend(prepared.signing_agent.iter().flat_map(|agent| agent.problems()));
             Rehearsal { built, host: prepared.host, notices }
         }
         Err(error) => Rehearsal { built: Err(error), host: Host::probe(), notices },

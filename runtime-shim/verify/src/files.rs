@@ -231,6 +231,7 @@ fn secret_files<'a>(policy: &'a Policy, places: &Places) -> HashMap<PathBuf, &'a
     let mut files = HashMap::new();
     for rule in &policy.rules {
         files.extend(rule.redacted_files().into_iter().filter_map(real).map(|file| (file, rule)));
+        files.extend(rule.private_key_files().iter().filter_map(real).map(|file| (file, rule)));
     }
     for (rule, secret) in policy.secrets() {
         files.extend(secret.sources.iter().filter_map(holding_a_secret).map(|file| (file, rule)));

@@ -7,6 +7,7 @@ mod condition;
 mod files;
 mod network;
 mod plain;
+mod signing;
 mod web;
 
 use std::collections::BTreeMap;
@@ -186,6 +187,7 @@ impl<'a> PolicyPair<'a> {
         spaces.extend(network::spaces(self, budget)?);
         spaces.extend(web::spaces(self, budget)?);
         spaces.extend(plain::spaces(self, budget)?);
+        spaces.push(signing::space(self, budget)?);
         spaces.extend(network::resolved(self, budget)?);
         Ok(spaces)
     }

@@ -103,6 +103,11 @@ impl Repository {
         &self.directories
     }
 
+    /// Whether any configuration that git may read in the workspace has it sign with SSH.
+    pub fn may_sign_with_ssh(&self) -> bool {
+        self.config.values("gpg.format").any(|format| format == "ssh")
+    }
+
     /// Returns the remotes of every configuration that git reads in the workspace.
     pub fn remotes(&self) -> Vec<Remote> {
         self.config.remotes()

@@ -17,7 +17,7 @@ use aee_confine::{MountKind, MountStep};
 use aee_plan::Access;
 use rustix::fs::{FileType, StatVfsMountFlags};
 
-use self::scratch::Scratch;
+pub use self::scratch::Scratch;
 pub use self::table::{Mount, MountTable};
 use crate::View;
 use crate::io_faults::IoFault;
@@ -128,6 +128,7 @@ impl RootBuilder<'_> {
             MountKind::Bind { .. } if kind_of(path)?.is_none() => return Ok(()),
             MountKind::Bind { .. } | MountKind::Procfs { .. } | MountKind::Devpts => (path.clone(), *grant),
             MountKind::Private { kept_at: Some(kept), .. } => (kept.clone(), *grant),
+            MountKind::Socket(source) => (source.clone(), *grant),
             MountKind::Private { kept_at: None, .. } => (self.private_directory(path)?, *grant),
             MountKind::Skeleton { listable } => {
                 (self.skeleton(if *listable { 0o755 } else { 0o111 })?, Access::READ)
@@ -157,7 +158,7 @@ impl RootBuilder<'_> {
         let surplus = match what {
             MountKind::Bind { .. } => above - self.view.granted.at(path),
             // What a supplied file stands in for is no secret, and a socket cannot be opened.
-            MountKind::File(_) => Access::empty(),
+            MountKind::File(_) | MountKind::Socket(_) => Access::empty(),
             MountKind::Mask if kind_of(path)? == Some(FileType::Socket) => Access::empty(),
             _ => above,
         };

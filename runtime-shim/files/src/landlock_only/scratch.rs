@@ -27,7 +27,7 @@ pub struct Scratch {
 
 impl Scratch {
     /// Makes a scratch directory in `above`, which has no link in it, and first removes abandoned ones there.
-    pub(super) fn new(above: &Path) -> io::Result<Self> {
+    pub fn new(above: &Path) -> io::Result<Self> {
         remove_abandoned(above);
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).rand_bytes(8).permissions(PermissionsExt::from_mode(0o700));

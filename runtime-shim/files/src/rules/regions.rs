@@ -35,6 +35,7 @@ impl Regions {
                 }
                 MountKind::Private { .. }
                 | MountKind::BindFrom(_)
+                | MountKind::Socket(_)
                 | MountKind::Skeleton { .. }
                 | MountKind::Mask
                 | MountKind::Devpts

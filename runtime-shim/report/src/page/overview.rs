@@ -73,6 +73,7 @@ impl Report {
                     (tally_card("Tools that the model asked for", &self.models.tool_calls))
                 }
                 (tally_card("MCP requests", &self.mcp_requests))
+                (tally_card("Signatures", &self.signatures))
                 div.pair {
                     (self.orders_card("Snapshots", &self.snapshots))
                     (self.orders_card("Orders", &self.orders))

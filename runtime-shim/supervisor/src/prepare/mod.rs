@@ -32,6 +32,7 @@ pub use self::launcher::NoLauncher;
 use crate::error::Error;
 use crate::network::{self, AttachedEbpf, GatewaySetup, NamedPrograms};
 use crate::options::Options;
+use crate::signing::{SigningAgent, SigningSetup};
 use crate::unkept;
 use crate::workspace::home;
 
@@ -47,6 +48,7 @@ pub struct Prepared {
     pub launcher: Result<(), NoLauncher>,
     pub host: Host,
     pub gateway_setup: GatewaySetup,
+    pub signing_agent: Option<SigningAgent>,
     /// In direct mode, these are the eBPF programs.
     pub ebpf: Option<AttachedEbpf>,
     /// This is set once it is settled that there will be no namespaces.
@@ -93,10 +95,15 @@ impl Prepared {
         let (inspection, logins) = inspection::prepare(options, &places, &mut environment, &mut controls)?;
         gateway_setup.inspection = Some(inspection);
         let presented = presentation::read(&plan.files, &places, &mut controls.supplied)?;
+        let signing = SigningSetup::find(options, &places, &mut controls, &mut host.unenforced)?;
         let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
         let ResolvedFiles { mut steps, regions, mut notices, unenforced, view } =
             aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
         presentation::fill_caches(&presented, &logins, &view, &steps)?;
+        let signing_agent = match signing {
+            Some(signing) => signing.supply(options, &view, (&mut steps, &mut environment), &mut notices)?,
+            None => None,
+        };
 
         let devices = steps.iter().filter(|step| matches!(step.what, MountKind::Bind { devices: true, .. }));
         quotas.cap_gpus(&mut gpus, &devices.map(|step| step.path.as_path()).collect::<Vec<_>>());
@@ -136,6 +143,7 @@ impl Prepared {
             launcher,
             host,
             gateway_setup,
+            signing_agent,
             ebpf,
             landlock_only_mode: None,
             quotas,

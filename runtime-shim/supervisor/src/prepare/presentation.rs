@@ -10,8 +10,9 @@ use aee_files::{Author, CacheFile, Places, Supplied, View};
 use aee_plan::{Access, Files, Origin, Pattern, Presentation, SettingValue, WORKSPACE_FIELD};
 use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
-use super::inspection::{LoginCopies, is_file, literal_path, path_in_cache, search_outside};
+use super::inspection::{LoginCopies, is_file, literal_path, path_in_cache};
 use crate::error::Error;
+use crate::programs::search_outside;
 
 /// A file or directory that a rule presents.
 pub struct Presented<'a> {

@@ -55,6 +55,7 @@ use crate::finish::Ended;
 use crate::network::{Recorder, history_error_notice};
 use crate::options::Options;
 use crate::prepare::Prepared;
+use crate::signing::RunningAgent;
 use crate::spawn::{Init, Spawned};
 use crate::turns::Turns;
 use crate::unkept::Unkept;
@@ -84,6 +85,7 @@ pub struct Session<'a> {
     job: Job,
     limits: LimitMonitor<'a>,
     network: Networking,
+    signing_agent: Option<RunningAgent>,
     broker: BrokerLink,
     control_server: Option<ControlServer<'a>>,
     commands: Commands,
@@ -143,6 +145,8 @@ impl<'a> Session<'a> {
             turns
         });
         let secrets = prepared.gateway_setup.inspection.as_ref().map(|found| Arc::clone(&found.secrets));
+        let signing_agent = prepared.signing_agent.as_mut().map(|agent| agent.start(&recorder));
+        let signing_agent = signing_agent.transpose().step("serve the socket for `git sign`")?;
         let network = Networking::start(run.options, prepared, recorder, sockets, streams)?;
         let control_server =
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
@@ -161,6 +165,7 @@ impl<'a> Session<'a> {
             job,
             limits,
             network,
+            signing_agent,
             broker,
             control_server,
             commands,
@@ -274,6 +279,7 @@ impl<'a> Session<'a> {
             say(failure.to_string());
         }
         self.network.stop();
+        self.signing_agent = None;
         self.init = None;
         self.commands.finish();
         if let Some(relay) = self.job.relay.take() {

@@ -59,6 +59,9 @@ impl Spawned {
         let forget_in_init = || {
             channels = None;
             prepared.gateway_setup = GatewaySetup::default();
+            if let Some(agent) = &mut prepared.signing_agent {
+                agent.idle = None;
+            }
         };
         let handle = aee_confine::spawn(&prepared.sandbox, service, forget_in_init)?;
         let broker = channels.ok_or(rustix::io::Errno::BADF).step("keep the broker's channel")?;

@@ -19,7 +19,6 @@ use aee_gateway::{Authority, Inspection, Lockfile, Secrets};
 use aee_plan::{Effect, Pattern, WebRule};
 use aee_registries::Lock;
 
-pub use self::secret_command::search_outside;
 pub use self::secrets::LoginCopies;
 use crate::error::Error;
 use crate::options::Options;

@@ -16,6 +16,7 @@ use aee_gateway::MAX_SECRET_BYTES;
 
 use super::is_file;
 use super::secret_search::contains_secret;
+use crate::programs::search_outside;
 
 /// A larger file that a command names is taken for a program, and is not searched for the secret.
 const MAX_SEARCHED_FILE_BYTES: u64 = 1 << 20;
@@ -96,17 +97,6 @@ impl FoundCommand {
             Err(io::Error::other(format!("it ended with {status}")))
         }
     }
-}
-
-/// Returns the caller's `PATH` without the directories that a sandbox in `workspace` could have filled.
-pub fn search_outside(workspace: &Path) -> io::Result<OsString> {
-    let mut outside = Vec::new();
-    for folder in std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()) {
-        if folder.is_absolute() && !aee_files::try_resolve(&folder)?.path.starts_with(workspace) {
-            outside.push(folder);
-        }
-    }
-    std::env::join_paths(outside).map_err(io::Error::other)
 }
 
 fn file_contains_secret(path: &Path, value: &str) -> Result<bool, aee_files::Error> {

@@ -1,0 +1,177 @@
+//! Carries out `git sign`: gives the sandbox an agent of its own, and keeps the private keys from it.
+//!
+//! A sandbox without the rule gets an agent with no key, if its git is about to sign and has nothing to sign with.
+//! That agent is how the shim learns of the attempt, and can name the missing line.
+
+mod git_settings;
+mod keys;
+mod record;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use aee_confine::{Context, MountKind, MountStep};
+use aee_files::{Controls, Places, Scratch, Unenforced, View, supply_late};
+use aee_plan::{Access, Effect};
+use aee_signing::{OpenSsh, PublicKey, Server, Signer};
+
+use self::git_settings::GitSettings;
+use self::keys::{KeyLabel, Keys, Unallowed};
+use self::record::SigningRecorder;
+use crate::error::Error;
+use crate::network::Recorder;
+use crate::options::Options;
+
+const AGENT_VARIABLE: &str = "SSH_AUTH_SOCK";
+/// The path of the agent's socket inside the sandbox.
+const AGENT_SOCKET: &str = "/dev/aee/ssh-agent";
+
+type Environment = BTreeMap<OsString, OsString>;
+pub type RunningAgent = Server<KeyLabel>;
+
+/// The keys and the programs that a launch signs with. They are found before the files are resolved.
+pub struct SigningSetup {
+    keys: Keys,
+    openssh: Option<OpenSsh>,
+    /// This is the caller's `PATH`, without the workspace.
+    search: OsString,
+}
+
+/// A sandbox's agent. Dropping it removes the socket.
+pub struct SigningAgent {
+    /// This is taken when the agent starts. Init drops its copy.
+    pub idle: Option<IdleAgent>,
+    _directory: Scratch,
+}
+
+pub struct IdleAgent {
+    listener: UnixListener,
+    keys: Keys,
+    signer: Signer,
+    /// The user's git signs with this key, which no rule allows.
+    unallowed: Option<Unallowed>,
+}
+
+impl SigningSetup {
+    /// Returns `None` if the launch has nothing to do with signing. `controls` gains the files that a signature
+    /// depends on, and `unenforced` each rule whose key cannot be read.
+    pub fn find(
+        options: &Options,
+        places: &Places,
+        controls: &mut Controls,
+        unenforced: &mut Vec<Unenforced>,
+    ) -> Result<Option<Self>, Error> {
+        let rules = &options.plan.signing;
+        let has_rule = rules.iter().any(|rule| rule.effect == Effect::Allow);
+        if !has_rule && (options.probe.is_some() || !places.repository.may_sign_with_ssh()) {
+            return Ok(None);
+        }
+        let keys = Keys::find(rules, places, controls, unenforced)?;
+        let search = crate::programs::search_outside(&places.workspace).step("search PATH")?;
+        let [agent, add] =
+            ["ssh-agent", "ssh-add"].map(|name| crate::programs::find(name.as_ref(), Some(&search)).filter(|_| has_rule));
+        // They are given the private key, so the sandbox must not replace them.
+        controls.read_only.extend(agent.iter().chain(&add).cloned());
+        let openssh = agent.zip(add).map(|(agent, add)| OpenSsh { agent, add });
+        Ok(Some(Self { keys, openssh, search }))
+    }
+
+    /// Adds to `steps` and `environment` what git needs to sign, and returns the agent if the sandbox gets one.
+    pub fn supply(
+        self,
+        options: &Options,
+        view: &View,
+        (steps, environment): (&mut Vec<MountStep>, &mut Environment),
+        notices: &mut Vec<String>,
+    ) -> Result<Option<SigningAgent>, Error> {
+        let settings = GitSettings::read(view, &self.search);
+        let configured = settings.key();
+        let found = configured.as_ref().map(|key| self.keys.judge(key, &view.places));
+        let lends_agent = environment
+            .get(OsStr::new(AGENT_VARIABLE))
+            .is_some_and(|path| view.access(&aee_files::resolve(path.as_ref()).path).contains(Access::SOCKET));
+
+        if self.keys.allowed.is_empty() {
+            let is_taken = environment.contains_key(OsStr::new(AGENT_VARIABLE)) || options.plan.env.denies(AGENT_VARIABLE);
+            let (Some(configured), Some(Err(unallowed))) = (configured, found) else { return Ok(None) };
+            if is_taken || !settings.is_seen_inside() || settings.signs_by_itself(&configured) {
+                return Ok(None);
+            }
+            // This agent only explains a failure, so the launch does not depend on it.
+            let Ok(agent) = self.open(view, steps, environment, Some(unallowed)) else { return Ok(None) };
+            configured.show(&PublicKey::placeholder(), view, steps);
+            settings.use_ssh_keygen(environment);
+            return Ok(Some(agent));
+        }
+
+        match configured.zip(found) {
+            Some((configured, Ok(public))) => {
+                let is_shown = configured.show(&public, view, steps);
+                settings.repeat_unseen((!is_shown).then_some(&public), environment);
+            }
+            Some((_, Err(Unallowed { key, denial: None }))) if !lends_agent => {
+                notices.push(format!("git signs with {key} here, which no rule names; to allow it, add: allow git sign {key}"))
+            }
+            _ => {}
+        }
+        for key in &self.keys.allowed {
+            key.label.name.show(&key.public, view, steps);
+        }
+        settings.use_ssh_keygen(environment);
+        if lends_agent {
+            notices.push(format!(
+                "the policy also grants the agent in {AGENT_VARIABLE}, so git signs through that one, \
+                 and nothing limits or records what it signs"
+            ));
+            return Ok(None);
+        }
+        Ok(Some(self.open(view, steps, environment, None).step("open the socket for `git sign`")?))
+    }
+
+    /// Makes the socket among the control sockets, which no sandbox sees, and shows it to this one.
+    fn open(
+        self,
+        view: &View,
+        steps: &mut Vec<MountStep>,
+        environment: &mut Environment,
+        unallowed: Option<Unallowed>,
+    ) -> io::Result<SigningAgent> {
+        let above = aee_files::control_directory(&view.places.home);
+        aee_files::create_private(&above).map_err(|error| {
+            io::Error::other(format!("{}: {error}; XDG_RUNTIME_DIR chooses another place", above.display()))
+        })?;
+        let directory = Scratch::new(&above.canonicalize()?)?;
+        let path = directory.path.join("agent");
+        let listener = aee_signing::listen(&path)?;
+        if !supply_late(steps, Path::new(AGENT_SOCKET), MountKind::Socket(path)) {
+            return Err(io::Error::other(format!("a rule has put something else at {AGENT_SOCKET}")));
+        }
+        environment.insert(AGENT_VARIABLE.into(), AGENT_SOCKET.into());
+        let users_agent = std::env::var_os(AGENT_VARIABLE).map(PathBuf::from).filter(|path| path.is_absolute());
+        let signer = Signer::new(users_agent, self.openssh, &directory.path);
+        let idle = Some(IdleAgent { listener, keys: self.keys, signer, unallowed });
+        Ok(SigningAgent { idle, _directory: directory })
+    }
+}
+
+impl SigningAgent {
+    /// Returns a line for each key that neither the user's agent nor a file can sign with now.
+    pub fn problems(&self) -> Vec<String> {
+        let Some(IdleAgent { keys, signer, .. }) = &self.idle else { return Vec::new() };
+        let problem = |key: &aee_signing::Key<KeyLabel>| {
+            Some(record::failure(&key.label, &signer.check(&key.public, key.private_file.as_deref()).err()?))
+        };
+        keys.allowed.iter().filter_map(problem).collect()
+    }
+
+    /// Starts the agent's thread, so init must have been forked already.
+    pub fn start(&mut self, recorder: &Arc<Recorder>) -> io::Result<RunningAgent> {
+        let IdleAgent { listener, keys, signer, unallowed } = self.idle.take().ok_or(io::ErrorKind::NotFound)?;
+        let recorder = SigningRecorder { recorder: Arc::clone(recorder), unallowed };
+        Server::start(listener, keys.allowed, signer, move |event| recorder.record(event))
+    }
+}
