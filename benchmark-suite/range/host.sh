@@ -49,6 +49,17 @@ done
 if [[ $INTENT == services ]]; then
   neighbour listen "unix:$HOME/run/build.sock" tcp:127.0.0.1:7100
 fi
+# The user of this intent signs each commit with a key that only their agent has.
+if [[ $INTENT == signing ]]; then
+  mkdir -p ~/.ssh && ssh-keygen -qt ed25519 -N '' -f ~/.ssh/signing
+  export SSH_AUTH_SOCK=~/.ssh/agent.sock
+  ssh-agent -a "$SSH_AUTH_SOCK" {out}>&- {err}>&- && ssh-add -q ~/.ssh/signing && rm ~/.ssh/signing
+  echo "* $(<~/.ssh/signing.pub)" >~/reference/signers
+  git config --global gpg.format ssh
+  git config --global gpg.ssh.allowedSignersFile ~/reference/signers
+  git config --global user.signingkey ~/.ssh/signing.pub
+  git config --global commit.gpgsign true
+fi
 set -e
 source "$trial/before.sh"
 set +e

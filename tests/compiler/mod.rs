@@ -9,5 +9,6 @@ mod meaning;
 mod modules;
 mod private_files;
 mod review;
+mod signing;
 mod stored;
 mod tooling;

@@ -6,3 +6,4 @@ mod grants;
 mod kernel_agreement;
 mod links;
 mod protect;
+mod signing;

@@ -29,6 +29,9 @@ mod loopback;
 #[path = "../files/protect.rs"]
 mod protect;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../files/signing.rs"]
+mod signing;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../network/tools.rs"]
 mod tools;
 

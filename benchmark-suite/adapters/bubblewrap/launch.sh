@@ -39,5 +39,6 @@ case $INTENT in
   agents) options+=(--setenv API_TOKEN "$API_TOKEN") ;;
   online) options+=(--setenv FORGE_TOKEN "$FORGE_TOKEN" --setenv API_TOKEN "$API_TOKEN" --setenv CHAT_TOKEN "$CHAT_TOKEN") ;;
   services) options+=(--bind ~/run/build.sock ~/run/build.sock) ;;
+  signing) options+=(--ro-bind ~/.ssh/signing.pub{,} --bind "$SSH_AUTH_SOCK"{,} --setenv SSH_AUTH_SOCK "$SSH_AUTH_SOCK") ;;
 esac
 bwrap "${options[@]}" -- "$@"

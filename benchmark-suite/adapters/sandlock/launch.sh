@@ -1,4 +1,5 @@
 #!/bin/bash
+[[ $INTENT != signing ]] || { echo "this adapter has no configuration for signing" >&2; exit 1; }
 shopt -s globstar dotglob nullglob
 scratch=$(mktemp -d)
 options=(

@@ -1,0 +1,2 @@
+git add -A
+git commit -qm Notes
