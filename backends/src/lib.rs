@@ -12,7 +12,9 @@ mod web;
 
 use aee_lang::{FileAction, Kind, Policy, Rule};
 use aee_plan::Directory;
-use aee_plan::{Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule};
+use aee_plan::{
+    Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule,
+};
 
 /// The reason why a policy cannot be lowered, or two plans cannot be joined.
 #[derive(Debug, thiserror::Error)]

@@ -13,10 +13,15 @@ const SIGNED_STARTS: [(&[u8], usize); 2] = [
 pub fn agent(input: &[u8]) {
     if let Some(Request::Sign { key, purpose: Purpose::Git(digest), flags }) = Request::parse(input) {
         let data = digest.signed_data();
-        let is_gits = |(start, length): &(&[u8], usize)| data.strip_prefix(*start).is_some_and(|rest| rest.len() == *length);
+        let is_gits = |(start, length): &(&[u8], usize)| {
+            data.strip_prefix(*start).is_some_and(|rest| rest.len() == *length)
+        };
         assert!(SIGNED_STARTS.iter().any(is_gits));
         let length = |bytes: &[u8]| (bytes.len() as u32).to_be_bytes();
-        assert_eq!([&input[..1], &length(key), key, &length(&data), &data, &flags.to_be_bytes()].concat(), input);
+        assert_eq!(
+            [&input[..1], &length(key), key, &length(&data), &data, &flags.to_be_bytes()].concat(),
+            input
+        );
     }
     if let Ok(KeyFile::Public(key) | KeyFile::Private { public: Some(key), .. }) = KeyFile::parse(input) {
         assert_eq!(PublicKey::parse(&key.to_string()).unwrap(), key);

@@ -122,7 +122,9 @@ impl Rule {
     /// Returns the files of the private keys that this rule lets git sign with. The sandbox can read none of them.
     pub fn private_key_files(&self) -> Vec<PathPattern> {
         match (&self.kind, self.effect) {
-            (Kind::Signing(keys), Effect::Allow) => keys.iter().filter_map(SigningKey::private_file).collect(),
+            (Kind::Signing(keys), Effect::Allow) => {
+                keys.iter().filter_map(SigningKey::private_file).collect()
+            }
             _ => Vec::new(),
         }
     }

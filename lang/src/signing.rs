@@ -48,7 +48,13 @@ impl SigningKey {
     pub fn identity(&self, places: &Places) -> String {
         let Some(path) = self.private_file() else { return self.to_string() };
         let names = path.segments.iter().filter_map(Segment::literal).map(str::to_owned);
-        places.paths_of(&path.anchor).concat().into_iter().chain(names).map(|name| format!("/{name}")).collect()
+        places
+            .paths_of(&path.anchor)
+            .concat()
+            .into_iter()
+            .chain(names)
+            .map(|name| format!("/{name}"))
+            .collect()
     }
 }
 

@@ -21,7 +21,9 @@ fn a_key_is_the_same_under_either_file_and_any_comment() {
     lab.try_host("aeepc check all.aee").exits(0).says("can never allow git sign \"~/old\"");
     lab.host("aeepc check --strict less.aee && aeepc check --strict team.aee && aeepc fmt --check all.aee");
     assert!(lab.host("aeepc explain less.aee 'git sign \"~/.ssh/id.pub\"'").contains(SIGN));
-    assert!(lab.host("aeepc explain team.aee 'read \"~/.ssh/id\"'").contains("the private half of a signing key"));
+    assert!(
+        lab.host("aeepc explain team.aee 'read \"~/.ssh/id\"'").contains("the private half of a signing key")
+    );
 }
 
 #[test]
@@ -65,7 +67,9 @@ fn diff_and_a_ceiling_see_a_new_key_and_a_private_key_that_comes_into_view() {
 #[test]
 fn exposure_lists_the_key_and_an_export_says_that_it_is_lost() {
     let lab = policies(&[("policy.aee", SIGN)]);
-    assert!(lab.host("aeepc exposure policy.aee").contains("\"~/.ssh/id.pub\" (policy.aee:3) signs any commit"));
+    assert!(
+        lab.host("aeepc exposure policy.aee").contains("\"~/.ssh/id.pub\" (policy.aee:3) signs any commit")
+    );
     lab.try_host("aeepc export --to oci policy.aee").says("only the shim signs");
     lab.try_host("aeepc export --to kubernetes policy.aee").says("the key or its agent must be in the pod");
 }
@@ -81,6 +85,12 @@ fn init_offers_the_line_only_where_git_signs_with_ssh() {
     lab.host("git config --global gpg.ssh.allowedSignersFile '~/signers'");
     assert!(!init("user.signingkey '~/.ssh/id.pub'").contains("git sign"));
     let written = init("gpg.format ssh");
-    assert!(written.contains(&format!("# {}", SIGN.trim())) && written.contains("allow read \"~/signers\""), "{written}");
-    assert!(init(&format!("user.signingkey '{LITERAL} laptop'")).contains(&format!("# allow git sign \"{LITERAL}\"")));
+    assert!(
+        written.contains(&format!("# {}", SIGN.trim())) && written.contains("allow read \"~/signers\""),
+        "{written}"
+    );
+    assert!(
+        init(&format!("user.signingkey '{LITERAL} laptop'"))
+            .contains(&format!("# allow git sign \"{LITERAL}\""))
+    );
 }

@@ -1,6 +1,6 @@
 //! `git sign`, with real git, ssh-agent, ssh-keygen and sshd. `landlock_only` runs the same tests.
 
-use crate::support::{AGENT, Lab, Run, needs, needs_network};
+use crate::support::{AGENT, Lab, Run, is_landlock_only, needs, needs_network};
 
 const SETTINGS: &str = "use std.agent\nallow read \"~/.gitconfig\", \"~/signers\"\n";
 const SIGN: &str = "allow git sign \"~/.ssh/id.pub\"\n";
@@ -33,7 +33,8 @@ fn new_key(lab: &Lab, options: &str) {
 #[track_caller]
 fn run(lab: &Lab, outside: &str, rules: &str, script: &str) -> Run {
     lab.policy(rules);
-    let launch = format!("rm -f ~/log; {outside} && aee-shim run -p ../../policy.aee --audit ~/log -- bash -c \"$0\"");
+    let launch =
+        format!("rm -f ~/log; {outside} && aee-shim run -p ../../policy.aee --audit ~/log -- bash -c \"$0\"");
     let words = ["bash", "-c", &launch, &format!("echo started\n{script}")];
     Run::of(lab.command("ssh-agent").env("TMPDIR", lab.root()).args(words)).started()
 }
@@ -100,7 +101,9 @@ fn the_private_key_stays_outside_however_it_is_named_and_granted() {
     let literal = format!("key::{}", lab.read("../.ssh/id.pub").trim());
     let wide = format!("{SETTINGS}allow read \"~/.ssh\"\n");
     assert!(run(&lab, NO_AGENT, &wide, "cat ~/.ssh/id").ok().contains("PRIVATE KEY"), "control");
-    for (in_git, in_rule) in [("~/.ssh/id", "~/.ssh/id.pub"), (&*literal, "~/.ssh/id"), ("~/.ssh/id.pub", &*literal)] {
+    for (in_git, in_rule) in
+        [("~/.ssh/id", "~/.ssh/id.pub"), (&*literal, "~/.ssh/id"), ("~/.ssh/id.pub", &*literal)]
+    {
         lab.host(&format!("git config --global user.signingkey '{in_git}'"));
         for grants in [SETTINGS, &wide] {
             let rules = format!("{grants}allow git sign \"{in_rule}\"");
@@ -118,10 +121,14 @@ fn included_settings_and_a_password_managers_program_work_under_an_agents_module
     let lab = signing_lab();
     let script = format!("git config --get user.name >/dev/null && {COMMIT}");
     lab.host("git config --global user.signingkey \"key::$(cat ~/.ssh/id.pub)\"");
-    run(&lab, ONLY_IN_AGENT, "use std.coding", &script).exits(128).says("add: allow git sign \"key::ssh-ed25519 AAAA");
+    run(&lab, ONLY_IN_AGENT, "use std.coding", &script)
+        .exits(128)
+        .says("add: allow git sign \"key::ssh-ed25519 AAAA");
     Run::quietly(run(&lab, ONLY_IN_AGENT, &format!("use std.coding\n{SIGN}"), &script));
-    lab.host("git config --global gpg.ssh.program /opt/manager/sign && mv ~/.gitconfig ~/work \
-              && git config --global \"includeIf.gitdir:$PWD/.path\" '~/work'");
+    lab.host(
+        "git config --global gpg.ssh.program /opt/manager/sign && mv ~/.gitconfig ~/work \
+              && git config --global \"includeIf.gitdir:$PWD/.path\" '~/work'",
+    );
     Run::quietly(run(&lab, ONLY_IN_AGENT, &format!("use std.coding\n{SIGN}"), &script));
     lab.host("git config -f ~/work --unset gpg.ssh.program");
     assert_eq!(verdicts(&lab), "GGN");
@@ -133,11 +140,15 @@ fn a_login_fails_through_the_sandboxs_agent_and_succeeds_with_the_whole_one() {
     needs!("git", "ssh", "sshd");
     let lab = signing_lab();
     lab.host("echo forge.test $(cat ../../net/host_key.pub) > ~/.ssh/known_hosts");
-    let rules = format!("{SETTINGS}{SIGN}allow read \"~/.ssh/known_hosts\"\nallow connect \"forge.test:22\"\n");
+    let rules =
+        format!("{SETTINGS}{SIGN}allow read \"~/.ssh/known_hosts\"\nallow connect \"forge.test:22\"\n");
     let script = format!("{COMMIT} && ssh -o BatchMode=yes forge.test echo remote");
 
     let refused = run(&lab, ONLY_IN_AGENT, &rules, &script);
-    refused.prints("").says("Permission denied").says("denied socket env \"SSH_AUTH_SOCK\" for an SSH login as");
+    refused
+        .prints("")
+        .says("Permission denied")
+        .says("denied socket env \"SSH_AUTH_SOCK\" for an SSH login as");
     assert!(records(&lab, 2)[0].contains("an SSH login"));
     let lent = run(&lab, ONLY_IN_AGENT, &format!("{rules}{}", refused.offered_line()), &script);
     lent.prints("remote\n").says("nothing limits or records what it signs");
@@ -165,8 +176,11 @@ fn only_the_named_key_is_listed_and_only_for_git() {
     limited.prints("1\ngit\n").says("a signature in the namespace \"file\"").says("a change to the agent");
 
     let literal = format!("\"key::{}\"", lab.read("id.pub").trim());
-    let denied = run(&lab, outside, &format!("{SETTINGS}{SIGN}deny git sign {literal} because \"retired\""), COMMIT);
+    let denied =
+        run(&lab, outside, &format!("{SETTINGS}{SIGN}deny git sign {literal} because \"retired\""), COMMIT);
     denied.exits(128).says("denied git sign \"~/.ssh/id.pub\" by").says("(retired)");
+    let moot = run(&lab, outside, &format!("{whole}\ndeny git sign {literal} optional"), "true");
+    moot.says("unenforced").says("signs with any key");
     let mistaken = run(&lab, outside, &format!("{SETTINGS}allow git sign \"~/other.pub\""), COMMIT);
     assert_eq!(mistaken.exits(128).offered_line(), SIGN);
     assert_eq!(verdicts(&lab), "N");
@@ -196,15 +210,21 @@ fn a_key_that_cannot_sign_is_explained() {
     // The user's agent asks for confirmation and gets none, so the key's file must not sign in its place.
     run(&lab, "ssh-add -qc ~/.ssh/id", &rules, COMMIT).exits(128).says("has the key, and refused to sign");
     lab.host("ssh-keygen -qp -P '' -N passphrase -a 1 -f ~/.ssh/id");
-    let cause = "your SSH agent does not have the key, and the private key's file has a passphrase; add it there";
+    let cause =
+        "your SSH agent does not have the key, and the private key's file has a passphrase; add it there";
     run(&lab, "true", &rules, COMMIT).exits(128).says(cause);
     let diagnosis = lab.try_host("aee-shim doctor -p ../../policy.aee").stdout;
-    assert!(diagnosis.contains("allow git sign \"~/.ssh/id.pub\"") && diagnosis.contains("passphrase"), "{diagnosis}");
+    assert!(
+        diagnosis.contains("allow git sign \"~/.ssh/id.pub\"") && diagnosis.contains("passphrase"),
+        "{diagnosis}"
+    );
     assert_eq!(verdicts(&lab), "N");
 
     lab.refused(&format!("{AGENT}allow git sign \"~/missing.pub\"")).says("\"~/missing.pub\" cannot be read");
     lab.refused(&format!("{AGENT}allow git sign \"./README\"")).says("is not an Ed25519, ECDSA or RSA key");
-    lab.shell(&format!("{AGENT}allow git sign \"~/missing.pub\" optional"), "true").exits(0).says("unenforced");
+    lab.shell(&format!("{AGENT}allow git sign \"~/missing.pub\" optional"), "true")
+        .exits(0)
+        .says("unenforced");
 }
 
 #[test]
@@ -220,4 +240,23 @@ fn a_running_sandbox_signs_in_exec_and_keeps_its_keys_over_a_reload() {
     live.go();
     live.finish().exits(0);
     assert_eq!(verdicts(&lab), "GN");
+}
+
+#[test]
+fn signing_works_under_a_ceiling_and_in_a_layer_and_verify_agrees() {
+    needs_network!();
+    needs!("git", "ssh", "sshd");
+    let rules = format!("{SETTINGS}{SIGN}allow read \"~/.ssh\" trusted\n");
+    let lab = signing_lab().file("../ceiling.aee", &format!("aee 1\n{rules}"));
+    let ceiling = lab.home().join("ceiling.aee");
+    let script = format!("{COMMIT} && git verify-commit HEAD");
+    lab.shell_with(&rules, &["--within", ceiling.to_str().unwrap()], &script).exits(0);
+    if !is_landlock_only() {
+        lab.shell_with(&rules, &["--copy-on-write"], &script).exits(0);
+    }
+    assert_eq!(verdicts(&lab), "GN");
+    for rules in [rules, format!("{SETTINGS}{SIGN}")] {
+        lab.policy(&rules);
+        lab.host("aee-shim verify -p ../../policy.aee");
+    }
 }

@@ -53,7 +53,8 @@ impl Plan {
 
     /// Returns every rule, by kind and then in the order in which they were written.
     pub fn rules(&self) -> Vec<PlanRule<'_>> {
-        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } = self;
+        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } =
+            self;
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
@@ -82,7 +83,8 @@ impl Plan {
 
     /// Adds the rules of `other`. The seccomp filter must then be compiled again.
     pub fn append(&mut self, other: Self) {
-        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } = other;
+        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } =
+            other;
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;

@@ -120,7 +120,9 @@ fn replacements<'a>(policy: &'a Policy, request: &Request) -> Vec<(&'a Rule, Str
         (Kind::Secret(secret), Request::Env(asked)) if secret.variable.as_ref() == Some(asked) => {
             Some("inside, it holds the secret's placeholder".to_owned())
         }
-        (Kind::Signing(_), Request::File(FileAction::Read, asked)) if rule.private_key_files().contains(asked) => {
+        (Kind::Signing(_), Request::File(FileAction::Read, asked))
+            if rule.private_key_files().contains(asked) =>
+        {
             Some("it is the private half of a signing key, so it stays outside".to_owned())
         }
         (Kind::Secret(secret), _) => secret.sources.iter().find_map(of_source),

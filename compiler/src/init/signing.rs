@@ -21,10 +21,13 @@ pub fn offer(project: &Project, starter: &mut StarterPolicy) {
         true => quote(&Vec::from_iter(key.split_whitespace().take(2)).join(" ")),
         false => project.spell(&project.top.join(key)),
     };
-    starter.draft.offer(format!("allow git sign {spelt}"), "to sign what it commits as you; it cannot log in");
+    starter
+        .draft
+        .offer(format!("allow git sign {spelt}"), "to sign what it commits as you; it cannot log in");
     // The project's own settings are not consulted, since they could name any file of the user's.
     let signers = setting(&["--global", "--path"], "gpg.ssh.allowedSignersFile");
-    if let Some(file) = signers.as_deref().map(Path::new).filter(|file| file.is_absolute() && file.is_file()) {
+    if let Some(file) = signers.as_deref().map(Path::new).filter(|file| file.is_absolute() && file.is_file())
+    {
         starter.rule_once(format!("allow read {}", project.spell(file)));
     }
 }

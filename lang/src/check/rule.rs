@@ -144,8 +144,11 @@ pub fn allow_or_deny<'a>(
         SimpleAction::Gpu => targets(c, COMMON_MODIFIERS, target::gpu, Kind::Gpu),
         SimpleAction::Sign => {
             let keys = c.list(signing::key);
-            let last = if effect == Effect::Allow { "optional" } else { "quiet" };
-            Ok((Kind::Signing(keys), modifiers::read_without_except(c, &["because", last])?))
+            let mut accepted = vec!["because", "optional"];
+            if effect == Effect::Deny {
+                accepted.push("quiet");
+            }
+            Ok((Kind::Signing(keys), modifiers::read_without_except(c, &accepted)?))
         }
         SimpleAction::Listen => {
             let list = c.list(|c| match target::ports(c)? {

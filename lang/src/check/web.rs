@@ -56,7 +56,8 @@ fn verbs(c: &mut Cursor<'_>, service: Service, what: &str) -> Result<Vec<&'stati
 fn git_action(c: &mut Cursor<'_>) -> Result<(Service, Vec<&'static str>)> {
     // The caller has taken a `sign`, which is listed here for a misspelling of it.
     let first = c.keyword("what git may do", &["fetch", "push", "sign"])?;
-    let second = if c.eat_comma() { c.keyword("what git may do with a URL", &["fetch", "push"])? } else { first };
+    let second =
+        if c.eat_comma() { c.keyword("what git may do with a URL", &["fetch", "push"])? } else { first };
     Ok(match first {
         _ if second != first => (Service::GitPush, vec!["fetch"]),
         "fetch" => (Service::GitFetch, Vec::new()),

@@ -44,7 +44,9 @@ pub fn conflicts(policy: &Policy) -> Vec<Diagnostic> {
             Kind::Directories { paths, variable: Some(name), .. } => {
                 paths.first().map(|path| (name, VariableValue::Directory(path)))
             }
-            Kind::Signing(_) if rule.effect == Effect::Allow => Some((&agent_variable, VariableValue::SigningAgent)),
+            Kind::Signing(_) if rule.effect == Effect::Allow => {
+                Some((&agent_variable, VariableValue::SigningAgent))
+            }
             Kind::Secret(secret) => {
                 let (first, at): (&Secret, _) =
                     *secrets.entry(&secret.name).or_insert((secret, &rule.origin));

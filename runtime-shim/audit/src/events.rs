@@ -15,7 +15,9 @@ use crate::caller::Caller;
 use crate::decision::Decision;
 use crate::launch::LaunchDetails;
 use crate::log::{ExtraFields, Log};
-use crate::ocsf::{Action, ControlActivity, Direction, EventType, FileActivity, SIGNING_ACTIVITY, UNKNOWN_TYPE};
+use crate::ocsf::{
+    Action, ControlActivity, Direction, EventType, FileActivity, SIGNING_ACTIVITY, UNKNOWN_TYPE,
+};
 use crate::recent_denials::RecentDenials;
 
 /// An HTTP request that the gateway has decided.

@@ -194,7 +194,9 @@ impl SandboxRoot {
                 };
                 bind_mount(&source, NOSUID_NODEV | flag(*no_exec, Attr::MOUNT_ATTR_NOEXEC))
             }
-            MountKind::BindFrom(source) | MountKind::Socket(source) => bind_mount(&open_in_root(&self.host, source)?, SEALED),
+            MountKind::BindFrom(source) | MountKind::Socket(source) => {
+                bind_mount(&open_in_root(&self.host, source)?, SEALED)
+            }
             MountKind::Skeleton { listable } => {
                 let skeleton =
                     bind_mount(&self.fresh_directory(if *listable { 0o755 } else { 0o111 })?, NOSUID_NODEV)?;

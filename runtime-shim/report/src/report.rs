@@ -111,8 +111,18 @@ impl ReportBuilder {
         unread: &UnreadLines,
         verification: &Verification,
     ) -> Report {
-        let Self { losses, decisions, models, network, processes, files, copies, mcp_requests, signatures, timeline } =
-            self;
+        let Self {
+            losses,
+            decisions,
+            models,
+            network,
+            processes,
+            files,
+            copies,
+            mcp_requests,
+            signatures,
+            timeline,
+        } = self;
         let effect = files.net_effect(&Areas::of(&run));
         let (destinations, inbound) = network.finish();
         let Decisions { mut denials, approvals, snapshots, orders, .. } = decisions;

@@ -85,12 +85,19 @@ impl FileAgent {
 
         let mut add = self.command(&self.programs.add);
         // The sandbox has the terminal, so nothing may ask a question there.
-        add.envs([("SSH_AUTH_SOCK", SOCKET_NAME), ("SSH_ASKPASS", "/bin/false"), ("SSH_ASKPASS_REQUIRE", "force")]);
+        add.envs([
+            ("SSH_AUTH_SOCK", SOCKET_NAME),
+            ("SSH_ASKPASS", "/bin/false"),
+            ("SSH_ASKPASS_REQUIRE", "force"),
+        ]);
         let mut adding = add.args(["-q", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
         let written = adding.stdin.take().map_or(Ok(()), |mut input| input.write_all(private_key));
         let added = adding.wait_with_output()?;
         if !added.status.success() {
-            return Err(io::Error::other(format!("ssh-add: {}", String::from_utf8_lossy(&added.stderr).trim())));
+            return Err(io::Error::other(format!(
+                "ssh-add: {}",
+                String::from_utf8_lossy(&added.stderr).trim()
+            )));
         }
         written.and_then(|()| socket::connect(&self.directory.join(SOCKET_NAME)))
     }

@@ -81,7 +81,11 @@ impl PublicKey {
 
     /// Whether SSHSIG takes the signature that these flags ask of this key. With none, RSA would use SHA-1.
     pub(crate) fn takes_flags(&self, flags: u32) -> bool {
-        if self.kind == RSA { matches!(flags, SSH_AGENT_RSA_SHA2_256 | SSH_AGENT_RSA_SHA2_512) } else { flags == 0 }
+        if self.kind == RSA {
+            matches!(flags, SSH_AGENT_RSA_SHA2_256 | SSH_AGENT_RSA_SHA2_512)
+        } else {
+            flags == 0
+        }
     }
 }
 
@@ -96,7 +100,10 @@ impl fmt::Display for PublicKey {
 pub enum KeyFile {
     Public(PublicKey),
     /// A key in PEM format has no `public` part that we can read.
-    Private { public: Option<PublicKey>, has_passphrase: bool },
+    Private {
+        public: Option<PublicKey>,
+        has_passphrase: bool,
+    },
 }
 
 impl KeyFile {
@@ -110,10 +117,15 @@ impl KeyFile {
         match lines.next().unwrap_or_default() {
             "-----BEGIN OPENSSH PRIVATE KEY-----" => {
                 let encoded: String = lines.take_while(|line| !line.starts_with('-')).collect();
-                BASE64_STANDARD.decode(encoded).ok().and_then(|key| openssh_private(&key)).ok_or(KeyError::NotAKey)
+                BASE64_STANDARD
+                    .decode(encoded)
+                    .ok()
+                    .and_then(|key| openssh_private(&key))
+                    .ok_or(KeyError::NotAKey)
             }
             first if first.starts_with("-----BEGIN ") && first.ends_with(" PRIVATE KEY-----") => {
-                let has_passphrase = [first].into_iter().chain(lines.next()).any(|line| line.contains("ENCRYPTED"));
+                let has_passphrase =
+                    [first].into_iter().chain(lines.next()).any(|line| line.contains("ENCRYPTED"));
                 Ok(Self::Private { public: None, has_passphrase })
             }
             first => PublicKey::parse(first).map(Self::Public),
@@ -124,7 +136,8 @@ impl KeyFile {
 /// Reads the clear part of a private key, as OpenSSH's `PROTOCOL.key` describes it.
 fn openssh_private(key: &[u8]) -> Option<KeyFile> {
     let mut reader = Reader(key.strip_prefix(PRIVATE_KEY_MAGIC)?);
-    let (cipher, _kdf, _kdf_options, _count) = (reader.string()?, reader.string()?, reader.string()?, reader.number()?);
+    let (cipher, _kdf, _kdf_options, _count) =
+        (reader.string()?, reader.string()?, reader.string()?, reader.number()?);
     let public = PublicKey::from_blob(reader.string()?)?;
     Some(KeyFile::Private { public: Some(public), has_passphrase: cipher != b"none" })
 }

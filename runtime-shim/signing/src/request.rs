@@ -19,7 +19,11 @@ const SSH_MSG_USERAUTH_REQUEST: u8 = 50;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Request<'a> {
     ListKeys,
-    Sign { key: &'a [u8], purpose: Purpose<'a>, flags: u32 },
+    Sign {
+        key: &'a [u8],
+        purpose: Purpose<'a>,
+        flags: u32,
+    },
     /// Clients try these, and do without them. `ssh` sends one before it lists the keys.
     Extension,
     /// It would add or remove a key, lock the agent, or do something that we do not know.
@@ -32,7 +36,9 @@ pub enum Purpose<'a> {
     Git(GitDigest<'a>),
     /// It is an SSHSIG for another program than git.
     Namespace(&'a [u8]),
-    Login { user: &'a [u8] },
+    Login {
+        user: &'a [u8],
+    },
     Unknown,
 }
 
@@ -51,7 +57,11 @@ impl<'a> Request<'a> {
             SSH_AGENTC_REQUEST_IDENTITIES => Self::ListKeys,
             SSH_AGENTC_SIGN_REQUEST => {
                 let (key, data, flags) = (reader.string()?, reader.string()?, reader.number()?);
-                Self::Sign { key, purpose: sshsig(data).or_else(|| login(data)).unwrap_or(Purpose::Unknown), flags }
+                Self::Sign {
+                    key,
+                    purpose: sshsig(data).or_else(|| login(data)).unwrap_or(Purpose::Unknown),
+                    flags,
+                }
             }
             SSH_AGENTC_EXTENSION => return Some(Self::Extension),
             _ => return Some(Self::Other),

@@ -77,8 +77,14 @@ impl<L: Send + Sync + 'static> Server<L> {
         observer: impl Fn(Event<'_, L>) -> bool + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let observer = RwLock::new(Some(Box::new(observer) as Observer<L>));
-        let shared =
-            Arc::new(Shared { listener, keys, signer, observer, clients: Mutex::default(), is_stopped: false.into() });
+        let shared = Arc::new(Shared {
+            listener,
+            keys,
+            signer,
+            observer,
+            clients: Mutex::default(),
+            is_stopped: false.into(),
+        });
         let accepting = Arc::clone(&shared);
         std::thread::Builder::new().name("signing".into()).spawn(move || accepting.accept_all())?;
         Ok(Self(shared))
@@ -113,7 +119,10 @@ impl<L: Send + Sync + 'static> Shared<L> {
         // Only the list still holds a client whose thread has ended.
         clients.retain(|client| Arc::strong_count(client) > 1);
         if clients.len() >= MAX_CLIENTS {
-            let idle = clients.iter().enumerate().filter_map(|(at, client)| Some(((*lock(&client.idle_since))?, at)));
+            let idle = clients
+                .iter()
+                .enumerate()
+                .filter_map(|(at, client)| Some(((*lock(&client.idle_since))?, at)));
             let Some((_, longest)) = idle.min() else { return };
             let dropped = clients.swap_remove(longest);
             *lock(&dropped.idle_since) = None;

@@ -129,7 +129,11 @@ impl Signer {
     }
 
     /// Returns the contents of `file` if they can sign for `key`, with the agent to load them into.
-    fn private_key(&self, key: &PublicKey, file: Option<&Path>) -> Result<(&FileAgent, Vec<u8>), NotFromFile> {
+    fn private_key(
+        &self,
+        key: &PublicKey,
+        file: Option<&Path>,
+    ) -> Result<(&FileAgent, Vec<u8>), NotFromFile> {
         let bytes = key::read_bytes(file.filter(|file| file.exists()).ok_or(NotFromFile::Missing)?)?;
         match KeyFile::parse(&bytes)? {
             KeyFile::Public(_) => Err(NotFromFile::Missing),

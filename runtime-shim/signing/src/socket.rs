@@ -32,7 +32,8 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
 }
 
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let socket =
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     // This also bounds the wait for an agent whose queue of connections is full.
     set_socket_timeout(&socket, Timeout::Send, Some(MESSAGE_TIMEOUT))?;
     with_address(path, |address| Ok(rustix::net::connect(&socket, &SocketAddrUnix::new(address)?)?))?;

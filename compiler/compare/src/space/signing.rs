@@ -9,8 +9,12 @@ pub fn space<'a>(pair: &PolicyPair<'a>, budget: &mut Budget) -> Result<RequestSp
     let clauses = |(rule, kind, role): (&'a Rule, &Kind, ClauseRole)| {
         let Kind::Signing(keys) = kind else { return Vec::new() };
         let names = keys.iter().map(|key| Glob(vec![key.identity(pair.places)]));
-        let formulas = names.map(|name| text(RequestPart::Name, Pattern::like("", &name, Normalization::default())));
-        formulas.enumerate().map(|(at, formula)| Clause::new(rule, role, at, String::new(), formula)).collect()
+        let formulas =
+            names.map(|name| text(RequestPart::Name, Pattern::like("", &name, Normalization::default())));
+        formulas
+            .enumerate()
+            .map(|(at, formula)| Clause::new(rule, role, at, String::new(), formula))
+            .collect()
     };
     let sides = pair.sides(budget, |policy| roles(policy).flat_map(clauses))?;
     Ok(RequestSpace::new(sides, all([]), Box::new(spell)))

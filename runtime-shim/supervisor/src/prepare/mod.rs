@@ -32,7 +32,7 @@ pub use self::launcher::NoLauncher;
 use crate::error::Error;
 use crate::network::{self, AttachedEbpf, GatewaySetup, NamedPrograms};
 use crate::options::Options;
-use crate::signing::{SigningAgent, SigningSetup};
+use crate::signing::{self, SigningAgent, SigningSetup};
 use crate::unkept;
 use crate::workspace::home;
 
@@ -95,13 +95,13 @@ impl Prepared {
         let (inspection, logins) = inspection::prepare(options, &places, &mut environment, &mut controls)?;
         gateway_setup.inspection = Some(inspection);
         let presented = presentation::read(&plan.files, &places, &mut controls.supplied)?;
-        let signing = SigningSetup::find(options, &places, &mut controls, &mut host.unenforced)?;
+        let signing_setup = SigningSetup::find(options, &places, &mut controls, &mut host.unenforced)?;
         let kernel = Kernel { landlock_abi: host.landlock_abi, has_listener: host.has_listener };
         let ResolvedFiles { mut steps, regions, mut notices, unenforced, view } =
             aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
         presentation::fill_caches(&presented, &logins, &view, &steps)?;
-        let signing_agent = match signing {
-            Some(signing) => signing.supply(options, &view, (&mut steps, &mut environment), &mut notices)?,
+        let signing_agent = match signing_setup {
+            Some(setup) => setup.supply(options, &view, (&mut steps, &mut environment), &mut notices)?,
             None => None,
         };
 
@@ -119,6 +119,7 @@ impl Prepared {
         );
         host.unenforced.extend(gpus.unmet.into_iter().map(|(origin, reason)| Unenforced { origin, reason }));
         host.unenforced.extend(unenforced);
+        host.unenforced.extend(signing::unenforced_denies(&plan.signing, &view));
 
         let sandbox = Sandbox {
             limits: limits(plan, &mut quotas, steps.len())?,

@@ -40,16 +40,24 @@ impl<'a> GitSettings<'a> {
         let workspace = &view.places.workspace;
         let output = crate::programs::find("git".as_ref(), Some(search)).and_then(|git| {
             let mut command = Command::new(git);
-            command.args(["config", "--null", "--show-origin", "--get-regexp", r"^gpg\.|\.gpgsign$|^user\.signingkey$"]);
+            command.args([
+                "config",
+                "--null",
+                "--show-origin",
+                "--get-regexp",
+                r"^gpg\.|\.gpgsign$|^user\.signingkey$",
+            ]);
             command.current_dir(workspace).stdin(Stdio::null()).output().ok()
         });
-        let listed = output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+        let listed =
+            output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
         let mut fields = listed.split('\0');
         let mut settings = BTreeMap::new();
         while let Some((origin, entry)) = fields.next().zip(fields.next()) {
             let (name, value) = entry.split_once('\n').unwrap_or((entry, "true"));
-            let is_seen_inside =
-                origin.strip_prefix("file:").is_some_and(|file| permits(view, &workspace.join(file), Access::READ));
+            let is_seen_inside = origin
+                .strip_prefix("file:")
+                .is_some_and(|file| permits(view, &workspace.join(file), Access::READ));
             settings.insert(name.to_owned(), Setting { value: value.to_owned(), is_seen_inside });
         }
         Self { view, search: search.clone(), settings }
@@ -71,7 +79,9 @@ impl<'a> GitSettings<'a> {
 
     /// Whether git inside knows that it is to sign with that key.
     pub fn is_seen_inside(&self) -> bool {
-        [FORMAT, KEY].iter().all(|name| self.settings.get(*name).is_some_and(|setting| setting.is_seen_inside))
+        [FORMAT, KEY]
+            .iter()
+            .all(|name| self.settings.get(*name).is_some_and(|setting| setting.is_seen_inside))
     }
 
     /// Whether the policy grants the private key, or the user's own program for signing.
@@ -80,7 +90,9 @@ impl<'a> GitSettings<'a> {
             crate::programs::find(&crate::programs::anchored(program, &self.view.places), Some(&self.search))
         });
         program.is_some_and(|program| permits(self.view, &program, Access::EXEC))
-            || key.pair().is_some_and(|[private, _]| private.exists() && permits(self.view, &private, Access::READ))
+            || key
+                .pair()
+                .is_some_and(|[private, _]| private.exists() && permits(self.view, &private, Access::READ))
     }
 
     fn other_program(&self) -> Option<&str> {
@@ -100,7 +112,9 @@ impl<'a> GitSettings<'a> {
         for name in REPEATED {
             match (self.settings.get(name), literal) {
                 (_, Some(public)) if name == KEY => set_for_git(environment, name, &format!("key::{public}")),
-                (Some(setting), _) if !setting.is_seen_inside => set_for_git(environment, name, &setting.value),
+                (Some(setting), _) if !setting.is_seen_inside => {
+                    set_for_git(environment, name, &setting.value)
+                }
                 _ => {}
             }
         }

@@ -55,7 +55,9 @@ impl Keys {
         let mut keys = Self { allowed: Vec::new(), denied: Vec::new() };
         for (rule, key) in rules.iter().flat_map(|rule| rule.keys.iter().map(move |key| (rule, key))) {
             let name = match key {
-                SigningKey::File(path) => KeyName::File(places.literal(path, Effect::Allow).pop().unwrap_or_default()),
+                SigningKey::File(path) => {
+                    KeyName::File(places.literal(path, Effect::Allow).pop().unwrap_or_default())
+                }
                 SigningKey::Literal(text) => KeyName::Literal(text.clone()),
             };
             let mut private_files = Vec::new();
@@ -69,17 +71,19 @@ impl Keys {
             match (name.public_key(), rule.effect) {
                 (Ok(public), Effect::Allow) => {
                     private_files.extend(usual_private_files(&public, &places.home));
-                    let is_private = |file: &&PathBuf| matches!(KeyFile::read(file), Ok(KeyFile::Private { .. }));
-                    let private_file = private_files.iter().find(is_private).or(private_files.first()).cloned();
+                    let is_private =
+                        |file: &&PathBuf| matches!(KeyFile::read(file), Ok(KeyFile::Private { .. }));
+                    let private_file =
+                        private_files.iter().find(is_private).or(private_files.first()).cloned();
                     let label = KeyLabel { origin: rule.origin.clone(), name, spelt: key.to_string() };
                     keys.allowed.push(Key { public, private_file, label });
                 }
                 (Ok(public), Effect::Deny) => keys.denied.push((public, rule.origin.clone())),
                 // A `deny` of a key that this host does not have forbids nothing.
-                (Err(KeyError::Unreadable(error)), Effect::Deny) if error.kind() == std::io::ErrorKind::NotFound => {}
-                (Err(error), _) => {
-                    unenforced.push(Unenforced { origin: rule.origin.clone(), reason: format!("{key} {error}") })
-                }
+                (Err(KeyError::Unreadable(error)), Effect::Deny)
+                    if error.kind() == std::io::ErrorKind::NotFound => {}
+                (Err(error), _) => unenforced
+                    .push(Unenforced { origin: rule.origin.clone(), reason: format!("{key} {error}") }),
             }
             controls.hidden.extend(private_files);
         }
@@ -138,19 +142,22 @@ impl KeyName {
     pub fn show(&self, public: &PublicKey, view: &View, steps: &mut Vec<MountStep>) -> bool {
         let (Self::File(named), Some([_, file])) = (self, self.pair()) else { return true };
         let home = &view.places.home;
-        let inside = file.strip_prefix(home).map_or(file.clone(), |rest| aee_files::resolve(home).path.join(rest));
+        let inside =
+            file.strip_prefix(home).map_or(file.clone(), |rest| aee_files::resolve(home).path.join(rest));
         let is_plain = !inside.components().any(|part| part == Component::ParentDir);
         let found = aee_files::resolve(named);
         let is_readable = found.kind.is_some()
             && view.access(&found.path).contains(Access::READ)
             && found.links.iter().all(|link| view.shows_link(&link.at));
-        is_readable || (is_plain && supply_late(steps, &inside, MountKind::File(format!("{public}\n").into())))
+        is_readable
+            || (is_plain && supply_late(steps, &inside, MountKind::File(format!("{public}\n").into())))
     }
 }
 
 /// Returns the files in `~/.ssh` that hold the private half of `public`, whatever the rule calls the key.
 fn usual_private_files(public: &PublicKey, home: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(home.join(".ssh")).into_iter().flatten().flatten().take(MAX_SEARCHED_FILES);
+    let entries =
+        std::fs::read_dir(home.join(".ssh")).into_iter().flatten().flatten().take(MAX_SEARCHED_FILES);
     let holds_it = |path: &PathBuf| {
         matches!(KeyFile::read(path), Ok(KeyFile::Private { .. }))
             && KeyName::File(path.clone()).public_key().is_ok_and(|found| found == *public)

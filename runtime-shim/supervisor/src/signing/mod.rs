@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use aee_confine::{Context, MountKind, MountStep};
 use aee_files::{Controls, Places, Scratch, Unenforced, View, supply_late};
-use aee_plan::{Access, Effect};
+use aee_plan::{Access, Effect, SigningRule};
 use aee_signing::{OpenSsh, PublicKey, Server, Signer};
 
 use self::git_settings::GitSettings;
@@ -72,8 +72,8 @@ impl SigningSetup {
         }
         let keys = Keys::find(rules, places, controls, unenforced)?;
         let search = crate::programs::search_outside(&places.workspace).step("search PATH")?;
-        let [agent, add] =
-            ["ssh-agent", "ssh-add"].map(|name| crate::programs::find(name.as_ref(), Some(&search)).filter(|_| has_rule));
+        let [agent, add] = ["ssh-agent", "ssh-add"]
+            .map(|name| crate::programs::find(name.as_ref(), Some(&search)).filter(|_| has_rule));
         // They are given the private key, so the sandbox must not replace them.
         controls.read_only.extend(agent.iter().chain(&add).cloned());
         let openssh = agent.zip(add).map(|(agent, add)| OpenSsh { agent, add });
@@ -91,12 +91,12 @@ impl SigningSetup {
         let settings = GitSettings::read(view, &self.search);
         let configured = settings.key();
         let found = configured.as_ref().map(|key| self.keys.judge(key, &view.places));
-        let lends_agent = environment
-            .get(OsStr::new(AGENT_VARIABLE))
-            .is_some_and(|path| view.access(&aee_files::resolve(path.as_ref()).path).contains(Access::SOCKET));
+        let lends_agent =
+            environment.get(OsStr::new(AGENT_VARIABLE)).is_some_and(|path| is_granted(view, path));
 
         if self.keys.allowed.is_empty() {
-            let is_taken = environment.contains_key(OsStr::new(AGENT_VARIABLE)) || options.plan.env.denies(AGENT_VARIABLE);
+            let is_taken = environment.contains_key(OsStr::new(AGENT_VARIABLE))
+                || options.plan.env.denies(AGENT_VARIABLE);
             let (Some(configured), Some(Err(unallowed))) = (configured, found) else { return Ok(None) };
             if is_taken || !settings.is_seen_inside() || settings.signs_by_itself(&configured) {
                 return Ok(None);
@@ -113,20 +113,22 @@ impl SigningSetup {
                 let is_shown = configured.show(&public, view, steps);
                 settings.repeat_unseen((!is_shown).then_some(&public), environment);
             }
-            Some((_, Err(Unallowed { key, denial: None }))) if !lends_agent => {
-                notices.push(format!("git signs with {key} here, which no rule names; to allow it, add: allow git sign {key}"))
-            }
+            Some((_, Err(Unallowed { key, denial: None }))) if !lends_agent => notices.push(format!(
+                "git signs with {key} here, which no rule names; to allow it, add: allow git sign {key}"
+            )),
             _ => {}
         }
         for key in &self.keys.allowed {
             key.label.name.show(&key.public, view, steps);
         }
         settings.use_ssh_keygen(environment);
+        if grants_users_agent(view) {
+            notices.push(
+                "the policy also grants your whole SSH agent, and nothing limits or records what it signs"
+                    .into(),
+            );
+        }
         if lends_agent {
-            notices.push(format!(
-                "the policy also grants the agent in {AGENT_VARIABLE}, so git signs through that one, \
-                 and nothing limits or records what it signs"
-            ));
             return Ok(None);
         }
         Ok(Some(self.open(view, steps, environment, None).step("open the socket for `git sign`")?))
@@ -151,7 +153,8 @@ impl SigningSetup {
             return Err(io::Error::other(format!("a rule has put something else at {AGENT_SOCKET}")));
         }
         environment.insert(AGENT_VARIABLE.into(), AGENT_SOCKET.into());
-        let users_agent = std::env::var_os(AGENT_VARIABLE).map(PathBuf::from).filter(|path| path.is_absolute());
+        let users_agent =
+            std::env::var_os(AGENT_VARIABLE).map(PathBuf::from).filter(|path| path.is_absolute());
         let signer = Signer::new(users_agent, self.openssh, &directory.path);
         let idle = Some(IdleAgent { listener, keys: self.keys, signer, unallowed });
         Ok(SigningAgent { idle, _directory: directory })
@@ -170,8 +173,25 @@ impl SigningAgent {
 
     /// Starts the agent's thread, so init must have been forked already.
     pub fn start(&mut self, recorder: &Arc<Recorder>) -> io::Result<RunningAgent> {
-        let IdleAgent { listener, keys, signer, unallowed } = self.idle.take().ok_or(io::ErrorKind::NotFound)?;
+        let IdleAgent { listener, keys, signer, unallowed } =
+            self.idle.take().ok_or(io::ErrorKind::NotFound)?;
         let recorder = SigningRecorder { recorder: Arc::clone(recorder), unallowed };
         Server::start(listener, keys.allowed, signer, move |event| recorder.record(event))
     }
+}
+
+/// Returns the `deny git sign` rules of a policy that grants the user's own agent, which signs with any key.
+pub fn unenforced_denies(rules: &[SigningRule], view: &View) -> Vec<Unenforced> {
+    let denies = rules.iter().filter(|rule| rule.effect == Effect::Deny && grants_users_agent(view));
+    let reason = "the policy grants your whole SSH agent, which signs with any key that it has";
+    denies.map(|rule| Unenforced { origin: rule.origin.clone(), reason: reason.to_owned() }).collect()
+}
+
+fn grants_users_agent(view: &View) -> bool {
+    std::env::var_os(AGENT_VARIABLE).is_some_and(|path| is_granted(view, &path))
+}
+
+fn is_granted(view: &View, socket: &OsStr) -> bool {
+    let socket = Path::new(socket);
+    socket.is_absolute() && view.access(&aee_files::resolve(socket).path).contains(Access::SOCKET)
 }
