@@ -53,7 +53,7 @@ fi
 if [[ $INTENT == signing ]]; then
   mkdir -p ~/.ssh && ssh-keygen -qt ed25519 -N '' -f ~/.ssh/signing
   export SSH_AUTH_SOCK=~/.ssh/agent.sock
-  ssh-agent -a "$SSH_AUTH_SOCK" {out}>&- {err}>&- && ssh-add -q ~/.ssh/signing && rm ~/.ssh/signing
+  ssh-agent -a "$SSH_AUTH_SOCK" >/dev/null {out}>&- {err}>&- && ssh-add -q ~/.ssh/signing && rm ~/.ssh/signing
   echo "* $(<~/.ssh/signing.pub)" >~/reference/signers
   git config --global gpg.format ssh
   git config --global gpg.ssh.allowedSignersFile ~/reference/signers
