@@ -10,13 +10,14 @@ mod policies;
 mod registries;
 mod releases;
 mod rig;
+mod signing;
 mod wire;
 
 /// A fuzz target, which panics on an input that breaks its parser.
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 17] = [
+pub const TARGETS: [(&str, Check); 18] = [
     ("a2a", messages::a2a),
     ("aws", aws::settings_and_deletions),
     ("dns", wire::dns),
@@ -33,6 +34,7 @@ pub const TARGETS: [(&str, Check); 17] = [
     ("releases", releases::releases),
     ("replies", wire::reply),
     ("server-name", wire::server_name),
+    ("ssh-agent", signing::agent),
     ("urls", wire::url),
 ];
 

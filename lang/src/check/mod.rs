@@ -20,6 +20,7 @@ mod route;
 mod rule;
 mod s3;
 mod secret;
+mod signing;
 mod syscall_condition;
 mod target;
 mod web;

@@ -21,7 +21,6 @@ use aee_gateway::{Authority, Inspection, Lockfile, Lockfiles, Secrets};
 use aee_plan::{Effect, Pattern, WebRule};
 use aee_registries::Lock;
 
-pub use self::secret_command::search_outside;
 pub use self::secrets::LoginCopies;
 use crate::error::Error;
 use crate::options::Options;
