@@ -93,6 +93,20 @@ fn a_format_7_plan_opens_whole_and_joins_an_older_one() {
     has_valid_cedar(&joined);
 }
 
+#[test]
+fn a_format_8_plan_opens_whole_and_joins_an_older_one() {
+    let plan = opens_whole(include_str!("stored/format-8.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-1.json")), plan).unwrap();
+    let rules = &joined.network.inspect;
+    assert_eq!((joined.format, joined.signing.len()), (FORMAT, 1));
+    assert_eq!(
+        Vec::from_iter(rules.iter().filter(|rule| rule.transitive).map(|rule| rule.older_ms)),
+        [Some(604_800_000)]
+    );
+    assert_eq!(Vec::from_iter(rules.iter().flat_map(|rule| &rule.also_with)), ["gateway"]);
+    has_valid_cedar(&joined);
+}
+
 fn has_valid_cedar(joined: &Plan) {
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();

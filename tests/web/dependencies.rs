@@ -132,7 +132,7 @@ fn one_line_adds_a_go_module() {
     web.write("go.sum", "").unwrap();
     let locked =
         "allow go fetch \"https://files.test/go\" files \"https://storage.test\" locked \"./go.sum\"";
-    follow_the_hint(&web, locked, &format!("{go} go get code.test/Acme/kit"));
+    follow_the_hint(&web, locked, &format!("{go} GOPROXY=${{GOPROXY%,*}} go get code.test/Acme/kit/pkg"));
     web.run(locked, &format!("{go} go mod download && go list -m all")).shows("code.test/old v1.1.0");
 }
 

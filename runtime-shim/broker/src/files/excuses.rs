@@ -88,7 +88,12 @@ impl Decider<'_> {
 
     /// Returns whether a write could be excused once its content is known. Otherwise the open itself is
     /// refused.
-    pub fn may_be_excused(&self, denial: &Denial<'_>, found: &ResolvedPath, replaces_all: bool) -> bool {
+    pub fn may_be_excused(
+        &self,
+        denial: &Denial<'_>,
+        found: &ResolvedPath,
+        may_rewrite_lockfile: bool,
+    ) -> bool {
         let rule = denial.rule;
         let is_new = || self.is_of_a_new_repository(denial, &found.path);
         rule.text.if_harmful
@@ -97,19 +102,16 @@ impl Decider<'_> {
             || (rule.spares(Unless::Committed) && self.is_git())
             || (found.file.is_some()
                 && (self.is_rewritten_by_husky(denial)
-                    || (rule.author == Author::Lockfile && (replaces_all || self.takes_pins(found)))))
+                    || (rule.author == Author::Lockfile && may_rewrite_lockfile)))
     }
 
-    /// Returns whether a package has been approved for this lockfile. Cargo and Go change theirs in place, and
-    /// miss an error at the `close`, so their open must fail while none has.
-    fn takes_pins(&self, found: &ResolvedPath) -> bool {
-        let ask = |(_, content): (_, Vec<u8>)| {
-            self.answer::<bool>(Question::MayPin { path: (&found.path).into() }, &content).ok()
-        };
-        matches!(
-            found.file.as_ref().and_then(|file| self.files.content(file).ok()).and_then(ask),
-            Some(Ok(true))
-        )
+    /// Returns whether this is a lockfile for which a package has been approved. Cargo and Go change theirs in
+    /// place, and miss an error at the `close`, so their open must fail while none has.
+    pub fn takes_pins(&self, found: &ResolvedPath, denials: &[Denial<'_>]) -> Result<bool, EarlyExit> {
+        let is_lockfile = denials.iter().any(|denial| denial.rule.author == Author::Lockfile);
+        let Some(file) = found.file.as_ref().filter(|_| is_lockfile) else { return Ok(false) };
+        let question = Question::MayPin { path: (&found.path).into() };
+        Ok(self.answer(question, &self.files.content(file)?.1)?.unwrap_or(false))
     }
 
     /// Fails unless each of the denials excuses the change.

@@ -74,8 +74,9 @@ impl Request<'_> {
         let decider = self.decider;
         let replaces_all = opening.flags.contains(OFlags::TRUNC);
         let is_plain = found.entry.is_some() && (found.file.is_none() || found.is(FileType::RegularFile));
+        let may_rewrite = replaces_all || (is_plain && decider.takes_pins(found, denials)?);
         if let Some(denial) =
-            denials.iter().find(|denial| !is_plain || !decider.may_be_excused(denial, found, replaces_all))
+            denials.iter().find(|denial| !is_plain || !decider.may_be_excused(denial, found, may_rewrite))
         {
             return Err(decider.refusal(&found.path, Access::WRITE, denial, None));
         }

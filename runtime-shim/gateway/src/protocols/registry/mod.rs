@@ -10,6 +10,7 @@ mod dependencies;
 mod listing;
 mod lockfiles;
 mod lookups;
+mod probes;
 mod release_hook;
 mod releases;
 mod several;
@@ -18,7 +19,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use aee_plan::path_variants::{Match, test_name};
-use aee_plan::{Effect, MatchKey, Name, Plan, RegistryKind, Service, Url, WebRule};
+use aee_plan::{Effect, MatchKey, Name, Plan, RegistryKind, Segment, Service, Url, WebRule};
 use aee_registries::{
     IndexPage, Observed, ObservedRequest, RegistryRequest, VersionMatch, Wanted, WantedKind,
 };
@@ -29,6 +30,8 @@ use self::composed::{Remembered, not_found_dialect};
 use self::dependencies::{Graph, Graphs};
 use self::listing::{Listing, ListingCheck};
 pub use self::lockfiles::{Lockfile, Lockfiles, RewriteRefused};
+use self::lookups::LookupRuling;
+use self::probes::{Probes, is_parent};
 use self::release_hook::{Asked, ReleaseHook};
 use super::json_error::json_error;
 use crate::inspect::Connection;
@@ -56,6 +59,7 @@ struct NamedRegistry {
     listing: Arc<Listing>,
     remembered: Arc<Remembered>,
     graph: Arc<Graph>,
+    probes: Probes,
     files: Vec<Url>,
     /// Some rule takes any package's name.
     is_open: bool,
@@ -78,6 +82,7 @@ impl Protocol for Registries {
             for registry in registries {
                 if let Some(mut reading) = self.read(connection, registry, head) {
                     self.let_client_go_on(connection, head, registry, &mut reading).await;
+                    registry.deny_as_longest_probe(connection, head, &mut reading).await;
                     readings.push(reading);
                 }
             }
@@ -136,6 +141,7 @@ impl Registries {
                     graph: Arc::clone(crate::lock(&graphs).entry((kind, base.to_string())).or_default()),
                     listing: Arc::new(Listing::new(kind, base)),
                     remembered: Arc::default(),
+                    probes: Probes::default(),
                     files: Vec::new(),
                     is_open: false,
                 });
@@ -203,10 +209,17 @@ impl Registries {
         let patterns = self
             .rules
             .iter()
-            .filter(|rule| rule.transitive && !operation.needed_by.is_empty())
+            .filter(|rule| rule.transitive && rule.service == operation.service)
             .flat_map(|rule| &rule.names);
+        let names_packages_in_modules =
+            operation.service.registry().is_some_and(|kind| kind.row().asks_named_host);
         let matches = |pattern: &&Name| {
-            operation.needed_by.iter().any(|name| test_name(&pattern.segments, &[name]) == Match::Surely)
+            let needing = || operation.needed_by.iter();
+            // A package's path stands for the module that holds it.
+            let holds = |path: &str| needing().chain(&operation.name).any(|module| is_parent(module, path));
+            needing().any(|name| test_name(&pattern.segments, &[name]) == Match::Surely)
+                || (names_packages_in_modules
+                    && pattern.segments.first().and_then(Segment::name).is_some_and(holds))
         };
         patterns.filter(matches).map(|pattern| MatchKey::NeededBy(pattern.text.clone())).collect()
     }
@@ -270,6 +283,26 @@ impl Registries {
 }
 
 impl NamedRegistry {
+    /// Renames a probe that no rule decides after the longest of its kind, if none decides that either.
+    async fn deny_as_longest_probe(
+        &self,
+        connection: &Connection,
+        head: &RequestHead,
+        reading: &mut ParsedRequest,
+    ) -> Option<()> {
+        let is_probe = aee_registries::registry(self.listing.kind).probes_parents(&head.location.names());
+        let is_undecided = |operation: &Operation| {
+            matches!(lookups::decide(connection, head, operation), LookupRuling::Undecided)
+        };
+        let operation = reading
+            .operations
+            .first_mut()
+            .filter(|one| is_probe && connection.connect_rule.is_none() && is_undecided(one))?;
+        let name = self.probes.longest(operation.name.as_ref()?).await?;
+        *operation = Some(Operation { name: Some(name), ..operation.clone() }).filter(is_undecided)?;
+        Some(())
+    }
+
     fn recognise(&self, head: &RequestHead) -> Option<Wanted> {
         let Listing { kind, base, .. } = &*self.listing;
         let is_on_registry_host = head.location.site.is_same_origin(&base.site);
