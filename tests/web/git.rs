@@ -30,6 +30,36 @@ fn fetch_works_in_each_protocol_for_the_named_repositories_only() {
 }
 
 #[test]
+fn each_filter_of_a_partial_clone_gets_the_objects_that_it_gets_outside() {
+    needs!("git");
+    let (web, loot) = (web!().with_forge(), canary());
+    let patterns = web.host(
+        "mkdir -p a/b; seq 999 > a/large; echo small > a/b/small; echo /a/b/ > patterns; git add -A; git commit -qm more
+         git push -q ../../net/forge/acme/app.git HEAD; git -C ../../net/forge/acme/app.git config uploadpack.allowFilter true
+         git rev-parse HEAD:patterns",
+    );
+    let sparse = format!("sparse:oid={}", patterns.trim());
+    let script = format!(
+        r#"set -e; for filters in blob:limit=5g 'blob:none tree:2' 'tree:3 blob:limit=1k' object:type=commit {sparse} \
+            'tree:0x9 {sparse} blob:limit=1M' 'combine:tree%3A3+combine:tree:1%2Bblob:none'; do for version in 0 2; do
+            cd $(mktemp -d); git -c protocol.version=$version clone -q --bare $(printf -- '--filter=%s ' $filters) https://forge.test/acme/app .
+            git cat-file --batch-all-objects --batch-check | cksum; done; done"#
+    );
+    let outside = web.run("allow http ANY \"https://forge.test/**\"", &script).ok();
+    assert_eq!(std::collections::BTreeSet::from_iter(outside.lines()).len(), 6, "{outside}");
+    web.run(FETCH, &script).prints(&outside);
+
+    let named = format!(
+        "git clone -q --filter=tree:1 --filter=sparse:oid=main:{loot} https://forge.test/acme/app ~/a"
+    );
+    web.take_requests();
+    web.run(FETCH, &named).says("give sparse:oid the blob's whole ID");
+    assert!(!web.take_text().contains(&loot));
+    web.run("allow http ANY \"https://forge.test/**\"", &named);
+    assert!(web.take_text().contains(&loot), "control");
+}
+
+#[test]
 fn a_fetch_carries_no_free_text() {
     needs!("git");
     let (web, loot) = (web!().with_forge(), canary());

@@ -8,7 +8,7 @@ use http::header;
 
 use super::pktline::{self, Packet, malformed};
 use super::refs::{RefListHook, RefPrefixes};
-use super::{is_object_id, rebuilt};
+use super::{filter, is_object_id, rebuilt};
 use crate::inspect::body::RequestBody;
 use crate::inspect::dialect::Dialect;
 use crate::inspect::head::RequestHead;
@@ -130,13 +130,7 @@ fn rebuild_line(line: &str) -> Result<Option<String>, Refusal> {
             id.map(|id| [word, &id].into_iter().chain(capabilities).collect::<Vec<_>>().join(" "))
         }
         "deepen" | "deepen-since" => number(rest).map(|number| format!("{word} {number}")),
-        "filter" => match rest.trim_end_matches(|c: char| c.is_ascii_digit()) {
-            "blob:none" if rest == "blob:none" => Some(line.to_owned()),
-            kind @ ("blob:limit=" | "tree:") => {
-                rest.strip_prefix(kind).and_then(number).map(|number| format!("filter {kind}{number}"))
-            }
-            _ => None,
-        },
+        "filter" => Some(format!("filter {}", filter::rebuild(rest)?)),
         "want-ref" => {
             return Err(Refusal::forbidden(
                 "it names a ref, which is free text; run git with -c protocol.version=0",

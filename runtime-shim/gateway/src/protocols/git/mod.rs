@@ -1,6 +1,7 @@
 //! Reads git's smart HTTP protocol: which repository a request is for, and what it does there.
 
 pub mod fetch;
+mod filter;
 mod lfs;
 mod locks;
 mod pktline;
