@@ -105,7 +105,7 @@ fn check_mirror_headers(headers: &HeaderMap, message: &Message) -> Result<(), Ma
             String::from_utf8(base64::engine::general_purpose::STANDARD.decode(encoded).ok()?).ok()
         };
         let subject = match method.split('/').next() {
-            Some("resources") => "uri",
+            Some("resources" | "skills") => "uri",
             Some("tasks") => "taskId",
             _ => "name",
         };

@@ -7,6 +7,7 @@ pub mod http;
 mod lines;
 mod replies;
 mod requests;
+mod skills;
 pub mod stdio;
 
 use aee_plan::{MatchKey, Origin, WebRule};
@@ -38,6 +39,12 @@ trait ServerGate {
     fn operation(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Operation {
         let values = Map::from_iter([("args".to_owned(), args.into())]);
         Operation { verb: kind.to_owned(), name, values, ..self.server().clone() }
+    }
+
+    /// Returns the operation that reads the resource at `uri`.
+    fn reading(&self, uri: &str) -> Result<Operation, Malformed> {
+        let args = Map::from_iter([("uri".to_owned(), uri.into())]);
+        Ok(self.operation("resource", Some(normalize_uri(uri)?), args))
     }
 
     /// Whether a list may show this tool, prompt or resource, because some request for it could be allowed.

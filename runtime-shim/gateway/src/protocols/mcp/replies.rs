@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{
-    MUTUAL_METHODS, MUTUAL_NOTIFICATIONS, RefusedMessage, ServerGate, normalize_uri, notification,
+    MUTUAL_METHODS, MUTUAL_NOTIFICATIONS, RefusedMessage, ServerGate, normalize_uri, notification, skills,
     template_instance,
 };
 use crate::inspect::operation::Operation;
@@ -105,7 +105,7 @@ fn embedded_requests(
 
 /// Takes the denied entries out of each list. Returns whether there were any.
 fn filter_lists(gate: &impl ServerGate, result: &mut Map<String, Value>) -> Result<bool, Malformed> {
-    let mut shortened = false;
+    let mut shortened = skills::filter(gate, result)?;
     for (list, key) in LISTS {
         json::typed_member(result, list, Value::as_array)?;
         let Some(Value::Array(entries)) = result.get_mut(list) else { continue };

@@ -3,22 +3,21 @@
 use aee_plan::MatchKey;
 use serde_json::{Map, Value};
 
-use super::{
-    MUTUAL_METHODS, MUTUAL_NOTIFICATIONS, ServerGate, normalize_uri, notification, template_instance,
-};
+use super::{MUTUAL_METHODS, MUTUAL_NOTIFICATIONS, ServerGate, notification, template_instance};
 use crate::inspect::operation::Operation;
 use crate::json;
 use crate::protocols::rpc::{Message, RpcFault};
 use crate::refusal::Malformed;
 
 /// These methods name no tool, resource or prompt. The answers to the lists are filtered.
-const HANDSHAKES: [&str; 7] = [
+const HANDSHAKES: [&str; 8] = [
     "initialize",
     "logging/setLevel",
     "prompts/list",
     "resources/list",
     "resources/templates/list",
     "server/discover",
+    "skills/list",
     "tools/list",
 ];
 const NOTIFICATIONS: [&str; 2] = ["initialized", "roots/list_changed"];
@@ -30,10 +29,7 @@ pub(super) fn operations(gate: &impl ServerGate, message: Message) -> Result<Vec
         .map(|name| NOTIFICATIONS.contains(&name) || MUTUAL_NOTIFICATIONS.contains(&name));
     let handshake = || Ok(vec![gate.server().clone()]);
     let Message::Call { method, mut params, .. } = message else { return handshake() };
-    let read = |uri: &str| {
-        let args = Map::from_iter([("uri".to_owned(), uri.into())]);
-        Ok::<_, RpcFault>(gate.operation("resource", Some(normalize_uri(uri)?), args))
-    };
+    let read = |uri: &str| Ok::<_, RpcFault>(gate.reading(uri)?);
     let operation = match method.as_str() {
         _ if is_known_notification == Some(true) => return handshake(),
         known if HANDSHAKES.contains(&known) || MUTUAL_METHODS.contains(&known) => return handshake(),
@@ -47,9 +43,12 @@ pub(super) fn operations(gate: &impl ServerGate, message: Message) -> Result<Vec
             };
             gate.operation(if method == "tools/call" { "tool" } else { "prompt" }, Some(name), args)
         }
-        "resources/read" | "resources/subscribe" | "resources/unsubscribe" => {
-            read(json::required_name(&params, "uri")?)?
-        }
+        // A skill is named by the URI of its `SKILL.md`, and its entry repeats the start of that file.
+        "resources/read"
+        | "resources/subscribe"
+        | "resources/unsubscribe"
+        | "resources/directory/read"
+        | "skills/get" => read(json::required_name(&params, "uri")?)?,
         "subscriptions/listen" => {
             let wanted = json::typed_member(&params, "notifications", Value::as_object)?;
             let uris = wanted
