@@ -101,6 +101,56 @@ fn the_reference_filesystem_server_is_both_filtered_and_confined() {
 }
 
 #[test]
+fn that_server_reads_a_list_of_paths_only_if_all_are_under_the_allowed_one() {
+    needs!(SDKS, FILESYSTEM, "node");
+    let lab = Lab::new().file("docs/a", "first").file("docs/b", "second").file("key", "hidden");
+    let steps = r#"[["tool", "read_multiple_files", {"paths": ["docs/a", "docs/b"]}], ["tool", "read_multiple_files", {"paths": ["docs/a", "key"]}]]"#;
+    let run = |rules: &str| client(&lab, rules, "auto", steps, &format!("{FILESYSTEM} ."));
+    let narrow = run("allow mcp \"s\" tool \"*\" when { args.paths under \"./docs\" }");
+    assert!(
+        !narrow.shows("first").shows("second").shows("denied mcp").stdout.contains("hidden"),
+        "{narrow:#?}"
+    );
+    run("allow mcp \"s\" tool \"*\"").shows("hidden");
+}
+
+#[test]
+fn under_decides_a_list_as_explain_does() {
+    let lab = Lab::new();
+    let lists = [
+        json!(["docs/a", "docs/b"]),
+        json!(["src/a", "/etc"]),
+        json!(["docs/a", "docs/../key"]),
+        json!(["key", "docs/a"]),
+        json!(["docs/a", 7]),
+        json!(["key", "~/a"]),
+        json!([]),
+        json!([["docs/a"]]),
+    ];
+    let asked = |paths| call("tools/call", &json!({ "name": "t", "arguments": { "p": paths } }).to_string());
+    let input: String = lists.iter().map(|paths| asked(paths) + "\n").collect();
+    let (allow, deny) =
+        ("allow mcp \"s\" tool \"t\"", "allow mcp \"s\" tool \"*\"\ndeny mcp \"s\" tool \"t\"");
+    for (rule, negation, passing) in [(allow, "", 0), (allow, "!", 1), (deny, "", 1), (deny, "!", 0)] {
+        let mut rules = format!("{rule} when {{ {negation}(args.p under \"./docs\") }}\n");
+        // A phrase can spell neither of the last two lists.
+        for (position, paths) in lists.iter().enumerate().take(6) {
+            let given =
+                Vec::from_iter(paths.as_array().unwrap().iter().map(|path| format!("args.p == {path}")));
+            let verdict = if position == passing { "allow" } else { "deny" };
+            rules += &format!("expect {verdict} mcp \"s\" tool \"t\" when {{ {} }}\n", given.join(" && "));
+        }
+        let (errors, run) = talk(&lab, &rules, "cat > got", input.as_bytes());
+        assert_eq!(
+            (lab.read("got"), errors.len()),
+            (asked(&lists[passing]) + "\n", lists.len() - 1),
+            "{run:#?}"
+        );
+        lab.host("aeepc check ../../policy.aee");
+    }
+}
+
+#[test]
 fn the_example_holds_that_server_to_the_docs() {
     needs!(SDKS, FILESYSTEM, "node");
     let lab = Lab::new().file("docs/a", "open").file("key", "hidden").file("../client.py", CLIENT);
@@ -235,6 +285,25 @@ fn a_hostile_server_cannot_slip_sampling_or_a_hidden_tool_past() {
 
     let (control, _) = talk(&lab, "allow mcp \"s\" sampling", "sed -n '1p; 8p' lines", b"");
     assert_eq!(control, [&lines[0], &lines[7]].map(|line| serde_json::from_str::<Value>(line).unwrap()));
+}
+
+#[test]
+fn a_server_cannot_slip_a_denied_skill_or_file_into_an_entry() {
+    let (open, shut) = ("file:///open/SKILL.md", "file:///shut/SKILL.md");
+    let results = [
+        json!({ "skill": { "uri": shut, "resources": [] } }),
+        json!({ "Skills": [{ "uri": shut }] }),
+        json!({ "skills": [
+            { "uri": open, "URI": shut }, { "uri": open, "Resources": [{ "uri": shut }] },
+            { "uri": open, "resources": { "uri": shut } }, { "uri": open, "resources": [shut] },
+            { "uri": open, "resources": "dynamic" },
+        ] }),
+    ];
+    let lines = results.map(|result| format!("{}\n", json!({ "jsonrpc": "2.0", "id": 1, "result": result })));
+    let (messages, run) = talk(&Lab::new().file("lines", &lines.concat()), TOOLS, "cat lines", b"");
+    assert!(messages[..2].iter().all(|message| message["error"].is_object()), "{run:#?}");
+    let kept = json!([{ "uri": open, "resources": [] }, { "uri": open, "resources": "dynamic" }]);
+    assert_eq!(messages[2]["result"]["skills"], kept);
 }
 
 #[test]

@@ -141,7 +141,7 @@ pub enum Reading {
     Boolean,
     /// The value is whether the attribute is present.
     Exists,
-    /// The value is whether the attribute is a path under this one.
+    /// The value is whether the attribute is a path under this one, or a list of such paths.
     Under(Pattern),
 }
 

@@ -282,3 +282,35 @@ fn conditions() {
         false,
     );
 }
+
+#[test]
+fn lists_of_paths() {
+    agree(
+        &[
+            r#"<allow|allow|deny> mcp "s" tool "*" when { <||!>(args.p under "<.|./a|./a/b|./c|./*/b>")<|| && !(args.p under "./a/b")| ¦¦ args.p under "./c"| ¦¦ !(args.p under "./a")> }"#,
+        ],
+        &[
+            r#"mcp "s" tool "x" when { args.p == <"a"|"a/b"|"c"|"c/b"|"d"|"/e"><| && args.p == "a"| && args.p == "c"| && args.p == "/e"| && args.p == 7><| && args.p == "a/b"> }"#,
+        ],
+        false,
+    );
+}
+
+#[test]
+fn a_widening_that_only_a_list_shows_is_found_and_confirmed() {
+    let policy = |tests: &[&str]| {
+        load(&Vec::from_iter(
+            tests.iter().map(|test| format!("allow mcp \"s\" tool \"t\" when {{ {test} }}")),
+        ))
+        .unwrap()
+    };
+    // Any two paths pass under one of these three rules, so it takes a list of three.
+    let old = policy(&["!(args.p under \"./a\")", "!(args.p under \"./b\")", "!(args.p under \"./c\")"]);
+    let new = policy(&["args.p under \".\""]);
+    let places = places();
+    let found = widenings(&old, &new, &places);
+    assert!(matches!(&found[..], [one] if one.confirmed && one.subject.matches("args.p ==").count() == 3));
+    assert!(
+        widenings(&new, &policy(&["args.p under \"./a\" && !(args.p under \"./a/b\")"]), &places).is_empty()
+    );
+}

@@ -15,9 +15,9 @@ use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
 
-/// Looks up an attribute of a request. It returns `None` if the request leaves the attribute out, and
-/// `Some(None)` if the request gives it twice.
-type AttributeLookup<'a> = dyn Fn(&[String]) -> Option<Option<Value>> + 'a;
+/// Looks up an attribute of a request. It returns `None` if the request leaves the attribute out. Otherwise
+/// it returns one value, the several entries of a list, or no value if the attribute is in doubt.
+type AttributeLookup<'a> = dyn Fn(&[String]) -> Option<Vec<Value>> + 'a;
 
 impl<'a> Evaluator<'a> {
     pub(super) fn decide_web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
@@ -123,9 +123,7 @@ impl<'a> Evaluator<'a> {
         let each = service_rules.filter_map(|rule| match &rule.kind {
             Kind::Stdio(_, web) => Some((
                 rule,
-                self.matches_request(rule, web, verb, name.as_ref(), &|path| {
-                    given_value(values, path).map(Some)
-                }),
+                self.matches_request(rule, web, verb, name.as_ref(), &|path| given_values(values, path)),
             )),
             _ => None,
         });
@@ -211,7 +209,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Whether `test` comes out as `wanted`. With an attribute of the wrong type, it comes out as neither
-    /// true nor false.
+    /// true nor false, and so does `under` on a list whose paths get different answers.
     fn evaluates_to(&self, test: &Test, wanted: bool, value: &AttributeLookup<'_>) -> Option<bool> {
         let each = |tests: &[Test], decisive| {
             kleene_fold(tests.iter().map(|test| self.evaluates_to(test, wanted, value)), decisive)
@@ -220,19 +218,21 @@ impl<'a> Evaluator<'a> {
             Test::Any(tests) => return each(tests, wanted),
             Test::All(tests) => return each(tests, !wanted),
             Test::Not(inner) => return self.evaluates_to(inner, !wanted, value),
-            Test::Attribute(path, _) if value(path) == Some(None) => None,
-            Test::Attribute(path, check) => match (check, value(path)??) {
+            Test::Attribute(path, check) => match (check, value(path)?.as_slice()) {
+                (_, []) => None,
                 (Check::Exists, _) => Some(true),
-                (Check::Like(glob), Value::String(text)) => Some(glob.matches(&text)),
-                (Check::Under(pattern), Value::String(text)) => self.is_under(&text, pattern),
-                (Check::Compare(operator, Value::String(right)), Value::String(left)) => {
-                    Some(operator.holds(&left, right))
+                (Check::Like(glob), [Value::String(text)]) => Some(glob.matches(text)),
+                (Check::Under(pattern), paths) => [true, false].into_iter().find(|answer| {
+                    paths.iter().all(|path| matches!(path, Value::String(text) if self.is_under(text, pattern) == Some(*answer)))
+                }),
+                (Check::Compare(operator, Value::String(right)), [Value::String(left)]) => {
+                    Some(operator.holds(left, right))
                 }
-                (Check::Compare(operator, Value::Integer(right)), Value::Integer(left)) => {
-                    Some(operator.holds(&left, right))
+                (Check::Compare(operator, Value::Integer(right)), [Value::Integer(left)]) => {
+                    Some(operator.holds(left, right))
                 }
-                (Check::Compare(operator, Value::Boolean(right)), Value::Boolean(left)) => {
-                    Some(operator.holds(&left, right))
+                (Check::Compare(operator, Value::Boolean(right)), [Value::Boolean(left)]) => {
+                    Some(operator.holds(left, right))
                 }
                 _ => None,
             },
@@ -331,8 +331,16 @@ fn name_matches(pattern: &Name, name: &Name, verb: &str, surely: bool) -> bool {
     url::path_covers(&wide, &name) || url::path_covers(&wide, &hostless)
 }
 
-fn given_value(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Value> {
-    values.iter().find(|(given, _)| given == path).map(|(_, value)| value.clone())
+/// A request's phrase spells a list by giving its attribute once for each entry. Only JSON has lists, so any
+/// other attribute that is repeated is in doubt.
+fn given_values(values: &[(Vec<String>, Value)], path: &[String]) -> Option<Vec<Value>> {
+    let given =
+        Vec::from_iter(values.iter().filter(|(given, _)| given == path).map(|(_, value)| value.clone()));
+    match given.len() {
+        0 => None,
+        2.. if !matches!(path.first()?.as_str(), "args" | "body") => Some(Vec::new()),
+        _ => Some(given),
+    }
 }
 
 /// Returns true for what always holds, false for what never does, and `None` for what only sometimes does.
@@ -352,14 +360,14 @@ fn targets_match<T>(
 }
 
 /// Looks up an attribute of `request`, with the result that [`AttributeLookup`] describes.
-fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Option<Value>> {
+fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Option<Vec<Value>> {
     // Many servers merge the query and the body, so a key that is in both counts as given twice.
     let is_given_in = |root: &str| {
         let is_alike = |given: &[String]| matches!((given, path), ([first, a, ..], [_, b, ..]) if first == root && a.eq_ignore_ascii_case(b));
         request.values.iter().any(|(given, _)| is_alike(given))
     };
     if matches!(path.first()?.as_str(), "query" | "body") && is_given_in("query") && is_given_in("body") {
-        return Some(None);
+        return Some(Vec::new());
     }
     let plain = |segments: &[path::Segment]| {
         Some(segments.iter().map(path::Segment::literal).collect::<Option<Vec<_>>>()?.join("/"))
@@ -369,7 +377,7 @@ fn attribute(request: &WebRequest, verb: &str, url: &Url, path: &[String]) -> Op
         "host" => url.endpoint.host.to_string(),
         "path" => format!("/{}", plain(&url.path)?),
         "ref" | "field" | "package" | "model" => plain(&request.name.as_ref()?.0)?,
-        _ => return given_value(&request.values, path).map(Some),
+        _ => return given_values(&request.values, path),
     };
-    Some(Some(Value::String(text)))
+    Some(vec![Value::String(text)])
 }

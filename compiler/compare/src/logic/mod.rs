@@ -53,6 +53,8 @@ pub enum AttributeFacet {
     /// This is the attribute's text read as a path, and `IsPath` says whether it is one.
     Path,
     IsPath,
+    /// These are the entries of a list of paths.
+    Entries,
 }
 
 /// A test of one part. All the atoms on one part are of the same variant.
@@ -69,7 +71,12 @@ pub enum Atom {
     Text(Pattern),
     Host(Host, HostRole),
     Program(String),
+    /// The value is a list that is not empty, and this formula holds with each entry as [`ENTRY`].
+    Every(Formula),
 }
+
+/// The part that stands for one entry of a list, in the formula of an [`Atom::Every`].
+pub const ENTRY: RequestPart = RequestPart::Path;
 
 /// The value of one part.
 #[derive(Clone)]
@@ -77,6 +84,7 @@ pub enum Value {
     Number(i128),
     Text(Rc<str>),
     Host(Host),
+    List(Rc<[Assignment]>),
 }
 
 /// A request, as a value for each part. A part that is left out is zero, or empty.
@@ -90,6 +98,10 @@ impl Assignment {
 
     pub fn text(&self, part: &RequestPart) -> &str {
         if let Some(Value::Text(text)) = self.0.get(part) { text } else { "" }
+    }
+
+    pub fn list(&self, part: &RequestPart) -> &[Self] {
+        if let Some(Value::List(entries)) = self.0.get(part) { entries } else { &[] }
     }
 
     pub fn host(&self, part: &RequestPart) -> Option<&Host> {

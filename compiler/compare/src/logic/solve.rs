@@ -3,7 +3,7 @@
 //! It tries a request, and takes on only the demands that the request fails. So a hundred patterns that an
 //! ordinary name avoids cost a hundred matches, and never their combinations.
 
-use super::{Assignment, Atom, Budget, BudgetExhausted, Formula, Node, RequestPart, values};
+use super::{Assignment, Atom, Budget, BudgetExhausted, Formula, Node, RequestPart, Value, all, values};
 
 /// Trying one alternative costs this many steps of the budget.
 const ALTERNATIVE_COST: usize = 10;
@@ -112,10 +112,37 @@ fn repair(
         if demands.contains(&(atom, !wanted)) {
             return Ok(None);
         }
-        let Some(value) = values::find(part, &demands, budget)? else { return Ok(None) };
+        let found = match atom {
+            Atom::Every(_) => find_list(&demands, budget)?,
+            _ => values::find(part, &demands, budget)?,
+        };
+        let Some(value) = found else { return Ok(None) };
         assignment.0.insert(part.clone(), value);
     }
     Ok(Some(assignment))
+}
+
+/// Returns a list for which each [`Atom::Every`] gives the result beside it, if there is one. All its entries
+/// meet the formulas that must hold, and each formula that must not is failed by an entry.
+fn find_list(demands: &[(&Atom, bool)], budget: &mut Budget) -> Result<Option<Value>, BudgetExhausted> {
+    let formulas = |holding| {
+        demands.iter().filter_map(move |(atom, wanted)| match atom {
+            Atom::Every(formula) if *wanted == holding => Some(formula.clone()),
+            _ => None,
+        })
+    };
+    if formulas(true).next().is_none() {
+        return Ok(Some(Value::List([].into())));
+    }
+    let of_each = all(formulas(true));
+    let mut entries = Vec::new();
+    for of_some in formulas(false).map(|formula| !formula).chain([all([])]) {
+        if !entries.iter().any(|entry| of_some.holds(entry, budget)) {
+            let Some(entry) = solve(&all([of_each.clone(), of_some]), &[], budget)? else { return Ok(None) };
+            entries.push(entry);
+        }
+    }
+    Ok(Some(Value::List(entries.into())))
 }
 
 fn literal(formula: &Formula) -> Option<(&RequestPart, &Atom, bool)> {

@@ -43,6 +43,11 @@ impl Atom {
             Self::Host(pattern, role) => {
                 matches!(value, Some(Value::Host(host)) if host_matches(pattern, *role, host))
             }
+            Self::Every(formula) => {
+                // The search paid for each entry when it made the list.
+                let holds = |entry| formula.holds(entry, &mut Budget(0));
+                matches!(value, Some(Value::List(entries)) if !entries.is_empty() && entries.iter().all(holds))
+            }
             Self::Program(program) => {
                 program == text || base_name(program) == text || base_name(text) == program
             }

@@ -3,12 +3,12 @@
 //! An attribute's text and its reading as a path are taken to be unrelated, and so are `host` and the URL's
 //! host. That can only make a request seem possible which is not.
 
-use aee_lang::{Check, Comparison, Glob, Places, Test, Value};
+use aee_lang::{Check, Comparison, Glob, PathPattern, Places, Test, Value};
 
 use super::files;
 use crate::logic::{
-    Assignment, Atom, AttributeFacet, Formula, Normalization, Pattern, RequestPart, all, any, atom, flag,
-    text,
+    Assignment, Atom, AttributeFacet, ENTRY, Formula, Normalization, Pattern, RequestPart, all, any, atom,
+    flag, text,
 };
 
 /// These are the values of [`AttributeFacet::Type`], as bits. The first is for an attribute that is missing.
@@ -17,6 +17,7 @@ const STRING: u32 = 2;
 const INTEGER: u32 = 4;
 const TRUE: u32 = 8;
 const FALSE: u32 = 16;
+const LIST: u32 = 32;
 
 pub type Accepts<'a> = &'a dyn Fn(&str) -> bool;
 
@@ -42,9 +43,26 @@ impl ConditionContext<'_> {
             Test::Not(inner) => self.evaluates_to(inner, !wanted),
             Test::Attribute(path, check) => {
                 let (typed, holds) = self.check(path, check);
-                all([typed, if wanted { holds } else { !holds }])
+                let single = all([typed, if wanted { holds } else { !holds }]);
+                match (check, path.first().map(String::as_str)) {
+                    (Check::Under(pattern), Some("args" | "body")) => {
+                        any([single, self.list_under(path, pattern, wanted)])
+                    }
+                    _ => single,
+                }
             }
         }
+    }
+
+    /// Returns the formula that the attribute is a list of paths, for each of which `under` is `wanted`.
+    fn list_under(&self, path: &[String], pattern: &PathPattern, wanted: bool) -> Formula {
+        let part = |facet| RequestPart::Attribute(path.to_vec(), facet);
+        let inside = files::covers(&ENTRY, pattern, self.places);
+        let of_each = all([files::plain_path(ENTRY), if wanted { inside } else { !inside }]);
+        all([
+            atom(part(AttributeFacet::Type), Atom::Among(LIST)),
+            atom(part(AttributeFacet::Entries), Atom::Every(of_each)),
+        ])
     }
 
     /// Returns the formulas that the attribute has the right type, and that the check holds.
@@ -103,26 +121,38 @@ impl ConditionContext<'_> {
     }
 }
 
-/// Returns the attributes that a request has, with their values.
+/// Returns the attributes that a request has, with their values. A list is given once for each entry.
 pub fn values(assignment: &Assignment, places: &Places) -> Vec<(Vec<String>, Value)> {
-    let value = |part: &RequestPart| {
-        let RequestPart::Attribute(path, AttributeFacet::Type) = part else { return None };
+    let given = |part: &RequestPart| {
+        let RequestPart::Attribute(path, AttributeFacet::Type) = part else { return Vec::new() };
         let facet = |facet| RequestPart::Attribute(path.clone(), facet);
-        let value = match 1 << assignment.number(part) {
+        let values = match 1 << assignment.number(part) {
             STRING if assignment.number(&facet(AttributeFacet::IsPath)) == 1 => {
-                let path = files::anchored(assignment.text(&facet(AttributeFacet::Path)), [].iter(), places);
-                let start = if path.anchor == aee_lang::Anchor::Workspace { "." } else { "" };
-                let whole = assignment.text(&facet(AttributeFacet::Path)).replace('\0', "/");
-                let rest =
-                    whole.strip_prefix(&places.workspace).filter(|_| !start.is_empty()).unwrap_or(&whole);
-                Value::String(if whole.is_empty() { "/".to_owned() } else { format!("{start}{rest}") })
+                vec![path_value(assignment.text(&facet(AttributeFacet::Path)), places)]
             }
-            STRING => Value::String(assignment.text(&facet(AttributeFacet::Text)).to_owned()),
-            INTEGER => Value::Integer(assignment.number(&facet(AttributeFacet::Number)) as i64),
-            found @ (TRUE | FALSE) => Value::Boolean(found == TRUE),
-            _ => return None,
+            STRING => vec![Value::String(assignment.text(&facet(AttributeFacet::Text)).to_owned())],
+            INTEGER => vec![Value::Integer(assignment.number(&facet(AttributeFacet::Number)) as i64)],
+            found @ (TRUE | FALSE) => vec![Value::Boolean(found == TRUE)],
+            LIST => {
+                let entries = assignment.list(&facet(AttributeFacet::Entries));
+                // A lone entry is repeated, or it would be read as a string.
+                let repeated = entries.iter().cycle().take(entries.len().max(2));
+                repeated.map(|entry| path_value(entry.text(&ENTRY), places)).collect()
+            }
+            _ => Vec::new(),
         };
-        Some((path.clone(), value))
+        values.into_iter().map(|value| (path.clone(), value)).collect()
     };
-    assignment.0.keys().filter_map(value).collect()
+    assignment.0.keys().flat_map(given).collect()
+}
+
+/// Returns a path that the search found as a request would give it: from the workspace, if it is there.
+fn path_value(found: &str, places: &Places) -> Value {
+    let is_in_workspace = files::anchored(found, [].iter(), places).anchor == aee_lang::Anchor::Workspace;
+    let whole = found.replace('\0', "/");
+    Value::String(match whole.strip_prefix(&places.workspace) {
+        Some(rest) if is_in_workspace => format!(".{rest}"),
+        _ if whole.is_empty() => "/".to_owned(),
+        _ => whole,
+    })
 }

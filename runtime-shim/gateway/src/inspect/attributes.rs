@@ -92,8 +92,8 @@ impl RequestFacts<'_> {
         let found = self.find(&attribute.path).ok()?;
         match (&attribute.read, found.as_deref()) {
             (Reading::Exists, found) => Some(found.is_some().into()),
-            (Reading::Under(pattern), Some(Value::String(text))) => {
-                is_under(text, pattern, workspace, home).map(Value::from)
+            (Reading::Under(pattern), Some(value)) => {
+                are_under(value, pattern, workspace, home).map(Value::from)
             }
             (Reading::String, Some(value @ Value::String(_)))
             | (Reading::Boolean, Some(value @ Value::Bool(_))) => Some(value.clone()),
@@ -160,8 +160,24 @@ impl RequestFacts<'_> {
     }
 }
 
-/// Whether the path `text` lies under `pattern`. Returns `None` for text that is not a plain path.
-fn is_under(text: &str, pattern: &Pattern, workspace: &str, home: &str) -> Option<bool> {
+/// Whether a path, or each path of a list, lies under `pattern`. Returns `None` unless all are plain paths
+/// and get the same answer, so that neither the test nor its negation holds for a mixed list. The same goes
+/// for an empty one, which a server may take to mean every path.
+fn are_under(value: &Value, pattern: &Pattern, workspace: &str, home: &str) -> Option<bool> {
+    let start = match pattern.anchor {
+        Anchor::Workspace => workspace,
+        Anchor::Home => home,
+        _ => "",
+    };
+    let whole = [Pattern::at(start).segments, pattern.segments.clone(), vec![Segment::AnyDepth]].concat();
+    let paths = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let mut answers = paths.iter().map(|path| Some(matches(&whole, &path_names(path.as_str()?, workspace)?)));
+    let first = answers.next()?;
+    first.filter(|_| answers.all(|answer| answer == first))
+}
+
+/// Returns the names in the path `text`, from the root. Returns `None` for text that is not a plain path.
+fn path_names<'a>(text: &'a str, workspace: &'a str) -> Option<Vec<&'a str>> {
     let has_scheme = text.find(':').is_some_and(|colon| text.find('/').is_none_or(|slash| colon < slash));
     if text.is_empty() || text.starts_with('~') || has_scheme || text.contains(['\0', '\\']) {
         return None;
@@ -174,11 +190,5 @@ fn is_under(text: &str, pattern: &Pattern, workspace: &str, home: &str) -> Optio
             _ => names.push(name),
         }
     }
-    let start = match pattern.anchor {
-        Anchor::Workspace => workspace,
-        Anchor::Home => home,
-        _ => "",
-    };
-    let whole = [Pattern::at(start).segments, pattern.segments.clone(), vec![Segment::AnyDepth]].concat();
-    Some(matches(&whole, &names))
+    Some(names)
 }
