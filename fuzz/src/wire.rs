@@ -92,7 +92,7 @@ pub fn http(input: &[u8]) {
 /// Checks that a rebuilt fetch has only plain characters, and that an allowed push moves only granted refs.
 pub fn pkt_lines(body: &[u8]) {
     if let Some(rebuilt) = fuzzing::rebuilt_fetch(body) {
-        assert!(rebuilt.iter().all(|byte| byte.is_ascii_alphanumeric() || b" \n-_=:/".contains(byte)));
+        assert!(rebuilt.iter().all(|byte| byte.is_ascii_alphanumeric() || b" \n-_=:/+".contains(byte)));
         assert!(rebuilt.is_empty() || fuzzing::rebuilt_fetch(&rebuilt).is_some_and(|again| again == rebuilt));
     }
     if post("/acme/app.git/git-receive-pack", "application/x-git-receive-pack-request", body) {
@@ -112,8 +112,8 @@ pub fn pkt_lines(body: &[u8]) {
     }
 }
 
-/// Checks that masking hides the secret and keeps the length, that event streams come out canonical, and that
-/// no registry's page causes a panic.
+/// Checks that masking hides the secret and keeps the length, that event streams come out canonical, that a
+/// client's frames read the same however they are cut, and that no registry's page causes a panic.
 pub fn reply(input: &[u8]) {
     static MASKING: LazyLock<Masking> = LazyLock::new(|| Masking::new(SECRET).unwrap());
     let (first, second) = split_in_two(input);
@@ -122,6 +122,7 @@ pub fn reply(input: &[u8]) {
     if let Ok(frames) = MASKING.frames(&[input, b""]) {
         assert!(frames.len() <= input.len());
     }
+    assert_eq!(fuzzing::holds_placeholder("a", &[input]), fuzzing::holds_placeholder("a", &[first, second]));
     let events = |stream: &[u8]| RIG.with(|rig| rig.events(stream)).unwrap();
     let passed = events(input);
     assert!(!passed.contains(&b'\r') && events(&passed) == passed);

@@ -12,6 +12,7 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use crate::dial::DialTarget;
 pub use crate::hello::Hello;
 use crate::in_force::PolicyInForce;
+use crate::inspect::placeholder_watch::PlaceholderWatch;
 use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
 use crate::protocols::fuzzing::UsageCounter;
@@ -86,6 +87,12 @@ impl Rig {
 pub fn path(raw: &str) -> Option<(Vec<String>, String)> {
     let location = Location::new(Site::default(), raw).ok()?;
     Some((location.path.clone(), location.encoded_path()))
+}
+
+/// Returns whether a client's WebSocket frames, which arrive in these pieces, hold the placeholder of `secret`.
+pub fn holds_placeholder(secret: &str, pieces: &[&[u8]]) -> bool {
+    let mut watch = PlaceholderWatch::new([secret].into_iter());
+    pieces.iter().any(|piece| !watch.read(piece).is_empty())
 }
 
 /// Masks one secret in replies.

@@ -1,8 +1,11 @@
 //! Relays a WebSocket once both sides have agreed to it. Messages are charged to `limit upload` and masked,
 //! but not decided.
+//!
+//! If the client has sent a placeholder in a message, the reason with which the server closes says so too. That is
+//! the only text that can reach the client without disturbing its protocol.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use http::Response;
 use http::header::{self, HeaderMap, HeaderValue};
@@ -12,27 +15,19 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::body::{Body, full};
+use super::frames::{
+    FIXED_HEADER_BYTES, LENGTH_IN_2_BYTES, LENGTH_IN_8_BYTES, MASK_BIT, MAX_CONTROL_BYTES, OPCODE_BITS,
+    OPCODE_CLOSE, OPCODE_CONTROL_BIT, RESERVED_BITS, close_with_note, long_length,
+};
 use super::head::list_entries;
 use super::outcome::OutcomeReport;
+use super::placeholder_watch::{self, PlaceholderWatch};
 use super::{Connection, reply};
 use crate::in_force::Lease;
 use crate::refusal::BadReply;
 use crate::secret::{Needles, Scrubber};
 
 const BUFFER_BYTES: usize = 16 << 10;
-const MAX_CONTROL_BYTES: u64 = 125;
-
-// These are the fields of a frame's first byte (RFC 6455, section 5.2).
-const RESERVED_BITS: u8 = 0x70;
-const OPCODE_BITS: u8 = 0x0f;
-pub const OPCODE_CONTROL_BIT: u8 = 0x08;
-const OPCODE_CLOSE: u8 = 0x08;
-
-// The second byte has the mask bit, and either the payload's length or one of these two markers.
-pub const MASK_BIT: u8 = 0x80;
-pub const LENGTH_IN_2_BYTES: u8 = 126;
-pub const LENGTH_IN_8_BYTES: u8 = 127;
-const FIXED_HEADER_BYTES: usize = 2;
 
 pub fn add_upgrade_headers(headers: &mut HeaderMap) {
     headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
@@ -58,6 +53,8 @@ pub fn open(
         let Ok((inside, outside)) = tokio::try_join!(inside, outside) else { return };
         let [(from_inside, to_inside), (from_outside, to_outside)] =
             [inside, outside].map(|side| tokio::io::split(TokioIo::new(side)));
+        let mut placeholders = PlaceholderWatch::new(connection.inspector.secrets.names());
+        let closing_note = Arc::<OnceLock<String>>::default();
         let count = |bytes: &mut Vec<u8>| {
             connection
                 .rules
@@ -66,9 +63,16 @@ pub fn open(
             if let Some(report) = &report {
                 report.traffic.sent.add(bytes.len());
             }
+            for secret in placeholders.read(bytes) {
+                connection.notice(placeholder_watch::notice(&secret, &connection.site()));
+                closing_note.get_or_init(|| placeholder_watch::closing_note(&secret));
+            }
             Ok(())
         };
-        let mut frames = needles.map(FrameMasker::new);
+        let mut frames = needles.map(|needles| FrameMasker {
+            closing_note: Arc::clone(&closing_note),
+            ..FrameMasker::new(needles)
+        });
         let mask = |bytes: &mut Vec<u8>| {
             if let Some(report) = &report {
                 report.traffic.received.add(bytes.len());
@@ -79,8 +83,8 @@ pub fn open(
         let end = tokio::select! {
             biased;
             () = lease.ended() => return,
-            end = copy(from_inside, to_outside, count) => end,
-            end = copy(from_outside, to_inside, mask) => end,
+            end = copy(from_inside, to_outside, count, || false) => end,
+            end = copy(from_outside, to_inside, mask, || closing_note.get().is_some()) => end,
         };
         // Many clients close without telling TLS.
         let was_closed = end.err().is_none_or(|error| error.kind() == io::ErrorKind::UnexpectedEof);
@@ -91,21 +95,26 @@ pub fn open(
     Ok(response)
 }
 
-/// Copies bytes through `filter`, which also sees the end of the stream, as an empty buffer.
+/// Copies bytes through `filter`, which also sees the end of the stream, as an empty buffer. A stream that
+/// breaks off has no such end, unless the filter `has_last_word`.
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     mut filter: impl FnMut(&mut Vec<u8>) -> io::Result<()>,
+    has_last_word: impl Fn() -> bool,
 ) -> io::Result<()> {
     let mut buffer = Vec::new();
     loop {
         buffer.clear();
         buffer.reserve(BUFFER_BYTES);
-        let read = from.read_buf(&mut buffer).await?;
+        let read = match from.read_buf(&mut buffer).await {
+            Err(error) if !has_last_word() => return Err(error),
+            read => read,
+        };
         filter(&mut buffer)?;
         to.write_all(&buffer).await?;
         to.flush().await?;
-        if read == 0 {
+        if read? == 0 {
             return to.shutdown().await;
         }
     }
@@ -117,11 +126,20 @@ pub struct FrameMasker {
     /// The header of the next frame, so far. A control frame is gathered here whole.
     header: Vec<u8>,
     payload_left: u64,
+    /// Once this is set, it goes into the server's close frame, or into one that stands for it.
+    closing_note: Arc<OnceLock<String>>,
+    has_closed: bool,
 }
 
 impl FrameMasker {
     pub fn new(needles: Arc<Needles>) -> Self {
-        Self { scrubber: Scrubber::new(needles), header: Vec::new(), payload_left: 0 }
+        Self {
+            scrubber: Scrubber::new(needles),
+            header: Vec::new(),
+            payload_left: 0,
+            closing_note: Arc::default(),
+            has_closed: false,
+        }
     }
 
     /// Replaces `bytes` with those that may be passed on. No bytes mean the end of the stream.
@@ -143,21 +161,29 @@ impl FrameMasker {
             // An extension or a mask would hide the payload.
             if first & RESERVED_BITS != 0
                 || second & MASK_BIT != 0
-                || (is_control && u64::from(second) > MAX_CONTROL_BYTES)
+                || (is_control && second > MAX_CONTROL_BYTES)
             {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             self.payload_left = match (second, more.len()) {
                 (length, read) if is_control && usize::from(length) == read => 0,
                 (..LENGTH_IN_2_BYTES, 0) if !is_control => second.into(),
-                (LENGTH_IN_2_BYTES, 2) | (LENGTH_IN_8_BYTES, 8) => {
-                    more.iter().fold(0, |length, byte| length << 8 | u64::from(*byte))
-                }
+                (LENGTH_IN_2_BYTES, 2) | (LENGTH_IN_8_BYTES, 8) => long_length(more),
                 _ => continue,
             };
-            last |= first & OPCODE_BITS == OPCODE_CLOSE;
-            self.scrubber.needles().mask(self.header.get_mut(FIXED_HEADER_BYTES..).unwrap_or_default());
+            let payload = self.header.get_mut(FIXED_HEADER_BYTES..).unwrap_or_default();
+            self.scrubber.needles().mask(payload);
+            if first & OPCODE_BITS == OPCODE_CLOSE {
+                (last, self.has_closed) = (true, true);
+                if let Some(note) = self.closing_note.get() {
+                    self.header = close_with_note(payload, note);
+                }
+            }
             self.scrubber.push_framing(&std::mem::take(&mut self.header));
+        }
+        let ends_between_frames = bytes.is_empty() && self.payload_left == 0 && self.header.is_empty();
+        if let Some(note) = self.closing_note.get().filter(|_| ends_between_frames && !self.has_closed) {
+            self.scrubber.push_framing(&close_with_note(&[], note));
         }
         *bytes = self.scrubber.release(last).0;
         Ok(())

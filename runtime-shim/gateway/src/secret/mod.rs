@@ -167,6 +167,10 @@ impl Secrets {
         current.chain(searched.retired.iter().cloned()).collect()
     }
 
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.all.iter().map(|secret| secret.name.as_str())
+    }
+
     pub(crate) fn is_token_url(&self, url: &impl std::fmt::Display, name: &str) -> bool {
         let mut urls =
             self.all.iter().filter(|secret| secret.name == name).flat_map(|secret| &secret.token_urls);

@@ -1,9 +1,9 @@
 //! Puts the frames that a WebSocket's server sends together again as messages.
 
 use crate::inspect::body::MAX_LARGE_BYTES;
-use crate::inspect::websocket::{LENGTH_IN_2_BYTES, LENGTH_IN_8_BYTES, MASK_BIT, OPCODE_CONTROL_BIT};
-
-const FINAL_FRAME_BIT: u8 = 0x80;
+use crate::inspect::frames::{
+    FINAL_FRAME_BIT, LENGTH_IN_2_BYTES, LENGTH_IN_8_BYTES, MASK_BIT, OPCODE_CONTROL_BIT,
+};
 
 #[derive(Default)]
 pub struct SocketMessages {
