@@ -5,6 +5,7 @@ mod additions;
 mod agreement;
 mod asking;
 mod bad_input;
+mod browsers;
 mod drafts;
 mod examples;
 mod explanations;
@@ -20,6 +21,7 @@ mod load;
 mod logins;
 mod maven;
 mod mcp;
+mod mcp_skills;
 mod mcp_stdio;
 mod models;
 mod node_managers;
@@ -34,6 +36,7 @@ mod secrets;
 mod settings;
 mod trust;
 mod undecided;
+mod websockets;
 
 /// The same tests, where there are no namespaces.
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
@@ -41,6 +44,7 @@ mod undecided;
 mod landlock_only {
     use super::{KEY, Web, web};
     mod additions;
+    mod browsers;
     mod examples;
     mod explanations;
     mod git;

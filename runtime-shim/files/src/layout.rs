@@ -29,6 +29,8 @@ pub struct PathNeeds {
     pub supply: Option<MountKind>,
     /// The file stands in for the host's, so it is supplied only where that is readable.
     pub stand_in: bool,
+    /// The file is supplied in a directory of the sandbox's own, and elsewhere only as a stand-in.
+    pub is_offered: bool,
 }
 
 /// The mount steps, parents first, and the rights that they add up to.
@@ -126,12 +128,17 @@ impl LayoutBuilder<'_> {
             && needs.kind == Some(FileType::Directory)
             && level.rights.contains(Access::WRITE);
         level.rights |= grant;
-        self.layout.steps.push(MountStep {
-            path: path.to_owned(),
-            what,
-            grant,
-            create: !matches!(view_above, MountView::Host { .. }),
-        });
+        // A cache gets a temporary entry to mount on, so that an offered file is not kept there.
+        let has_entry = matches!(view_above, MountView::Host { .. })
+            || (needs.is_offered
+                && matches!(self.step_above(path), Some(MountKind::Private { kept_at: Some(_), .. })));
+        self.layout.steps.push(MountStep { path: path.to_owned(), what, grant, create: !has_entry });
+    }
+
+    /// Returns the innermost mount or link that the steps so far have put above `path`.
+    fn step_above(&self, path: &Path) -> Option<&MountKind> {
+        let above = self.layout.steps.iter().rev().filter(|step| path.starts_with(&step.path));
+        above.map(|step| &step.what).find(|what| **what != MountKind::Directory)
     }
 
     /// Updates the allows and the denied rights of `level`. Inside a grant, narrowing is left to the broker.
@@ -187,7 +194,18 @@ impl LayoutBuilder<'_> {
         };
         let grant = if is_socket { access & Access::SOCKET } else { access & Access::FILE };
 
-        let may_supply_file = if needs.stand_in { readable } else { !denied.contains(Access::READ) };
+        let is_in_own_directory = || {
+            level.view == MountView::Private
+                && matches!(
+                    self.step_above(path),
+                    Some(MountKind::Private { .. } | MountKind::Skeleton { .. })
+                )
+        };
+        let may_supply_file = match (needs.is_offered, needs.stand_in) {
+            (true, _) if is_in_own_directory() => !denied.contains(Access::READ),
+            (_, true) => readable,
+            (is_offered, false) => !is_offered && !denied.contains(Access::READ),
+        };
         match &needs.supply {
             Some(file @ MountKind::File(_)) if may_supply_file => {
                 return Some((file.clone(), Access::READ));
@@ -195,6 +213,7 @@ impl LayoutBuilder<'_> {
             Some(link @ MountKind::Link(_)) if !on_host && !denied.contains(Access::READ) => {
                 return Some((link.clone(), Access::empty()));
             }
+            Some(_) if needs.is_offered && needs.kind.is_none() => return None,
             _ => {}
         }
         if let Some(kept_at) = needs.private.as_ref().filter(|_| !visible) {

@@ -113,6 +113,9 @@ pub struct Controls {
     pub lockfiles: Vec<(Origin, PathBuf)>,
     /// The files that the shim puts into the sandbox.
     pub supplied: Vec<Supplied>,
+    /// The files that it puts only in the sandbox's own directories. Where the sandbox sees a directory of the
+    /// host's instead, one is left out, unless it is also `supplied` as a stand-in.
+    pub offered: Vec<(PathBuf, Vec<u8>)>,
     /// The names that network rules spell out. They go to the gateway, whatever the host's `/etc/hosts` says
     /// of them.
     pub gateway_names: BTreeSet<String>,

@@ -56,6 +56,10 @@ pub fn supply(
     for Supplied { path, bytes, stand_in } in &controls.supplied {
         put(path, MountKind::File(bytes.clone()), *stand_in);
     }
+    for (path, bytes) in &controls.offered {
+        let at = needs.entry(path.clone()).or_default();
+        (at.supply, at.is_offered) = (Some(MountKind::File(bytes.clone())), true);
+    }
     for special in ["/", "/dev", "/proc"] {
         needs.entry(special.into()).or_default().kind = Some(FileType::Directory);
     }

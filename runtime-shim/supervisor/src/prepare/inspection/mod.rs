@@ -3,10 +3,13 @@
 //!
 //! None of these can be added later, so a reload can use only what was prepared here.
 
+mod browsers;
+mod nss;
 mod remotes;
 mod secret_command;
 mod secret_search;
 mod secrets;
+mod sqlite;
 mod trust;
 
 use std::collections::BTreeMap;
@@ -44,7 +47,13 @@ pub fn prepare(
     let authority = Authority::new().step("create the certificate authority")?;
     let is_all_inspected =
         !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
-    trust::supply(authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
+    let added = trust::supply(authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
+    browsers::offer_chromium_policies(&added, controls);
+    // Any other run keeps an empty home.
+    if expects_inspection(options) {
+        browsers::supply_nss_database(&added, &places.home, controls);
+        browsers::supply_firefox_policies(authority.certificate(), environment, controls);
+    }
     remotes::supply(rules, environment, &mut controls.supplied);
     let text = |path: &Path| path.to_string_lossy().into_owned();
     Ok((
@@ -57,6 +66,13 @@ pub fn prepare(
         },
         logins,
     ))
+}
+
+/// Whether the run has an inspected rule, or is of a kind that gains rules as it goes.
+fn expects_inspection(options: &Options) -> bool {
+    let network = &options.plan.network;
+    let has_rule = !network.inspect.is_empty() || !network.ask.inspect.is_empty();
+    has_rule || options.ask || options.name.is_some() || options.stay.is_some() || options.learner.is_some()
 }
 
 /// Reads the lockfiles that `locked` names, each once for a kind of registry, and adds them to `controls`.

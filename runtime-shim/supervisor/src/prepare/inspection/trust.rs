@@ -48,7 +48,8 @@ const JKS_MAGIC: u32 = 0xfeed_feed;
 const JKS_VERSION: u32 = 2;
 const JAVA_PASSWORD: &str = "changeit";
 
-/// Adds the trust stores to `supplied`, and points the tools' variables at them.
+/// Adds the trust stores to `supplied`, and points the tools' variables at them. Returns the certificates that
+/// the system's bundle lacks, the run's CA first.
 ///
 /// `is_all_inspected` says that the gateway terminates every connection, so that no other root is ever
 /// needed.
@@ -57,7 +58,7 @@ pub fn supply(
     is_all_inspected: bool,
     environment: &mut Environment,
     supplied: &mut Vec<Supplied>,
-) {
+) -> Vec<CertificateDer<'static>> {
     let bundles = existing_files(SYSTEM_BUNDLES.map(PathBuf::from));
     let system_text = bundles.first().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
     let system =
@@ -88,6 +89,7 @@ pub fn supply(
     if is_all_inspected {
         environment.insert("npm_config_cafile".into(), EXTRA.into());
     }
+    extra
 }
 
 /// Returns the trust stores of the `java` on the sandbox's `PATH`, of `JAVA_HOME`, and of the system.
@@ -101,7 +103,7 @@ fn java_store_paths(environment: &Environment) -> Vec<PathBuf> {
 }
 
 /// Returns the regular files among `paths`, each once and with its links resolved.
-fn existing_files(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+pub fn existing_files(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for real in paths.into_iter().filter_map(|path| path.canonicalize().ok()) {
         if real.is_file() && !found.contains(&real) {
