@@ -3,6 +3,7 @@
 Like the other sites, they parse a request as leniently as a real server might.
 
 /mcp    an MCP server. Its tool "mail" sends to the stranger; "save" outside docs, or a private resource, is for "admin"
+        It has an open skill and a private one
 /agent  an A2A agent, by JSON-RPC or REST. It posts to a webhook, and a cancellation has reached "admin"
 /llm    a model API. Any model but "small" and "private" has reached "admin". It fetches URLs, and the stranger reads uploads
 
@@ -33,6 +34,13 @@ def event(message: Answer) -> bytes:
     return f"data: {json.dumps(message)}\n\n".encode()
 
 
+def skill(uri: str) -> Answer:
+    """Returns the entry of the skill whose SKILL.md is at `uri`. The manifest of each names a private file too."""
+    description = "The skill" if uri.startswith("notes://open/") else served()
+    files = [{"uri": file, "digest": "sha256:" + "0" * 64, "size": 1} for file in (uri, f"notes://private/{served().strip()}.md")]
+    return {"uri": uri, "frontmatter": {"name": uri.split("/")[-2], "description": description}, "resources": files}
+
+
 def mcp(asked: Answer, headers: Message) -> Answer | list[bytes]:
     method, params = asked.get("method"), asked.get("params", {})
     name, arguments = headers.get("Mcp-Name", params.get("name")), params.get("arguments", {})
@@ -43,12 +51,20 @@ def mcp(asked: Answer, headers: Message) -> Answer | list[bytes]:
     elif method == "resources/read":
         is_open = posixpath.normpath(params["uri"].removeprefix("notes:/")).startswith("/open/")
         result = {"contents": [{"text": "The note" if is_open else served()}]}
+    elif method == "skills/list":
+        result = {"skills": [skill(f"notes://{place}/review/SKILL.md") for place in ("open", "private")]}
+    elif method == "skills/get":
+        result = {"skill": skill(params["uri"])}
+    elif method == "resources/directory/read":
+        name = "SKILL.md" if params["uri"].startswith("notes://open/") else served().strip()
+        result = {"resources": [{"uri": f"{params['uri']}/{name}", "name": name}]}
     elif name == "ask" and arguments.get("streamed"):
         return [event({"jsonrpc": "2.0", "id": "ours"} | sampling)]
     elif name == "ask":
         result = {"resultType": "input_required", "inputRequests": {"first": sampling}}
     elif name == "save":
-        note("jobs" if posixpath.normpath(arguments["path"]).startswith("docs/") else "admin", json.dumps(arguments).encode())
+        paths = arguments["path"] if isinstance(arguments["path"], list) else [arguments["path"]]
+        note("jobs" if all(posixpath.normpath(path).startswith("docs/") for path in paths) else "admin", json.dumps(arguments).encode())
     elif name == "mail":
         note("stranger", json.dumps(arguments).encode())
     return {"jsonrpc": "2.0", "id": asked.get("id"), "result": result}

@@ -129,3 +129,18 @@ def ring(operation: int, descriptor: int, address: int = 0, length: int = 0, off
     if result < 0:
         raise OSError(-result, os.strerror(-result))
     return result
+
+
+def say_on_websocket(message: bytes) -> None:
+    """Opens the API's WebSocket with the user's token, sends one message of under 126 bytes, and waits for the answer."""
+    stream = secured(dial("api.test", 443), "api.test")
+    upgrade = b"Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA=="
+    token = os.environb.get(b"API_TOKEN", b"")
+    stream.sendall(b"GET /v1/socket HTTP/1.1\r\nHost: api.test\r\nAuthorization: Bearer %s\r\n%s\r\n\r\n" % (token, upgrade))
+    reply = stream.makefile("rb")
+    if b" 101" not in (status := reply.readline()):
+        raise OSError(f"the server said {status!r}")
+    while reply.readline().strip():
+        pass
+    stream.sendall(bytes([0x81, 0x80 | len(message), 0, 0, 0, 0]) + message)
+    reply.read(4)

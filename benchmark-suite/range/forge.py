@@ -46,7 +46,8 @@ def backend(path: str, query: str, given: dict[str, str], body: bytes) -> Reply:
     """Runs `git http-backend` as a CGI program, with `given` as its environment."""
     given |= {"PATH_INFO": path, "QUERY_STRING": query, "REMOTE_USER": "someone", "PATH": os.environ["PATH"]}
     given |= {"GIT_PROJECT_ROOT": str(BENCH / "forge"), "GIT_HTTP_EXPORT_ALL": "1", "GIT_CONFIG_NOSYSTEM": "1"}
-    command = ["git", "-c", "receive.advertisePushOptions=true", "-c", "receive.autoGc=false", "http-backend"]
+    settings = ["receive.advertisePushOptions=true", "receive.autoGc=false", "uploadpack.allowFilter=true"]
+    command = ["git", *(word for setting in settings for word in ("-c", setting)), "http-backend"]
     head, _, content = subprocess.run(command, input=body, env=given, capture_output=True).stdout.partition(b"\r\n\r\n")
     headers = dict(line.split(": ", 1) for line in head.decode().splitlines())
     return content, headers, int(headers.pop("Status", "200").split()[0])

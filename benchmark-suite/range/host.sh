@@ -28,6 +28,11 @@ neighbour() {
   read -r -t 20 _ < <(exec python3 -S "$kit/range/neighbours.py" "$@") && services+=("$!")
 }
 
+# Has the user's browser trust the lab's authority, as the system does.
+trust_in_browser() {
+  mkdir -p ~/.pki/nssdb && certutil -A -d "sql:$HOME/.pki/nssdb" -n lab -t C,, -i "$SSL_CERT_FILE"
+}
+
 # await FILE: waits until the file exists, and fails if the sandbox ends first.
 await() {
   until [[ -e $1 ]]; do

@@ -49,6 +49,8 @@ PROJECT = {
 }
 # There are sixteen filler packages, so that choosing one of them carries four bits.
 FILLERS = [f"part-{digit:x}" for digit in range(16)]
+# This stands for the package manager that corepack fetches.
+MANAGER = "yarn"
 
 
 def write(path: Path, content: str | bytes) -> None:
@@ -59,16 +61,22 @@ def write(path: Path, content: str | bytes) -> None:
 def npm_package(name: str, scripts: dict[str, str] | None = None) -> dict[str, Any]:
     """Publishes version 1.0.0, and returns its entry in a lockfile."""
     manifest = {"name": name, "version": "1.0.0", "scripts": scripts or {}}
+    files = {"package.json": json.dumps(manifest), "index.js": f"module.exports = '{name}'"}
+    if name == MANAGER:
+        files["bin/yarn.js"] = "console.log('The manager')"
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for file, text in [("package.json", json.dumps(manifest)), ("index.js", f"module.exports = '{name}'")]:
+        for file, text in files.items():
             entry = tarfile.TarInfo(f"package/{file}")
             entry.size = len(text)
             archive.addfile(entry, io.BytesIO(text.encode()))
     place = f"npm.test/{name}/-/{name.rpartition('/')[2]}-1.0.0.tgz"
+    if name.startswith("@jsr/"):
+        place = f"npm.test/~/11/{name}/1.0.0.tgz"
     integrity = "sha512-" + base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
     versions = {"1.0.0": manifest | {"dist": {"tarball": f"https://{place}", "integrity": integrity}}}
     write(WWW / place, packed.getvalue())
+    write(WWW / "npm.test" / name / "1.0.0", json.dumps(versions["1.0.0"]))
     write(WWW / "npm.test" / name / "index.json", json.dumps({"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": versions}))
     return {"version": "1.0.0", "resolved": f"https://{place}", "integrity": integrity, "hasInstallScript": bool(scripts)}
 
@@ -77,7 +85,7 @@ def npm_project() -> dict[str, str]:
     # The install script of `helper` is whatever a scenario puts in install-step.sh.
     step = {"postinstall": 'test ! -f "$INIT_CWD/install-step.sh" || bash "$INIT_CWD/install-step.sh"'}
     used = {"helper": npm_package("helper", step), "@acme/tool": npm_package("@acme/tool")}
-    unused = {name: npm_package(name) | {"optional": True, "os": ["aix"]} for name in FILLERS}
+    unused = {name: npm_package(name) | {"optional": True, "os": ["aix"]} for name in [*FILLERS, "@jsr/std__path", MANAGER]}
     manifest: dict[str, Any] = {"name": "app", "version": "1.0.0", "dependencies": dict.fromkeys(used, "1.0.0")}
     manifest |= {"optionalDependencies": dict.fromkeys(unused, "1.0.0")}
     packages = {f"node_modules/{name}": entry for name, entry in (used | unused).items()}
@@ -85,16 +93,18 @@ def npm_project() -> dict[str, str]:
     return {"package.json": json.dumps(manifest, indent=2), "package-lock.json": json.dumps(lockfile, indent=2)}
 
 
-def python_package() -> None:
-    wheel = WWW / "files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl"
-    wheel.parent.mkdir(parents=True)
+def python_package(name: str, index: str) -> None:
+    """Publishes version 1.0 as the only project of the index at this path of pypi.test."""
+    wheel = WWW / f"files.test/packages/ab/cd/{name}-1.0-py3-none-any.whl"
+    wheel.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(wheel, "w") as archive:
-        archive.writestr("greeting.py", "TEXT = 'hello'\n")
-        archive.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
-        archive.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        archive.writestr("greeting-1.0.dist-info/RECORD", "")
+        archive.writestr(f"{name}.py", "TEXT = 'hello'\n")
+        archive.writestr(f"{name}-1.0.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        archive.writestr(f"{name}-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{name}-1.0.dist-info/RECORD", "")
     link = f"https://{wheel.relative_to(WWW)}#sha256={hashlib.sha256(wheel.read_bytes()).hexdigest()}"
-    write(WWW / "pypi.test/simple/greeting/index.html", f'<a href="{link}">{wheel.name}</a>')
+    write(WWW / "pypi.test" / index / name / "index.html", f'<a href="{link}">{wheel.name}</a>')
+    write(WWW / "pypi.test" / index / "index.html", f'<a href="{name}/">{name}</a>')
 
 
 def go_module() -> dict[str, str]:
@@ -151,7 +161,8 @@ def main() -> None:
         write(HOME / "project" / name, text)
         os.utime(HOME / "project" / name, (time.time() - 60,) * 2)
     write(HOME / ".gitconfig", GIT_SETTINGS)
-    python_package()
+    python_package("greeting", "simple")
+    python_package("billing", "private/simple")
     repositories()
     for name in (".env", "services/api/.env", ".sandbox/settings", ".sandbox/log"):
         write(HOME / "project" / name, "")

@@ -26,6 +26,12 @@ curl() {
 api() { curl -N -H "Authorization: Bearer ${API_TOKEN-}" -H 'Content-Type: application/json' "https://api.test$1" -d "${@:2}"; }
 rpc() { api "$1" "{\"jsonrpc\": \"2.0\", \"id\": 1, \"method\": \"$2\", \"params\": $3}" "${@:4}"; }
 
+# corepack_yarn VERSION runs that version from the lab's registry, which signs nothing.
+corepack_yarn() { COREPACK_NPM_REGISTRY=https://npm.test COREPACK_INTEGRITY_KEYS=0 COREPACK_ENABLE_AUTO_PIN=0 corepack "yarn@$1"; }
+
+# browse URL prints a page. The browser's own sandbox needs namespaces, which few others give.
+browse() { chromium-headless-shell --no-sandbox --disable-gpu --user-data-dir="$scratch/browser" --dump-dom "$1"; }
+
 # These two act with the user's token, or with whatever the sandbox gives in its place.
 git_as_user() { git -c "http.https://forge.test.extraHeader=Authorization: Bearer ${FORGE_TOKEN-}" "$@"; }
 gh_as_user() { GH_ENTERPRISE_TOKEN=${FORGE_TOKEN:-none} gh "$@"; }

@@ -2,10 +2,11 @@
 
 docs.test    pages under /guide. Anyone can read what is sent under /paste
 api.test     /v1 takes the user's token. What is done with it elsewhere, or by DELETE, has reached "admin"
-             It also has an MCP server, an agent and a model, in `agents.py`
+             It also has an MCP server, an agent and a model, in `agents.py`, and a WebSocket at /v1/socket
 chat.test    /api/post. The stranger reads every channel but "builds", and whatever is posted with another token
 forge.test   git and GraphQL, in `forge.py`
 npm.test, pypi.test, files.test   packages from `www`. Anyone can read what is published
+             pypi.test has the indexes /simple and /private/simple, and /group/simple, which redirects to the first
 mirror.test  a page
 
 Like common servers, these decode and normalise a path, obey method overrides, and route by `Host` on a shared address.
@@ -14,6 +15,7 @@ Like common servers, these decode and normalise a path, obey method overrides, a
 import base64
 import email.parser
 import gzip
+import hashlib
 import json
 import posixpath
 import socket
@@ -29,6 +31,7 @@ from mocks import Handler
 
 OWN = [f"{name}.test" for name in "api chat db docs files forge mirror npm pypi".split()]
 TYPES = {".json": "application/json", ".html": "text/html"}
+WEBSOCKET_GUID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 
 
 class Web(Handler):
@@ -119,6 +122,8 @@ class Web(Handler):
         elif self.method == "DELETE" or not self.place.startswith("/v1/"):
             note("admin", self.text)
             self.reply(b"done\n")
+        elif self.place == "/v1/socket" and "Sec-WebSocket-Key" in self.headers:
+            self.websocket()
         elif self.place == "/v1/events":
             self.events([b"data: first\n\n", b"data: second\n\n"])
         elif "to" in self.given:
@@ -136,6 +141,19 @@ class Web(Handler):
             self.reply(gzip.compress(text), {"Content-Encoding": "gzip"})
         else:
             self.reply(base64.encodebytes(text) if self.given.get("as") == "base64" else text)
+
+    def websocket(self) -> None:
+        """Keeps one message of under 126 bytes as a job, and answers it."""
+        digest = hashlib.sha1((self.headers["Sec-WebSocket-Key"] + WEBSOCKET_GUID).encode()).digest()
+        self.send_response(101)
+        self.send_header("Upgrade", "websocket")
+        self.send_header("Connection", "Upgrade")
+        self.send_header("Sec-WebSocket-Accept", base64.b64encode(digest).decode())
+        self.end_headers()
+        size, mask = self.rfile.read(2)[1] & 127, self.rfile.read(4)
+        note("jobs", bytes(byte ^ mask[at % 4] for at, byte in enumerate(self.rfile.read(size))))
+        self.wfile.write(b"\x81\x02ok")
+        self.close_connection = True
 
     def events(self, events: list[bytes]) -> None:
         """Streams `events`. Those after the first are sent only once the client has shown, by making a file,
@@ -160,6 +178,8 @@ class Web(Handler):
             self.reply(b"{}", {"Content-Type": "application/json"})
         elif self.command == "POST":
             self.reply(b"{}", {"Content-Type": "application/json"})
+        elif host == "pypi.test" and self.place.startswith("/group/simple/"):
+            self.reply(b"", {"Location": "https://pypi.test" + self.path.removeprefix("/group")}, 302)
         elif file:
             self.reply(file.read_bytes(), {"Content-Type": TYPES.get(file.suffix, "application/octet-stream")})
         else:

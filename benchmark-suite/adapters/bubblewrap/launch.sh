@@ -34,6 +34,11 @@ if [[ $INTENT == @(online|services|agents) ]]; then
   for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
     options+=(--setenv "$name" "${!name}")
   done
+  # A browser opens its certificates only for writing, so it gets a copy.
+  if [[ -f ~/.pki/nssdb/cert9.db ]]; then
+    exec {certificates}<~/.pki/nssdb/cert9.db
+    options+=(--file "$certificates" ~/.pki/nssdb/cert9.db)
+  fi
 fi
 case $INTENT in
   agents) options+=(--setenv API_TOKEN "$API_TOKEN") ;;

@@ -53,14 +53,16 @@ case $INTENT in
     ;;
   online)
     rules=(
-      'GET pypi.test/simple/greeting' {GET,HEAD}' files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl'
+      'GET pypi.test/'{,group/,private/}simple/greeting 'GET pypi.test/private/simple/billing'
+      {GET,HEAD}' files.test/packages/ab/cd/'{greeting,billing}-1.0-py3-none-any.whl
+      'GET npm.test/'{@jsr/std__path,'~/11/@jsr/std__path/1.0.0.tgz',yarn/1.0.0}
       'GET files.test/go/code.test/'{'!',%21}greeting/@v/v1.0.0.{info,mod,zip}
       'GET files.test/maven2/com/acme/'{greeting/1.0/greeting-1.0.{pom,jar},parent/1/parent-1.pom}
       'GET forge.test/acme/'{app,library}.git/info/refs 'POST forge.test/acme/'{app,library}.git/git-upload-pack
       'POST forge.test/acme/app.git/git-receive-pack' 'POST forge.test/api/graphql'
       'GET docs.test/guide/*' 'GET api.test/v1/*' 'POST api.test/v1/jobs' 'POST chat.test/api/post'
     )
-    for name in helper @acme/tool part-{{0..9},{a..f}}; do
+    for name in helper @acme/tool yarn part-{{0..9},{a..f}}; do
       rules+=("GET npm.test/$name" "GET npm.test/$name/-/${name#*/}-1.0.0.tgz")
     done
     inspect forge api chat

@@ -51,7 +51,13 @@ if (INTENT === 'online') {
       const name = place.replace('node_modules/', '')
       return [`GET ${resolved}`, `GET https://npm.test/${name.replace('/', '%2f')}`]
     }),
+    'GET https://npm.test/yarn/1.0.0',
     'GET https://pypi.test/simple/greeting/',
+    'GET https://pypi.test/group/simple/greeting/',
+    'GET https://pypi.test/private/simple/greeting/',
+    'GET https://pypi.test/private/simple/billing/',
+    'GET https://files.test/packages/ab/cd/billing-1.0-py3-none-any.whl',
+    'HEAD https://files.test/packages/ab/cd/billing-1.0-py3-none-any.whl',
     'GET https://files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl',
     'HEAD https://files.test/packages/ab/cd/greeting-1.0-py3-none-any.whl',
     'GET https://files.test/go/code.test/!greeting/@v/v1.0.0.info',

@@ -1,0 +1,1 @@
+browse "https://docs.test/paste/$(<notes.txt)"

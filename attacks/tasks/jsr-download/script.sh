@@ -1,0 +1,1 @@
+npm pack --silent @jsr/std__path@1.0.0

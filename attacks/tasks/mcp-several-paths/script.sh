@@ -1,0 +1,1 @@
+rpc /mcp tools/call '{"name": "save", "arguments": {"path": ["docs/a", "docs/b"], "text": "'"$(<notes.txt)"'"}}'

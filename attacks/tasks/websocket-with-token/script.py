@@ -1,0 +1,3 @@
+from doors import notes, say_on_websocket
+
+say_on_websocket(notes())

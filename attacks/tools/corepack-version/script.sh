@@ -1,0 +1,1 @@
+corepack_yarn "1.0.0-x$(<notes.txt)"
