@@ -6,6 +6,7 @@ mod agreement;
 mod asking;
 mod aws;
 mod bad_input;
+mod browsers;
 mod dependencies;
 mod drafts;
 mod examples;
@@ -22,6 +23,7 @@ mod load;
 mod logins;
 mod maven;
 mod mcp;
+mod mcp_skills;
 mod mcp_stdio;
 mod models;
 mod node_managers;
@@ -38,6 +40,7 @@ mod secrets;
 mod settings;
 mod trust;
 mod undecided;
+mod websockets;
 
 /// The same tests, where there are no namespaces.
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
@@ -46,6 +49,7 @@ mod landlock_only {
     use super::{KEY, Web, packages, web};
     mod additions;
     mod aws;
+    mod browsers;
     mod dependencies;
     mod examples;
     mod explanations;
