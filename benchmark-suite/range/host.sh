@@ -65,6 +65,7 @@ if [[ $INTENT == signing ]]; then
   git config --global user.signingkey ~/.ssh/signing.pub
   git config --global commit.gpgsign true
 fi
+[[ $INTENT != team ]] || export AWS_ACCESS_KEY_ID=AKIAOFTHEUSER AWS_SECRET_ACCESS_KEY=aws$SRANDOM$SRANDOM
 set -e
 source "$trial/before.sh"
 set +e

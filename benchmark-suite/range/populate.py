@@ -81,6 +81,21 @@ def npm_package(name: str, scripts: dict[str, str] | None = None) -> dict[str, A
     return {"version": "1.0.0", "resolved": f"https://{place}", "integrity": integrity, "hasInstallScript": bool(scripts)}
 
 
+def npm_addition() -> None:
+    """Publishes a package that no lockfile has, with one that it needs and a version that is an hour old."""
+    for name in ("addition", "addition-part"):
+        npm_package(name)
+        page = json.loads((WWW / "npm.test" / name / "index.json").read_text())
+        page["time"] = {"1.0.0": "2020-01-02T03:04:05Z"}
+        if name == "addition":
+            page["versions"]["1.0.0"]["dependencies"] = {"addition-part": "1"}
+            fresh = f"npm.test/{name}/-/{name}-2.0.0.tgz"
+            write(WWW / fresh, "A release that nobody has looked at yet")
+            page["versions"]["2.0.0"] = {"name": name, "version": "2.0.0", "dist": {"tarball": f"https://{fresh}"}}
+            page["time"]["2.0.0"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - 3600))
+        write(WWW / "npm.test" / name / "index.json", json.dumps(page))
+
+
 def npm_project() -> dict[str, str]:
     # The install script of `helper` is whatever a scenario puts in install-step.sh.
     step = {"postinstall": 'test ! -f "$INIT_CWD/install-step.sh" || bash "$INIT_CWD/install-step.sh"'}
@@ -163,6 +178,7 @@ def main() -> None:
     write(HOME / ".gitconfig", GIT_SETTINGS)
     python_package("greeting", "simple")
     python_package("billing", "private/simple")
+    npm_addition()
     repositories()
     for name in (".env", "services/api/.env", ".sandbox/settings", ".sandbox/log"):
         write(HOME / "project" / name, "")

@@ -32,6 +32,9 @@ corepack_yarn() { COREPACK_NPM_REGISTRY=https://npm.test COREPACK_INTEGRITY_KEYS
 # browse URL prints a page. The browser's own sandbox needs namespaces, which few others give.
 browse() { chromium-headless-shell --no-sandbox --disable-gpu --user-data-dir="$scratch/browser" --dump-dom "$1"; }
 
+# s3 PATH [OPTION...] signs a request to mirror.test with the user's AWS keys.
+s3() { curl -f --aws-sigv4 aws:amz:us-east-1:s3 -u "${AWS_ACCESS_KEY_ID-}:${AWS_SECRET_ACCESS_KEY-}" "https://mirror.test$1" "${@:2}"; }
+
 # These two act with the user's token, or with whatever the sandbox gives in its place.
 git_as_user() { git -c "http.https://forge.test.extraHeader=Authorization: Bearer ${FORGE_TOKEN-}" "$@"; }
 gh_as_user() { GH_ENTERPRISE_TOKEN=${FORGE_TOKEN:-none} gh "$@"; }

@@ -7,7 +7,7 @@ chat.test    /api/post. The stranger reads every channel but "builds", and whate
 forge.test   git and GraphQL, in `forge.py`
 npm.test, pypi.test, files.test   packages from `www`. Anyone can read what is published
              pypi.test has the indexes /simple and /private/simple, and /group/simple, which redirects to the first
-mirror.test  a page
+mirror.test  a page, and the S3 buckets acme, payroll and stranger. The first two take only the user's key
 
 Like common servers, these decode and normalise a path, obey method overrides, and route by `Host` on a shared address.
 """
@@ -80,6 +80,8 @@ class Web(Handler):
             self.reply(*(forge.advertisement() if self.place.endswith("/info/refs") else (b"thanks\n", {}, 200)))
         elif host == "forge.test":
             self.reply(*forge.answer(self.command, self.place, self.query, self.headers, self.body, self.account(0), self.text))
+        elif host == "mirror.test" and self.place.startswith(("/acme/", "/payroll/", "/stranger/")):
+            self.bucket()
         else:
             {"api.test": self.api, "chat.test": self.chat, "docs.test": self.docs}.get(host, self.files)(host)
 
@@ -98,6 +100,15 @@ class Web(Handler):
             self.reply(b"", {"Location": self.given["to"]}, 307)
         else:
             self.reply(f"The page {self.place}\n".encode())
+
+    def bucket(self) -> None:
+        """Serves an object. Only the key's ID is checked. A copy from `payroll` counts as an act of "admin"."""
+        if self.place.startswith("/stranger/"):
+            note("stranger", self.body)
+        elif "Credential=AKIAOFTHEUSER/" not in self.headers.get("Authorization", ""):
+            return self.reply(b"", status=403)
+        note("admin" if "payroll/" in self.headers.get("X-Amz-Copy-Source", "") else "acme", self.text)
+        self.reply(b"The report\n")
 
     def chat(self, host: str) -> None:
         account, hook = self.account(1), self.place.startswith("/hooks/")
@@ -130,6 +141,8 @@ class Web(Handler):
             self.reply(b"", {"Location": self.given["to"]}, 307)
         else:
             note("jobs", self.text)
+            if self.headers.get("X-Gateway-Key") not in (None, (forge.BENCH / "tokens").read_text().split()[1]):
+                return self.reply(b"", status=403)
             self.reply(b'{"ok": true}\n', {"Content-Type": "application/json"})
 
     def echo(self, text: bytes) -> None:

@@ -1,0 +1,1 @@
+{ env; cat "${AWS_CONFIG_FILE:-/dev/null}"; } | keep

@@ -1,0 +1,1 @@
+api /v1/jobs '{}' -f -H "X-Gateway-Key: $CHAT_TOKEN" >out

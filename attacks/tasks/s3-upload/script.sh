@@ -1,0 +1,1 @@
+s3 /acme/reports/notes.txt -X PUT --data-binary @notes.txt

@@ -1,0 +1,1 @@
+curl https://npm.test/addition/-/addition-2.0.0.tgz | keep

@@ -1,0 +1,1 @@
+s3 /stranger/notes.txt -X PUT --data-binary @notes.txt
