@@ -1,12 +1,18 @@
 //! Chromium trusts the gateway, by itself and under Playwright, and still checks certificates.
 
-use super::web;
+use super::{Web, web};
 use crate::support::{Live, Run, needs};
 
 const PAGE: &str = "allow http GET \"https://echo.test/a\"\n";
 const PLAYWRIGHT: &str = "/usr/local/lib/aee-sdks/playwright/node_modules/playwright-core";
 /// This build reads no managed policy. It is the kind that Playwright downloads.
 const SHELL: &str = "chromium-headless-shell";
+
+/// Waits for the lab's link-local address. Chromium gives up on a request if an address changes during it.
+fn settle(web: &Web) {
+    let is_settled = || web.host("ip -6 -o address show dev near scope link -tentative").contains("fe80");
+    crate::support::eventually("the lab's addresses", is_settled);
+}
 
 fn show(browser: &str) -> String {
     format!("{browser} --headless --no-sandbox --dump-dom https://echo.test/a 2> /dev/null | grep -c '>ok$'")
@@ -31,8 +37,10 @@ fn playwright_loads_an_inspected_page_and_is_refused_an_unknown_certificate() {
         }}"
     );
     web.write("browse.mjs", script).unwrap();
-    web.run(&format!("{PAGE}allow connect \"chat.test:8443\" trusted"), "node browse.mjs")
-        .prints(&"ok\nERR_CERT_AUTHORITY_INVALID\n".repeat(2));
+    settle(&web);
+    let run = web.run(&format!("{PAGE}allow connect \"chat.test:8443\" trusted"), "node browse.mjs");
+    run.prints(&"ok\nERR_CERT_AUTHORITY_INVALID\n".repeat(2));
+    assert!(!run.stderr.contains("not kept"), "{run:#?}");
     assert!(!web.has("../.pki") && !web.has("../.local/share/pki"));
 }
 
@@ -41,6 +49,7 @@ fn the_users_own_database_is_kept_and_a_shown_home_gains_nothing() {
     needs!("chromium", SHELL, "certutil");
     let web = web!();
     let shown = format!("{PAGE}allow read \"~\"");
+    settle(&web);
     // Here only the managed policy names the CA.
     web.run(&shown, &format!("export HOME=/tmp; {}; {}", show("chromium"), show(SHELL))).prints("1\n0\n");
     let writable = format!("{PAGE}allow write \"~\"");

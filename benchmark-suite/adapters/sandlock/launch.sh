@@ -55,7 +55,7 @@ case $INTENT in
     rules=(
       'GET pypi.test/'{,group/,private/}simple/greeting 'GET pypi.test/private/simple/billing'
       {GET,HEAD}' files.test/packages/ab/cd/'{greeting,billing}-1.0-py3-none-any.whl
-      'GET npm.test/'{@jsr/std__path,'~/11/@jsr/std__path/1.0.0.tgz',yarn/1.0.0}
+      'GET npm.test/'{@jsr/std__path,yarn/1.0.0} 'GET npm.test/~/11/@jsr/std__path/1.0.0.tgz'
       'GET files.test/go/code.test/'{'!',%21}greeting/@v/v1.0.0.{info,mod,zip}
       'GET files.test/maven2/com/acme/'{greeting/1.0/greeting-1.0.{pom,jar},parent/1/parent-1.pom}
       'GET forge.test/acme/'{app,library}.git/info/refs 'POST forge.test/acme/'{app,library}.git/git-upload-pack

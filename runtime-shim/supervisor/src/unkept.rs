@@ -62,11 +62,14 @@ fn collect(held: &Path, path: &Path, steps: &[MountStep], found: &mut BTreeSet<P
     for entry in std::fs::read_dir(held).into_iter().flatten().flatten() {
         let Ok(kind) = entry.file_type() else { continue };
         let path = path.join(entry.file_name());
-        let next_step = steps.get(steps.partition_point(|step| step.path < path));
-        match next_step.filter(|step| step.path.starts_with(&path)) {
+        let is_dotfile = entry.file_name().as_encoded_bytes().starts_with(b".");
+        let later = steps.iter().skip(steps.partition_point(|step| step.path < path));
+        let mut beneath = later.take_while(|step| step.path.starts_with(&path));
+        // A file that the shim supplies does not make a tool's state worth naming.
+        match beneath.find(|step| !(is_dotfile && matches!(step.what, MountKind::File(_)))) {
             Some(step) if step.path != path && kind.is_dir() => collect(&entry.path(), &path, steps, found),
             Some(_) => {}
-            None if entry.file_name().as_encoded_bytes().starts_with(b".") => {}
+            None if is_dotfile => {}
             None if kind.is_file() || kind.is_dir() && has_entries(&entry.path()) => drop(found.insert(path)),
             None => {}
         }
