@@ -5,30 +5,32 @@ use crate::support::needs;
 
 /// Takes the token in the handshake or in the first message. At /drop it hangs up on a wrong one.
 const SERVER: &str = r#"
-import pathlib, ssl
-from websockets.sync.server import serve
+import asyncio, pathlib, ssl
+from websockets.asyncio.server import serve
 token = pathlib.Path("tokens").read_text().split()[0]
-def talk(link):
-    first = link.recv()
+async def talk(link):
+    first = await link.recv()
     with open("messages", "a") as log: print(first, file=log)
-    if token in first + link.request.headers.get("Authorization", ""): link.send("welcome"); link.close(1000, "bye")
-    elif link.request.path == "/drop": link.socket.shutdown(2)
-    else: link.close(4004, "bad token")
+    if token in first + link.request.headers.get("Authorization", ""): await link.send("welcome"); await link.close(1000, "bye")
+    elif link.request.path == "/drop": link.transport.get_extra_info("socket").shutdown(2)
+    else: await link.close(4004, "bad token")
 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 tls.load_cert_chain("leaf.pem", "key.pem")
-serve(talk, "0.0.0.0", 9443, ssl=tls).serve_forever()
+async def main(): await (await serve(talk, "0.0.0.0", 9443, ssl=tls)).serve_forever()
+asyncio.run(main())
 "#;
 
 const CLIENT: &str = r#"
-import os, sys
+import asyncio, os, sys
 from websockets import ConnectionClosed
-from websockets.sync.client import connect
-for path in "login", "drop":
-    with connect(f"wss://echo.test:9443/{path}") as link:
-        link.send(iter(sys.argv[1].replace("TOKEN", os.environ["TOKEN"])))
+from websockets.asyncio.client import connect
+async def talk(path):
+    async with connect(f"wss://echo.test:9443/{path}") as link:
+        await link.send(list(sys.argv[1].replace("TOKEN", os.environ["TOKEN"])))
         try:
-            while True: print(link.recv())
+            while True: print(await link.recv())
         except ConnectionClosed as closed: print(closed.rcvd and f"{closed.rcvd.code} {closed.rcvd.reason}")
+for path in "login", "drop": asyncio.run(asyncio.wait_for(talk(path), 30))
 "#;
 
 /// The frameworks bring the `websockets` package.
