@@ -4,6 +4,7 @@
 //! order, so the same policy always gives the same bytes.
 
 pub mod cedar;
+mod commands;
 mod files;
 mod network;
 mod quotas;
@@ -106,6 +107,7 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
             };
             plan.signing.push(SigningRule { origin, effect, keys: keys.iter().map(key).collect() });
         }
+        Kind::Commands(targets) => plan.commands.push(commands::rule(origin, rule.asks, targets)),
         Kind::Limit(limit) => plan.limits.push(quotas::limit(origin, *limit)),
     }
 }

@@ -461,3 +461,50 @@ mod filters {
         }
     }
 }
+
+mod commands {
+    use aee_lang::CommandLine;
+    use aee_plan::{Invocation, command_verdict};
+
+    use super::*;
+
+    const PROGRAMS: [&str; 6] = ["a", "ab", "b", "a*", "*b", "*"];
+    const WORDS: [&str; 9] = ["x", "y", "xy", "", "x*", "*y", "*", "x y", "\\*"];
+    const ARGUMENTS: [&str; 8] = ["x", "y", "xy", "yx", "", "x y", "*", "a"];
+
+    fn target() -> impl Strategy<Value = String> + Clone {
+        (select(&PROGRAMS[..]), vec(select(&WORDS[..]), 0..4))
+            .prop_map(|(program, words)| format!("\"{}\"", [vec![program], words].concat().join("\" \"")))
+    }
+
+    proptest! {
+        #![proptest_config(seeded(500))]
+
+        #[test]
+        fn the_strictest_verdict_of_a_programs_names_holds(
+            rules in vec(rule(&["command"], target()), 0..4),
+            starts in vec((vec(select(&["a", "ab", "b", "c"][..]), 1..3), vec(select(&ARGUMENTS[..]), 0..6)), 30),
+        ) {
+            let policy = policy(&Vec::from_iter(rules.iter().map(|rule| rule.replacen("allow", "ask", 1))));
+            let (plan, evaluator) = (plan(&policy, Architecture::NATIVE), evaluator(&policy));
+            for (names, words) in starts {
+                let decide = |name: &[u8]| {
+                    let program = String::from_utf8_lossy(name).into_owned();
+                    let arguments = words.iter().map(ToString::to_string).collect();
+                    evaluator.decide(&Request::Command(CommandLine { program, arguments }))
+                };
+                let verdicts = Vec::from_iter(names.iter().map(|name| decide(name.as_bytes()).verdict()));
+                let strictest = ["deny", "ask"].into_iter().find(|verdict| verdicts.contains(verdict));
+
+                let arguments = &Vec::from_iter(words.iter().map(|word| word.as_bytes().to_vec()));
+                let invocations = names.iter().map(|name| Invocation { program: name.as_bytes(), arguments });
+                let found = command_verdict(&plan.commands, &Vec::from_iter(invocations));
+                prop_assert_eq!(found.map(|(rule, _)| if rule.asks { "ask" } else { "deny" }), strictest);
+                if let Some((rule, named)) = found {
+                    let deciding = decide(named.program).rules;
+                    prop_assert!(deciding.iter().any(|one| policy.location(&one.origin) == rule.origin.rule));
+                }
+            }
+        }
+    }
+}

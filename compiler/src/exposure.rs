@@ -22,6 +22,7 @@ pub struct Exposure {
     broad: Vec<BroadGrantRow>,
     secrets: Vec<SecretRow>,
     signing: Vec<SigningRow>,
+    commands: Vec<CommandRow>,
     /// The open channels come first, and then the wide ones.
     channels: Vec<ChannelRow>,
     upload_limit_bytes: Option<u64>,
@@ -66,6 +67,13 @@ struct SecretRow {
 struct SigningRow {
     rule: String,
     key: String,
+}
+
+/// A `deny command` or an `ask command`. It closes no channel.
+#[derive(Serialize)]
+struct CommandRow {
+    rule: String,
+    text: String,
 }
 
 #[derive(Serialize)]
@@ -146,6 +154,12 @@ impl Exposure {
             broad: broad.collect(),
             secrets: secrets.collect(),
             signing: policy.rules.iter().flat_map(|rule| signing_rows(policy, rule)).collect(),
+            commands: (policy.rules.iter().filter(|rule| matches!(rule.kind, Kind::Commands(_))))
+                .map(|rule| CommandRow {
+                    rule: policy.location(&rule.origin),
+                    text: first_line(policy, rule),
+                })
+                .collect(),
             channels,
             upload_limit_bytes: policy.rules.iter().filter_map(upload).min(),
         }
@@ -197,6 +211,12 @@ impl Exposure {
         for SigningRow { rule, key } in &self.signing {
             lines.push(format!("  {key} ({rule}) signs any commit or tag that the sandbox makes"));
         }
+        if !self.commands.is_empty() {
+            lines.push(
+                "\nRules on commands, which stop accidents and close none of the ways below".to_owned(),
+            );
+        }
+        lines.extend(self.commands.iter().map(|CommandRow { rule, text }| format!("  {rule}: {text}")));
         lines.push("\nWays out".to_owned());
         for channel in &self.channels {
             let kind = match (channel.open, channel.trusted) {

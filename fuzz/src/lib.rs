@@ -17,9 +17,10 @@ mod wire;
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 18] = [
+pub const TARGETS: [(&str, Check); 19] = [
     ("a2a", messages::a2a),
     ("aws", aws::settings_and_deletions),
+    ("codex-rules", policies::codex_rules),
     ("dns", wire::dns),
     ("git-files", files::git),
     ("http", wire::http),

@@ -111,3 +111,14 @@ pub fn import(input: &[u8]) {
         Err(malformed) => assert!(malformed.line > 0, "{}", malformed.message),
     }
 }
+
+/// Checks that any text in a file of Codex's rules imports to a printable policy, and that only text does.
+pub fn codex_rules(input: &[u8]) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("rules")).unwrap();
+    std::fs::write(folder.path().join("rules/default.rules"), input).unwrap();
+    match convert(Tool::Codex, &folder.path().join("config.toml"), b"model = \"a\"", Architecture::X86_64) {
+        Ok((policy, _)) => assert!(!policy.contains(|c| !"\n\t".contains(c) && is_hidden(c)), "{policy:?}"),
+        Err(malformed) => assert!(malformed.message.contains("not UTF-8"), "{}", malformed.message),
+    }
+}

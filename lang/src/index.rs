@@ -29,6 +29,7 @@ pub enum IndexKey {
     Listen,
     Gpu,
     Signing,
+    Command,
     /// The name of an MCP server on stdio.
     Server(String),
     Route,
@@ -69,6 +70,7 @@ fn rule_keys(kind: &Kind, places: &Places) -> Vec<IndexKey> {
         Kind::Listen(_) => vec![IndexKey::Listen],
         Kind::Gpu(_) => vec![IndexKey::Gpu],
         Kind::Signing(_) => vec![IndexKey::Signing],
+        Kind::Commands(_) => vec![IndexKey::Command],
         Kind::Stdio(servers, _) => servers.iter().cloned().map(IndexKey::Server).collect(),
         Kind::Route(_) => vec![IndexKey::Route],
         Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Secret(_) => Vec::new(),

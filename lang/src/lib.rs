@@ -9,6 +9,7 @@
 
 mod ast;
 mod check;
+mod command;
 mod comparison;
 mod cross_checks;
 mod diagnostic;
@@ -41,6 +42,7 @@ pub use aee_vocabulary::{
     AWS_DIRECTORY, AWS_VARIABLES, METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind,
 };
 pub use check::{is_server_name, request};
+pub use command::{CommandLine, CommandPattern};
 pub use comparison::Comparison;
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
 pub use endpoint::{Endpoint, Host, Ports};

@@ -11,6 +11,7 @@ use std::time::Duration;
 use aee_vocabulary::Presentation;
 pub use aee_vocabulary::{Effect, Gpu, Protocol, Unless};
 
+use crate::command::{CommandLine, CommandPattern};
 use crate::comparison::Comparison;
 use crate::diagnostic::{Source, Span};
 use crate::endpoint::{Endpoint, Host, Ports};
@@ -180,6 +181,8 @@ pub enum Kind {
     Gpu(Targets<Gpu>),
     /// A `git sign` rule on these keys.
     Signing(Vec<SigningKey>),
+    /// A `deny` or an `ask` on starting these commands.
+    Commands(Targets<CommandPattern>),
     Limit(Limit),
     /// A rule on requests that the gateway inspects.
     Web(Box<Web>),
@@ -264,6 +267,7 @@ pub enum Request {
     Listen(Ports),
     Gpu(Gpu),
     Sign(SigningKey),
+    Command(CommandLine),
     Web(WebRequest),
     Stdio(StdioRequest),
     /// A connection or inspected request that this program makes.
@@ -324,6 +328,7 @@ impl fmt::Display for Request {
             Self::Listen(ports) => write!(f, "listen {ports}"),
             Self::Gpu(gpu) => write!(f, "gpu {gpu}"),
             Self::Sign(key) => write!(f, "git sign {key}"),
+            Self::Command(line) => write!(f, "command {line}"),
             Self::Web(request) => request.fmt(f),
             Self::Stdio(request) => request.fmt(f),
             Self::By(request, program) => write!(f, "{request} by \"{}\"", Glob(vec![program.clone()])),

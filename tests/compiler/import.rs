@@ -254,8 +254,12 @@ fn srt_and_fence_settings_run() {
     imported(&lab, "srt", nested, &verdicts);
 
     let fence = text.replace("// Comments and a last comma.", "\"command\": { \"deny\": [\"git push\"] },");
-    imported(&lab, "srt", &fence, &[("deny", "read \"~/keys/public\"")])
-        .says("permits more: the command `git push`");
+    imported(
+        &lab,
+        "srt",
+        &fence,
+        &[("deny", "read \"~/keys/public\""), ("deny", "command \"git\" \"push\"")],
+    );
 }
 
 #[test]

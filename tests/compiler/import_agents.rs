@@ -40,11 +40,12 @@ fn claude_codes_permission_rules_keep_their_anchors() {
         ("allow", r#"mcp "files" tool "list""#),
         ("ask", r#"mcp "files" tool "write_file""#),
         ("deny", r#"mcp "files" tool "delete""#),
+        ("ask", r#"command "git" "push" "origin""#),
+        ("deny", r#"command "rm" "-rf" "build""#),
     ];
     let lab = Lab::new();
     imported_as(&lab, "claude", ".claude/settings.json", text, &verdicts)
-        .says("settings.json:4: permits more: the policy does not ask about the command that starts with `git push`")
-        .says("settings.json:7: permits more: the policy does not block the command that starts with `rm -rf`")
+        .says("settings.json:4: not carried: a rule on a command holds for every program inside")
         .says("permits more: the policy does not block the tool `Agent`")
         .says("/etc/shadow does not start from the root")
         .says("permits more: no rule asks about a file")

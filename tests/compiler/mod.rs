@@ -1,5 +1,6 @@
 //! `aeepc`: checking, building, comparing, importing and exporting policies.
 
+mod command_rules;
 mod commands;
 mod cost;
 mod export;

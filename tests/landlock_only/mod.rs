@@ -11,6 +11,9 @@ mod access;
 #[path = "../observing/activity.rs"]
 mod activity;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
+#[path = "../process/command_rules.rs"]
+mod command_rules;
+#[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]
 #[path = "../network/connections.rs"]
 mod connections;
 #[expect(clippy::duplicate_mod, reason = "the same tests, in this mode")]

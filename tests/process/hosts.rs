@@ -173,6 +173,11 @@ sys.exit(os.spawnvp(os.P_WAIT, sys.argv[1], sys.argv[1:]))",
         lab.try_host(&format!("python3 ../wrapper.py aee-shim run {flags} -- bash -c '{script}'"))
     };
     run("").exits(125).says("unenforced: std.protect:").says("no seccomp listener");
+    lab.policy("use std.base\ndeny command \"touch\"");
+    run("-p ../../policy.aee")
+        .exits(125)
+        .says("unenforced: policy.aee:3: deny command")
+        .says("no seccomp listener");
     lab.host("ln .envrc other; printf 'aee 1\\nuse std.agent\\ndeny read \"./.envrc\"' > ../p.aee");
     let verified = lab.try_host(
         "python3 ../wrapper.py aee-shim verify --best-effort -p ../p.aee; status=$?; rm other; exit $status",

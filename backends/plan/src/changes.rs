@@ -73,6 +73,7 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
         }
         PlanRule::Limit(_) => Some("a limit"),
         PlanRule::File(_)
+        | PlanRule::Command(_)
         | PlanRule::Connect(_)
         | PlanRule::Request(_)
         | PlanRule::Stdio(_)

@@ -5,6 +5,7 @@
 
 mod cedar;
 mod changes;
+mod commands;
 mod env;
 mod files;
 mod gpu;
@@ -29,6 +30,7 @@ pub use aee_vocabulary::{
 };
 pub use cedar::{CONNECT_COVERS, CedarPolicy, MatchKey};
 pub use changes::{NeedsRestart, check_reloadable, stricter_on_writes};
+pub use commands::{CommandPattern, CommandRule, Invocation, command_verdict};
 pub use env::{Env, EnvRule, EnvValue};
 pub use files::{Access, Directory, FileRule, Files, Pattern, Segment, StandIn};
 pub use gpu::{GpuRule, gpu_names, gpu_verdict};

@@ -8,8 +8,8 @@ use std::borrow::Cow::Borrowed;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Architecture, Asks, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource, Seccomp,
-    Secret, SigningRule,
+    Architecture, Asks, CommandRule, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource,
+    Seccomp, Secret, SigningRule,
 };
 
 /// Plans are written in this format. Each format is the one before it with more in it, and all are read.
@@ -32,6 +32,8 @@ pub struct Plan {
     pub secrets: Vec<Secret>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub signing: Vec<SigningRule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub commands: Vec<CommandRule>,
 }
 
 impl Plan {
@@ -48,13 +50,25 @@ impl Plan {
             gpu: Vec::new(),
             secrets: Vec::new(),
             signing: Vec::new(),
+            commands: Vec::new(),
         }
     }
 
     /// Returns every rule, by kind and then in the order in which they were written.
     pub fn rules(&self) -> Vec<PlanRule<'_>> {
-        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } =
-            self;
+        let Self {
+            format: _,
+            architecture: _,
+            files,
+            env,
+            seccomp,
+            network,
+            limits,
+            gpu,
+            secrets,
+            signing,
+            commands,
+        } = self;
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
@@ -75,6 +89,7 @@ impl Plan {
         all.extend(routes.iter().map(Borrowed).map(PlanRule::Route));
         all.extend(secrets.iter().map(Borrowed).map(PlanRule::Secret));
         all.extend(signing.iter().map(Borrowed).map(PlanRule::Signing));
+        all.extend(commands.iter().map(Borrowed).map(PlanRule::Command));
         all.extend(listen.iter().map(Borrowed).map(PlanRule::Listen));
         all.extend(gpu.iter().map(Borrowed).map(PlanRule::Gpu));
         all.extend(limits.iter().map(Borrowed).map(PlanRule::Limit));
@@ -83,8 +98,19 @@ impl Plan {
 
     /// Adds the rules of `other`. The seccomp filter must then be compiled again.
     pub fn append(&mut self, other: Self) {
-        let Self { format: _, architecture: _, files, env, seccomp, network, limits, gpu, secrets, signing } =
-            other;
+        let Self {
+            format: _,
+            architecture: _,
+            files,
+            env,
+            seccomp,
+            network,
+            limits,
+            gpu,
+            secrets,
+            signing,
+            commands,
+        } = other;
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
@@ -109,6 +135,18 @@ impl Plan {
         self.gpu.extend(gpu);
         self.secrets.extend(secrets);
         self.signing.extend(signing);
+        self.commands.extend(commands);
+    }
+
+    /// Whether the launch must turn the broker's tracer on, so that it can decide commands. A reload can change
+    /// the rules on commands only in a sandbox that has the tracer.
+    pub fn needs_tracer_for_commands(&self) -> bool {
+        !self.commands.is_empty()
+    }
+
+    /// Whether any rule makes a request wait for approval.
+    pub fn has_asks(&self) -> bool {
+        !self.network.ask.is_empty() || self.commands.iter().any(|rule| rule.asks)
     }
 
     /// Returns the lowest limit on a resource, and where it was set.

@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use crate::{
-    ConnectRule, Directory, EnvRule, EnvValue, FileRule, GpuRule, Limit, ListenRule, Origin, Route, Secret,
-    SigningRule, SyscallRule, WebRule,
+    CommandRule, ConnectRule, Directory, EnvRule, EnvValue, FileRule, GpuRule, Limit, ListenRule, Origin,
+    Route, Secret, SigningRule, SyscallRule, WebRule,
 };
 
 /// One rule of a plan. Code that must treat every kind matches on this with no `_` arm.
@@ -27,6 +27,7 @@ pub enum PlanRule<'a> {
     Route(Cow<'a, Route>),
     Secret(Cow<'a, Secret>),
     Signing(Cow<'a, SigningRule>),
+    Command(Cow<'a, CommandRule>),
     Listen(Cow<'a, ListenRule>),
     Gpu(Cow<'a, GpuRule>),
     Limit(Cow<'a, Limit>),
@@ -50,6 +51,7 @@ impl<'a> PlanRule<'a> {
             Self::Route(rule) => &rule.origin,
             Self::Secret(rule) => &rule.origin,
             Self::Signing(rule) => &rule.origin,
+            Self::Command(rule) => &rule.origin,
             Self::Listen(rule) => &rule.origin,
             Self::Gpu(rule) => &rule.origin,
             Self::Limit(rule) => rule.parts().1,
@@ -74,6 +76,7 @@ impl<'a> PlanRule<'a> {
             Self::Route(rule) => &mut rule.to_mut().origin,
             Self::Secret(rule) => &mut rule.to_mut().origin,
             Self::Signing(rule) => &mut rule.to_mut().origin,
+            Self::Command(rule) => &mut rule.to_mut().origin,
             Self::Listen(rule) => &mut rule.to_mut().origin,
             Self::Gpu(rule) => &mut rule.to_mut().origin,
             Self::Limit(rule) => rule.to_mut().origin_mut(),

@@ -31,12 +31,14 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a
     let mut verdicts = BTreeMap::new();
     let mut search = || {
         for space in (PolicyPair { policies: [policy, &EMPTY_POLICY], places }).spaces(&mut budget)? {
-            let is_plain = matches!(space.kind, SpaceKind::Requests | SpaceKind::Files(_));
+            let is_plain =
+                matches!(space.kind, SpaceKind::Requests | SpaceKind::Files(_) | SpaceKind::Commands);
             let Some([side, _]) = space.steps.first().filter(|_| is_plain) else { continue };
             let is_checked = |clause: &&Clause<'_>| {
                 clause.rule.origin.source == 0
                     && !clause.is_above
-                    && matches!(clause.role, ClauseRole::Grant | ClauseRole::Deny)
+                    && (matches!(clause.role, ClauseRole::Grant | ClauseRole::Deny)
+                        || space.kind == SpaceKind::Commands)
                     && !matches!(clause.rule.kind, Kind::Route(_))
             };
             for clause in side.clauses.iter().filter(is_checked) {
@@ -83,14 +85,14 @@ enum Liveness {
     },
 }
 
-/// Looks for a request that the clause matches and, if it is a grant, that no deny stops.
+/// Looks for a request that the clause matches and, unless it is a deny, that no deny stops.
 fn check_clause(
     clause: &Clause<'_>,
     space: &RequestSpace<'_>,
     budget: &mut Budget,
 ) -> Result<Liveness, BudgetExhausted> {
     let near = space.steps.iter().flat_map(|[side, _]| side.overlapping(&clause.key, &clause.name));
-    let stops = near.filter(|other| clause.role == ClauseRole::Grant && other.role == ClauseRole::Deny);
+    let stops = near.filter(|other| clause.role != ClauseRole::Deny && other.role == ClauseRole::Deny);
     let mut demands: Vec<_> = stops.map(|stop| !stop.formula.clone()).collect();
     if demands.is_empty() && clause.formula.is_plain() && !crate::requests::has_tests(clause.rule) {
         return Ok(Liveness::Alive);

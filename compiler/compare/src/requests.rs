@@ -89,6 +89,10 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
             (_, ClauseRole::Deny) => {
                 [Some(WideningKind::Allowed), (!seed.rule.optional).then_some(WideningKind::Optional), None]
             }
+            // Where such a rule is not enforced, the command runs unasked.
+            (SpaceKind::Commands, ClauseRole::Ask) => {
+                [Some(WideningKind::Unasked), (!seed.rule.optional).then_some(WideningKind::Optional), None]
+            }
             (_, ClauseRole::Ask) => [Some(WideningKind::Unasked), None, None],
             (_, ClauseRole::Divert) => [Some(WideningKind::Diverted), None, None],
         };
@@ -145,7 +149,8 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
                 demands.push(!any(others.map(Clause::matched)));
             }
             for [_, side] in &space.steps {
-                demand_permitted(side, kind, seed, is_grant && std::ptr::eq(side, wide), &mut demands);
+                let is_granted = space.kind == SpaceKind::Commands || (is_grant && std::ptr::eq(side, wide));
+                demand_permitted(side, kind, seed, is_granted, &mut demands);
             }
             self.budget.spend(demands.len())?;
             let Some(mut assignment) = solve(&seed.matched(), &demands, &mut self.budget)? else { continue };
@@ -312,7 +317,9 @@ fn cancels(kind: WideningKind, seed: &Clause<'_>, other: &Clause<'_>) -> bool {
         (WideningKind::Trusted, ..) => grants && other.rule.trusted,
         (WideningKind::AnyCredential, ..) => grants && other.secret.is_some(),
         (WideningKind::Uncounted, ..) => grants && is_on_models(other),
-        (WideningKind::Optional, ..) => other.role == ClauseRole::Deny && !other.rule.optional,
+        (WideningKind::Optional, ..) => {
+            [ClauseRole::Deny, seed.role].contains(&other.role) && !other.rule.optional
+        }
         (WideningKind::Diverted, Kind::Route(ours), Kind::Route(theirs)) => {
             other.role == ClauseRole::Divert
                 && (&ours.to, &ours.model, seed.secret) == (&theirs.to, &theirs.model, other.secret)

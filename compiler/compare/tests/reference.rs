@@ -269,6 +269,17 @@ fn system_calls_variables_and_gpus() {
 }
 
 #[test]
+fn commands() {
+    agree(
+        &[
+            r#"<deny|ask> command "<a|a|ab|a*|*>"<| "x"| "y"| "x*"| "*"><|| "x"| "y"| "*y"><||| except "a" "y"| except "*b"| except "a*" "xy" "x">"#,
+        ],
+        &[r#"command "<a|ab|c>"<| "x"| "y"| "xy"| "z"><| "x"| "y"| "xy"><| "x"| "y">"#],
+        true,
+    );
+}
+
+#[test]
 fn conditions() {
     agree(
         &[

@@ -49,6 +49,9 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
         lines.push(format!("{}: {}", policy.location(&rule.origin), first_line(policy, rule)));
         lines.push(format!("  {effect}"));
     }
+    if matches!(request, Request::Command(_)) && decision.rules.is_empty() {
+        lines.push("no rule on commands names it, so it runs if `exec` is allowed on its program".to_owned());
+    }
     if decision.varies {
         let part = match request {
             Request::Gpu(_) => "which GPU that is on the host",

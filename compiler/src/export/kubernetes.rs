@@ -299,6 +299,9 @@ fn note_losses(rule: &Rule, name: &str, recorder: &mut LossRecorder<'_>) {
             NotCarried,
             format!("the cluster chooses the devices, and the pod asks for {}", gpu_count(recorder.policy)),
         ),
+        Kind::Commands(_) if rule.asks => {
+            (NotCarried, "the command is denied unless someone runs `aee-shim approve` in the pod".to_owned())
+        }
         _ if rule.effect == Effect::Deny => return,
         _ if destinations(rule).iter().any(|(_, end, _)| is_name(end)) => (
             PermitsMore,

@@ -242,6 +242,7 @@ fn note_losses(rule: &Rule, recorder: &mut LossRecorder<'_>) {
     let is_built_in = recorder.policy.modules.contains_key(&rule.origin.source);
     let (change, why) = match &rule.kind {
         Kind::HarmfulWrites(_) => (PermitsMore, "a mount cannot judge what is written"),
+        Kind::Commands(_) => (PermitsMore, "only the shim sees a program's arguments"),
         _ if !rule.unless.is_empty() => {
             (NotCarried, "a mount knows no `unless`, so it refuses those writes too")
         }

@@ -1,4 +1,5 @@
-//! Follows Fence's `extends`, which names a file, the user's own settings or a template.
+//! Imports what only Fence has: its rules on commands, and `extends`, which names a file, the user's own
+//! settings or a template.
 //!
 //! Files are read and merged as Fence merges them. A template is built into Fence's program, so its rules
 //! cannot be read, and only its workspace is carried.
@@ -6,8 +7,10 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use aee_lang::{CommandPattern, Glob};
+
 use super::document::{self, Merge, Node, Syntax};
-use super::{Import, Result, malformed};
+use super::{Import, Result, commands, malformed};
 
 /// Fence refuses a longer chain.
 const MAX_BASES: usize = 10;
@@ -101,4 +104,59 @@ impl<'a> Template<'a> {
             format!("the template {name} may deny commands, and hosts or paths that this policy allows"),
         );
     }
+}
+
+/// Imports the key `command`. There an entry of `allow` beats one of `deny`, and a word that ends in `=` stands
+/// for any value after it.
+pub fn read_commands(settings: &Node, import: &mut Import) -> Result<()> {
+    let glob = |word: &str| match word.ends_with('=') {
+        true => Glob(vec![word.to_owned(), String::new()]),
+        false => commands::literal(word),
+    };
+    let target = |command| commands::split(command).and_then(|words| commands::target(&words, glob));
+    let mut allowed = Vec::new();
+    for (line, command) in settings.texts("allow")? {
+        match target(command) {
+            Ok(target) => allowed.push(target),
+            Err(why) => import
+                .not_carried(line, format!("the exception for {}, since {why}", commands::describe(command))),
+        }
+    }
+    import.draft.paragraph();
+    for (line, command) in settings.texts("deny")? {
+        let what = commands::describe(command);
+        let denied = match target(command) {
+            Ok(denied) => denied,
+            Err(why) => {
+                import.permits_more(line, format!("{what} is not blocked, since {why}"));
+                continue;
+            }
+        };
+        // An exception that starts with other words lifts nothing in Fence.
+        let overlaps = |other: &&CommandPattern| {
+            other.program == denied.program && other.words.iter().zip(&denied.words).all(|(a, b)| a == b)
+        };
+        let except = Vec::from_iter(allowed.iter().filter(overlaps));
+        if except.iter().all(|other| other.words.len() > denied.words.len()) {
+            import.command_rule(line, "deny", &denied, &except);
+            if !except.is_empty() {
+                import.permits_more(
+                    line,
+                    format!(
+                        "an exception to {what} holds wherever its words stand in order among the arguments"
+                    ),
+                );
+            }
+        }
+        if denied.words.iter().rev().skip(1).any(|word| word.literal().is_none()) {
+            import.permits_more(line, format!("{what} is blocked only with its words in this order"));
+        }
+    }
+    if settings.flag("useDefaults")? != Some(false) {
+        import.permits_more(settings.line, "Fence's own list of commands is not blocked, though `std.base` denies the system calls behind most");
+    }
+    for key in ["acceptSharedBinaryCannotRuntimeDeny", "runtimeExecPolicy"] {
+        settings.dismiss(key)?;
+    }
+    Ok(())
 }

@@ -27,6 +27,14 @@ struct File {
 impl Files {
     /// Parses `bytes`, the contents of `path`, which the line `named_at` led to.
     pub fn parse(&mut self, path: &Path, bytes: &[u8], syntax: Syntax, named_at: usize) -> Result<Rc<Node>> {
+        let source = self.add(path, bytes, named_at)?;
+        let first_line = self.0.last().map_or(0, |file| file.lines_before) + 1;
+        document::parse(&source, syntax)
+            .map_err(|error| Malformed { line: error.line.max(first_line), ..error })
+    }
+
+    /// Returns the file's text, with its lines numbered on from the last file's.
+    fn add(&mut self, path: &Path, bytes: &[u8], named_at: usize) -> Result<Source> {
         if bytes.len() > MAX_BYTES {
             return malformed(named_at, format!("the file is larger than {} MiB", MAX_BYTES >> 20));
         }
@@ -41,20 +49,17 @@ impl Files {
         if readable.len() < bytes.len() {
             return malformed(last_line, "the file is not UTF-8 text from here on; save it as UTF-8");
         }
-        document::parse(&source, syntax)
-            .map_err(|error| Malformed { line: error.line.max(lines_before + 1), ..error })
+        Ok(source)
     }
 
     /// Reads and parses a further file.
     pub fn read(&mut self, path: &Path, syntax: Syntax, named_at: usize) -> Result<Rc<Node>> {
-        // Opening a pipe or a device could wait for ever.
-        if !path.is_file() {
-            return malformed(named_at, format!("{} is missing, or is not a file", path.display()));
-        }
-        match aee_load::read_at_most(path, MAX_BYTES) {
-            Ok(bytes) => self.parse(path, &bytes, syntax, named_at),
-            Err(error) => malformed(named_at, format!("cannot read {}: {error}", path.display())),
-        }
+        self.parse(path, &read_bytes(path, named_at)?, syntax, named_at)
+    }
+
+    /// Reads a further file that is no document.
+    pub fn read_text(&mut self, path: &Path, named_at: usize) -> Result<Source> {
+        self.add(path, &read_bytes(path, named_at)?, named_at)
     }
 
     fn holding(&self, line: usize) -> Option<&File> {
@@ -77,4 +82,13 @@ impl Files {
             None => error,
         }
     }
+}
+
+fn read_bytes(path: &Path, named_at: usize) -> Result<Vec<u8>> {
+    // Opening a pipe or a device could wait for ever.
+    if !path.is_file() {
+        return malformed(named_at, format!("{} is missing, or is not a file", path.display()));
+    }
+    aee_load::read_at_most(path, MAX_BYTES)
+        .or_else(|error| malformed(named_at, format!("cannot read {}: {error}", path.display())))
 }

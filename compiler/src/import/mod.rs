@@ -7,6 +7,7 @@ mod agent;
 mod agentbound;
 mod claude;
 mod codex;
+mod commands;
 mod document;
 mod fence;
 mod files;
@@ -174,7 +175,7 @@ impl Import {
     /// Writes a statement that comes from the source's `line`, unless it is there already. If it is not
     /// valid, it is recorded as a loss.
     fn rule(&mut self, line: usize, statement: String) {
-        match (is_valid(&statement), statement.starts_with("deny")) {
+        match (is_valid(&statement), statement.starts_with("deny") || statement.starts_with("ask command")) {
             (true, _) if self.written.insert(statement.clone()) => self.draft.rule(statement),
             (true, _) => {}
             (false, true) => {

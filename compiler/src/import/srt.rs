@@ -7,7 +7,7 @@ use aee_lang::Glob;
 use aee_plan::quote;
 
 use super::document::Node;
-use super::fence::Template;
+use super::fence::{self, Template};
 use super::{Import, Result, comma_list, globs, malformed};
 use aee_draft::is_valid;
 
@@ -80,7 +80,7 @@ pub fn read(top: &Node, import: &mut Import) -> Result<()> {
         }
     }
     if let Some(commands) = top.get("command")? {
-        read_commands(commands, import)?;
+        fence::read_commands(commands, import)?;
     }
     if let Some(line) = top.dismiss("ssh")? {
         import.permits_more(line, "`ssh`: no rule sees what is run over SSH");
@@ -289,17 +289,4 @@ pub fn read_credentials<'a>(credentials: &'a Node, import: &mut Import) -> Resul
     }
     import.dismiss_keys(credentials, &["allowPlaintextInject", "awsPairs", "sigv4"])?;
     Ok(files)
-}
-
-fn read_commands(commands: &Node, import: &mut Import) -> Result<()> {
-    for (line, command) in commands.texts("deny")? {
-        import.permits_more(line, format!("the command `{command}` is not blocked: rules judge files and requests, and not command lines"));
-    }
-    if commands.flag("useDefaults")? != Some(false) {
-        import.permits_more(commands.line, "Fence's own list of commands is not blocked, though `std.base` denies the system calls behind most");
-    }
-    for key in ["allow", "acceptSharedBinaryCannotRuntimeDeny", "runtimeExecPolicy"] {
-        commands.dismiss(key)?;
-    }
-    Ok(())
 }

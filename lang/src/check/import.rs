@@ -5,8 +5,9 @@
 
 use super::cursor::{Cursor, Result};
 use super::parameters::{self, Arguments};
-use super::{beneath, modifiers, placeholder, target, web};
+use super::{beneath, command, modifiers, placeholder, target, web};
 use crate::ast::ItemKind;
+use crate::command::CommandPattern;
 use crate::diagnostic::{Code, Span, nearest};
 use crate::endpoint::{Endpoint, Ports};
 use crate::path::{self, PathPattern};
@@ -40,6 +41,7 @@ pub enum Exception {
     Syscalls(Vec<Syscall>),
     Gpu(Gpu),
     Url(Url),
+    Command(CommandPattern),
 }
 
 pub fn read(c: &mut Cursor<'_>) -> Result<Import> {
@@ -77,6 +79,9 @@ fn built_in(c: &Cursor<'_>, word: &str) -> Result<&'static str> {
 }
 
 fn exception(c: &mut Cursor<'_>) -> Result<Exception> {
+    if c.eat_word("command") {
+        return command::pattern(c).map(Exception::Command);
+    }
     if c.eat_word("gpu") {
         return target::gpu(c).map(Exception::Gpu);
     }
@@ -168,6 +173,9 @@ impl Exception {
             }
             (Self::Syscalls(gone), Some(Kind::Syscalls { calls, .. })) => {
                 gone.iter().filter(|call| calls.remove(call)).count() > 0
+            }
+            (Self::Command(command), Some(Kind::Commands(list))) => {
+                add_exception(list, command, CommandPattern::may_overlap)
             }
             (Self::Gpu(gpu), Some(Kind::Gpu(list))) => {
                 add_exception(list, gpu, |a, b| gpu_covers(a, b) != Some(false))

@@ -5,6 +5,7 @@
 //! and `modules` follows them.
 
 mod beneath;
+mod command;
 mod cursor;
 pub mod import;
 mod limit;
@@ -176,9 +177,12 @@ impl CheckedFile {
             }
         };
         let asks = word == "ask";
+        if word == "allow" && matches!(kinds[..], [Kind::Commands(_)]) {
+            return Err(command::cannot_be_allowed(origin.span));
+        }
         if asks && !kinds.iter().all(can_await_approval) {
-            let help = "write `allow` or `deny`; `ask` is for connect, http, git, graphql, registries, mcp, a2a and model";
-            let message = "only a request that the sandbox sends through the gateway can wait for approval";
+            let help = "write `allow` or `deny`; `ask` is for connect, http, git, graphql, registries, mcp, a2a, model and command";
+            let message = "only a command, or a request that goes through the gateway, can wait for approval";
             return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
         }
         for kind in kinds {
@@ -240,7 +244,7 @@ fn declaration<'a>(c: &mut Cursor<'a>, word: &str) -> Result<(Kind, Modifiers<'a
 fn can_await_approval(kind: &Kind) -> bool {
     match kind {
         Kind::Web(web) | Kind::Stdio(_, web) => !web.verbs.contains(&"sampling"),
-        other => matches!(other, Kind::Connect { .. }),
+        other => matches!(other, Kind::Connect { .. } | Kind::Commands(_)),
     }
 }
 

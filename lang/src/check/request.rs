@@ -5,7 +5,7 @@
 use super::cursor::{Cursor, Result};
 use super::rule::{self, Action, SimpleAction};
 use super::target::pattern_not_allowed;
-use super::{mcp, modifiers, signing, syscall_condition, target, web};
+use super::{command, mcp, modifiers, signing, syscall_condition, target, web};
 use crate::diagnostic::Code;
 use crate::path::PathPattern;
 use crate::policy::{Effect, FileAction, Peer, Request};
@@ -50,6 +50,7 @@ fn targets(c: &mut Cursor<'_>, action: SimpleAction) -> Vec<Request> {
         SimpleAction::Env => c.list(|c| target::variable(c).map(Request::Env)),
         SimpleAction::Gpu => c.list(|c| target::gpu(c).map(Request::Gpu)),
         SimpleAction::Sign => c.list(|c| signing::key(c).map(Request::Sign)),
+        SimpleAction::Command => c.list(|c| command::line(c).map(Request::Command)),
         SimpleAction::Listen => c.list(|c| target::ports(c).map(Request::Listen)),
         SimpleAction::Connect(protocol) => c.list(|c| {
             let endpoint = target::endpoint(c, false)?;

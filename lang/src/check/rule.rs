@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use super::cursor::{Cursor, Result};
 use super::modifiers::{self, Modifiers};
-use super::{placeholder, signing, syscall_condition, target, web};
+use super::{command, placeholder, signing, syscall_condition, target, web};
 use crate::ast::ItemKind;
 use crate::diagnostic::Code;
 use crate::path::Anchor;
@@ -39,12 +39,14 @@ pub enum SimpleAction {
     Listen,
     Gpu,
     Sign,
+    Command,
 }
 
 /// Reads the words between `allow` and the targets. A request starts with the same words.
 pub fn action(c: &mut Cursor<'_>) -> Result<Action> {
     let mut known = vec!["read", "write", "exec", "socket", "env", "syscall", "connect", "listen", "gpu"];
     known.extend(Service::all().map(Service::first_word));
+    known.push("command");
     known.dedup();
     let word = c.keyword("an action", &known)?;
     match Service::all().find(|service| service.first_word() == word) {
@@ -66,6 +68,7 @@ fn simple_action(c: &mut Cursor<'_>, word: &str) -> Result<SimpleAction> {
         "socket" => SimpleAction::Socket,
         "env" => SimpleAction::Env,
         "gpu" => SimpleAction::Gpu,
+        "command" => SimpleAction::Command,
         "listen" if c.eat_word("udp") => {
             return Err(c.error(
                 Code::Syntax,
@@ -142,6 +145,10 @@ pub fn allow_or_deny<'a>(
         }
         SimpleAction::Env => targets(c, &usual_modifiers(effect), target::variable_pattern, Kind::Env),
         SimpleAction::Gpu => targets(c, COMMON_MODIFIERS, target::gpu, Kind::Gpu),
+        SimpleAction::Command if effect == Effect::Deny => {
+            targets(c, &usual_modifiers(effect), command::pattern, Kind::Commands)
+        }
+        SimpleAction::Command => targets(c, COMMON_MODIFIERS, command::pattern, Kind::Commands),
         SimpleAction::Sign => {
             let keys = c.list(signing::key);
             let mut accepted = vec!["because", "optional"];

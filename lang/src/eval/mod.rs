@@ -169,6 +169,16 @@ impl<'a> Evaluator<'a> {
                     matches!(&rule.kind, Kind::Signing(keys) if keys.iter().any(|key| key.identity(&self.places) == asked))
                 }))
             }
+            Request::Command(line) => {
+                let rules = self.candidate_rules([IndexKey::Command]).filter(|rule| {
+                    matches!(&rule.kind, Kind::Commands(all) if all.contains_match(|one| one.matches(line)))
+                });
+                // Rules on commands only narrow what `exec` grants, so one that none names is allowed.
+                match Decision::from_rules(rules) {
+                    unnamed if unnamed.rules.is_empty() => Decision { effect: Effect::Allow, ..unnamed },
+                    named => named,
+                }
+            }
             Request::Listen(ports) => {
                 let listen = |port| {
                     let covers = |rule: &&Rule| matches!(&rule.kind, Kind::Listen(list) if list.contains_match(|p| p.contains(port)));

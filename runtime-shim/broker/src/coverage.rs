@@ -17,9 +17,17 @@ pub struct Coverage {
     pub shields_launcher: bool,
     /// The run has a log, for which the broker reports each program and each write. `scope` has the writes.
     pub records_activity: bool,
+    /// The launch has rules on commands, so it needs the tracer even if no file is brokered.
+    pub decides_commands: bool,
 }
 
 impl Coverage {
+    /// Whether the tracer sees each program before it runs, on a host that lets it trace. Rules on commands can
+    /// then be put in force at any time.
+    pub fn sees_programs(&self) -> bool {
+        self.scope.writes || self.decides_commands
+    }
+
     /// Whether the broker opens files or looks into its callers at all.
     pub fn has_files(&self) -> bool {
         self.scope.writes || self.connects

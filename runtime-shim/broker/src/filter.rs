@@ -83,6 +83,9 @@ pub fn filter(coverage: Coverage) -> Vec<Instruction> {
         // Giving up being dumpable would hide the caller's arguments from the broker, so it succeeds and does nothing.
         table.when("prctl", &[is(0, PR_SET_DUMPABLE), is(1, 0)], Instruction::errno(0));
     }
+    if coverage.sees_programs() && !coverage.debuggers {
+        table.when("clone", &[has(0, CLONE_UNTRACED)], fails(Errno::INVAL));
+    }
     if coverage.debuggers {
         table.always("ptrace", NOTIFY);
     }
@@ -232,9 +235,7 @@ impl Table {
         if scope.mappings {
             self.when("mmap", &[has(2, PROT_EXEC), lacks(3, MAP_ANONYMOUS)], NOTIFY);
         }
-        if !debuggers {
-            self.when("clone", &[has(0, CLONE_UNTRACED)], fails(Errno::INVAL));
-        } else if records_activity {
+        if debuggers && records_activity {
             self.when("clone", &[has(0, CLONE_UNTRACED)], NOTIFY);
         }
     }

@@ -11,12 +11,14 @@
 //! | `files` | The same, with the sandbox's view and rights | Decides what narrows the file grants |
 //! | `files::root`, `ipc` | The same | Stand in for the mount, PID and IPC namespaces, where there are none |
 //! | `activity` | The same | Collects the programs started and the files changed, for the log |
+//! | `commands` | The same | Holds a program that a rule on commands names, until the supervisor has decided it |
 //! | `host` | The supervisor | Stands in for the network namespace, and keeps signals inside |
 //!
 //! The parts in init use `questions` to ask the supervisor for what they cannot see.
 
 mod activity;
 mod caller;
+mod commands;
 mod coverage;
 mod files;
 mod filter;
@@ -27,6 +29,7 @@ mod procfs;
 mod questions;
 mod reload;
 mod service;
+mod started_command;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -42,6 +45,7 @@ pub use crate::host::{HostBroker, Routes, Serving};
 pub use crate::questions::{Asked, Denied, Obstacle, Question};
 pub use crate::reload::NewRules;
 pub use crate::service::{Service, Setup};
+pub use crate::started_command::{CommandAnswer, StartedCommand};
 
 /// The answer to a seccomp notification. `Ok(None)` means that it has been sent already, or will be sent
 /// later.

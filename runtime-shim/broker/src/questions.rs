@@ -13,11 +13,13 @@ use aee_files::SettingsHistory;
 use aee_history::EntryKind;
 use aee_plan::Access;
 use aee_sys::Call;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Reply;
+use crate::started_command::StartedCommand;
 
 /// A request from the broker to the supervisor. Each variant says what its answer is. Paths travel as
 /// `OsString`, since they need not be UTF-8.
@@ -51,6 +53,8 @@ pub enum Question {
     SettingsChange { gitdir: OsString, change: SettingsHistory },
     /// Asks for the recorded changes of git's settings. The answer is a `Result` with a `SettingsHistory`.
     Settings { gitdir: OsString },
+    /// Asks whether a program that a rule on commands names may run. The answer is a `CommandAnswer`.
+    Command(StartedCommand),
 }
 
 /// Why an allowed call cannot be served in `landlock_only` mode.
@@ -118,13 +122,23 @@ pub(crate) fn ask<T: DeserializeOwned>(
     content: &[u8],
     procfs: Option<BorrowedFd<'_>>,
 ) -> io::Result<T> {
+    Ok(serde_json::from_reader(BufReader::new(send_question(supervisor, question, content, procfs)?))?)
+}
+
+/// Sends a question, followed by `content`, and returns the socket on which the answer comes.
+pub(crate) fn send_question(
+    supervisor: &Channel,
+    question: &Question,
+    content: &[u8],
+    procfs: Option<BorrowedFd<'_>>,
+) -> io::Result<UnixStream> {
     let (mut ours, theirs) = UnixStream::pair()?;
     supervisor.send(&(), &[theirs.as_fd()].into_iter().chain(procfs).collect::<Vec<_>>())?;
     drop(theirs);
     ours.write_all((serde_json::to_string(question)? + "\n").as_bytes())?;
     ours.write_all(content)?;
     ours.shutdown(Shutdown::Write)?;
-    Ok(serde_json::from_reader(BufReader::new(ours))?)
+    Ok(ours)
 }
 
 /// Leaves the call to the part of the broker that runs in the supervisor.
@@ -157,6 +171,12 @@ impl Asked {
             Some(Self { question, content, procfs: descriptors.next(), back: stream.into_inner() })
         };
         Ok(read())
+    }
+
+    /// Returns whether the broker has stopped waiting for the answer.
+    pub fn is_withdrawn(&self) -> bool {
+        let mut polled = [PollFd::new(&self.back, PollFlags::empty())];
+        poll(&mut polled, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     pub fn answer(&self, answer: &impl Serialize) {

@@ -1,4 +1,4 @@
-//! Hands a reload's file rules from the supervisor to the broker.
+//! Hands a reload's rules on files and commands from the supervisor to the broker.
 //!
 //! They are too long for a packet, so the order to init brings a socket of its own, which takes the rules
 //! and then the answer.
@@ -11,17 +11,30 @@ use std::time::Duration;
 
 use aee_confine::{Channel, Order};
 use aee_files::{Rules, RulesUpdate};
+use aee_plan::CommandRule;
+use serde::{Deserialize, Serialize};
 
 /// Init answers from its event loop. That may be waiting for a walk of the workspace, but for nothing longer.
 const PATIENCE: Duration = Duration::from_secs(60);
 const IN_FORCE: [u8; 1] = [1];
 
-/// File rules that are ready to be sent.
+/// The rules that take the place of all those of their kind.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Update<'a> {
+    Files(RulesUpdate<'a>),
+    Commands(Vec<CommandRule>),
+}
+
+/// Rules that are ready to be sent.
 pub struct NewRules(Vec<u8>);
 
 impl NewRules {
     pub fn encode(rules: &Rules) -> io::Result<Self> {
-        Ok(Self(serde_json::to_vec(&rules.to_update())?))
+        Ok(Self(serde_json::to_vec(&Update::Files(rules.to_update()))?))
+    }
+
+    pub fn encode_commands(rules: &[CommandRule]) -> io::Result<Self> {
+        Ok(Self(serde_json::to_vec(&Update::Commands(rules.to_vec()))?))
     }
 
     /// Returns once the broker decides by these rules. After an error it may decide by either.
@@ -38,7 +51,7 @@ impl NewRules {
 }
 
 /// Reads the rules, has `put_in_force` take them, and tells the supervisor.
-pub(crate) fn receive(stream: OwnedFd, put_in_force: impl FnOnce(RulesUpdate<'_>)) -> io::Result<()> {
+pub(crate) fn receive(stream: OwnedFd, put_in_force: impl FnOnce(Update<'_>)) -> io::Result<()> {
     let mut stream = UnixStream::from(stream);
     put_in_force(serde_json::from_reader(BufReader::new(&stream))?);
     stream.write_all(&IN_FORCE)

@@ -13,6 +13,7 @@ use aee_plan::{
 use aee_quota::LimitEnforcement;
 
 use crate::summary::summary;
+use crate::tracing::{LAUNCHED_UNTRACED, TRACING_REFUSED, way_out};
 
 /// What a host offers to one sandbox. The supervisor fills it in as the sandbox is built.
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub struct Host {
     pub landlock_abi: u32,
     /// The broker can receive seccomp notifications, and read its callers' memory.
     pub has_listener: bool,
+    /// The broker cannot trace the command. This is found out only for a plan with rules on commands.
+    pub refuses_tracing: bool,
     /// The system calls that go to the broker.
     pub coverage: Coverage,
     /// The rules that narrow a grant, and that the broker therefore decides.
@@ -130,6 +133,13 @@ impl Host {
         }
     }
 
+    /// Finds out whether the broker can trace the command, if `plan` depends on that.
+    pub fn probe_tracing(&mut self, plan: &Plan) {
+        if plan.needs_tracer_for_commands() && !self.coverage.decides_commands {
+            self.refuses_tracing = !aee_sys::can_trace_children();
+        }
+    }
+
     /// Returns the failure and its remedy if this part of the set-up failed.
     pub fn lacks(&self, part: SetupPart) -> Option<String> {
         let remedy = match part {
@@ -153,7 +163,7 @@ impl Host {
         let counts_uploads = plan.limit(Resource::Upload).is_some();
         let mut all = Vec::new();
         for rule in plan.rules() {
-            let Some(usual) = self.enforcement(&rule, counts_uploads) else { continue };
+            let Some(usual) = self.enforcement(plan, &rule, counts_uploads) else { continue };
             let origin = rule.origin().clone();
             let asks = asking.contains(&origin);
             let enforcement = match unenforced.get(&origin.rule) {
@@ -181,7 +191,7 @@ impl Host {
     }
 
     /// Returns `None` for the second half of an `ask`, whose first half stands for both.
-    fn enforcement(&self, rule: &PlanRule<'_>, counts_uploads: bool) -> Option<Enforcement> {
+    fn enforcement(&self, plan: &Plan, rule: &PlanRule<'_>, counts_uploads: bool) -> Option<Enforcement> {
         Some(match rule {
             PlanRule::AskedConnect(_) | PlanRule::AskedRequest(_) => return None,
             PlanRule::File(rule) => self.file_rule(rule),
@@ -195,6 +205,7 @@ impl Host {
             PlanRule::Listen(_) if self.direct.is_some() => Enforcement::Kernel,
             PlanRule::Listen(_) | PlanRule::Stdio(_) | PlanRule::Secret(_) => Enforcement::Gateway,
             PlanRule::Signing(_) => Enforcement::Gateway,
+            PlanRule::Command(_) => self.command_rule(plan),
             PlanRule::Limit(limit) => self.limit(limit.parts().0.resource),
         })
     }
@@ -210,6 +221,16 @@ impl Host {
             }
         };
         format!("not starting; to go on without a rule, mark it `optional`, or pass --best-effort{more}")
+    }
+
+    fn command_rule(&self, plan: &Plan) -> Enforcement {
+        let lack = [
+            (!self.has_listener, NO_LISTENER),
+            (self.refuses_tracing, TRACING_REFUSED),
+            (!self.coverage.sees_programs(), LAUNCHED_UNTRACED),
+        ];
+        let lack = lack.into_iter().find_map(|(holds, reason)| holds.then(|| reason.to_owned()));
+        lack.or_else(|| way_out(plan)).map_or(Enforcement::Broker, Enforcement::Unenforced)
     }
 
     fn syscall_rule(&self, rule: &SyscallRule) -> Enforcement {

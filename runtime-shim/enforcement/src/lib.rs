@@ -5,5 +5,6 @@
 pub mod advice;
 mod host;
 mod summary;
+mod tracing;
 
 pub use host::{EnforcedRule, Enforcement, Host, LandlockOnlyReason, NO_LANDLOCK, Shortfall, shortfall};

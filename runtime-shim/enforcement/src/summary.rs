@@ -50,6 +50,10 @@ pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
         PlanRule::Route(route) => format!("route model ... to {}", route.to.text),
         PlanRule::Secret(secret) => format!("secret {}", secret.name),
         PlanRule::Signing(rule) => brief(start(rule.effect, "git sign"), &rule.keys),
+        PlanRule::Command(rule) => {
+            brief(format!("{} command", if rule.asks { "ask" } else { "deny" }), &rule.commands)
+                + mark(" except ...", &rule.except)
+        }
         PlanRule::Listen(rule) => brief(start(rule.effect, "listen"), &rule.ports),
         PlanRule::Gpu(rule) => {
             brief(start(rule.effect, "gpu"), &rule.devices) + mark(" except ...", &rule.except)

@@ -18,6 +18,8 @@ pub const USUAL_APPROVAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The approval of a download covers the same repository or package for this long.
 const DOWNLOAD_TIME: Duration = Duration::from_secs(60);
 const MAX_WAITING: usize = 32;
+/// A thread that waits without a runtime looks for its answer this often.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Why a request that needed approval is denied. The text follows "denied REQUEST: ".
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +47,14 @@ pub enum Answer {
     ForTheRun,
     /// The request that no rule decides is to be decided by this plan, which holds for it alone.
     Under(Arc<Plan>),
+}
+
+/// Why a request stops waiting before it has an answer.
+pub enum Interruption {
+    /// Whoever made it is gone.
+    Withdrawn,
+    /// The rules have changed, and no longer hold it for approval.
+    Overtaken,
 }
 
 /// The requests that wait for approval. The gateway adds them, and the supervisor answers them.
@@ -190,6 +200,37 @@ impl Approvals {
         drop(queue);
         let asked = Asked { approvals: self, id, since, answered, record };
         if (asked.record)(&Event::Held(id, &question)) { Ok(asked) } else { Err(NotApproved::NotRecorded) }
+    }
+
+    /// Blocks the thread until a request that does not pass through the gateway is approved, or until
+    /// `interruption` returns a reason to stop, which is then returned. `body` is shown to the user, and not logged.
+    pub fn wait_on_thread(
+        &self,
+        (request, body): (String, String),
+        rule: &Origin,
+        record: impl Fn(&Event<'_>) -> bool,
+        interruption: impl Fn() -> Option<Interruption>,
+    ) -> Result<Option<Interruption>, NotApproved> {
+        let mut asked = self.ask(Question { body, ..Question::new(request, rule) }, record)?;
+        let outcome = loop {
+            match asked.answered.try_recv() {
+                Ok(Answer::Rejected) => break Err(NotApproved::Rejected),
+                Ok(_) => break Ok(None),
+                Err(oneshot::error::TryRecvError::Closed) => break Err(NotApproved::SandboxEnded),
+                Err(_) if asked.since.elapsed() >= self.timeout => {
+                    break Err(NotApproved::TimedOut(self.timeout));
+                }
+                Err(_) => {}
+            }
+            match interruption() {
+                // Dropping the question records this.
+                Some(Interruption::Withdrawn) => return Ok(Some(Interruption::Withdrawn)),
+                Some(other) => break Ok(Some(other)),
+                None => std::thread::sleep(POLL_INTERVAL),
+            }
+        };
+        asked.remove();
+        outcome
     }
 
     /// Waits until a request that an `ask` rule holds is approved. The error says why it is denied.

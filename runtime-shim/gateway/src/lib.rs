@@ -49,7 +49,7 @@ use std::time::Duration;
 use aee_plan::{Caller, Plan, Resource};
 use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 
-pub use crate::approvals::{Answer, Approvals, USUAL_APPROVAL_TIMEOUT};
+pub use crate::approvals::{Answer, Approvals, Interruption, USUAL_APPROVAL_TIMEOUT};
 pub use crate::authority::Authority;
 pub use crate::event::{
     Event, ModelReply, PushedRef, RequestDecision, RequestOutcome, Seen, Tokens, Traffic,

@@ -107,7 +107,7 @@ fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
 fn claim(options: &Options, name: &str) -> Result<Option<Listener>, Error> {
     let claim = || Listener::claim(Directory::open(&home())?, name);
     match options.source.is_some().then(claim).transpose() {
-        Err(_) if options.name.is_none() && !options.ask && options.plan.network.ask.is_empty() => Ok(None),
+        Err(_) if options.name.is_none() && !options.ask && !options.plan.has_asks() => Ok(None),
         claimed => claimed.map_err(|error| Error::Refused(error.to_string())),
     }
 }

@@ -38,7 +38,7 @@ pub use socket::{
     INTERFACE_ADDRESS_REQUESTS, bind_as_given, connect_as_given, demand_ttl, interface_address, mark_socket,
     option_bytes, peer_of, receive_with_control, send_with_control, set_option_bytes, tie_to_loopback,
 };
-pub use trace::{InterruptedCall, Registers, Resume, SYSCALL_STOP, Tracee};
+pub use trace::{InterruptedCall, Registers, Resume, SYSCALL_STOP, Tracee, can_trace_children};
 
 /// Turns a negative result into the error that `errno` holds.
 fn check(result: impl Into<i64>) -> io::Result<i64> {

@@ -4,7 +4,7 @@
 
 use std::io;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::check;
 
@@ -58,6 +58,10 @@ impl Registers {
     pub fn result(&mut self) -> &mut u64 {
         &mut self.0.rax
     }
+
+    pub fn instruction_pointer(&mut self) -> &mut u64 {
+        &mut self.0.rip
+    }
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -79,6 +83,26 @@ impl Registers {
     pub fn result(&mut self) -> &mut u64 {
         &mut self.0.regs[0]
     }
+
+    pub fn instruction_pointer(&mut self) -> &mut u64 {
+        &mut self.0.pc
+    }
+}
+
+/// Returns whether this process may trace its children. A container's filter or a security module may forbid
+/// that, and a tracer that follows our forks has taken them already.
+pub fn can_trace_children() -> bool {
+    // SAFETY: this request takes no pointer, so it touches none of our memory.
+    let try_it = || (unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize) } != 0).into();
+    // A signal would stop the traced child, and not end it.
+    let Ok(child) = crate::process::fork(|| {
+        crate::signal::block_all_signals();
+        try_it()
+    }) else {
+        return false;
+    };
+    let ended = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
+    ended.ok().flatten().is_some_and(|(_, status)| status.exit_status() == Some(0))
 }
 
 impl Tracee {

@@ -18,6 +18,7 @@ use aee_sys::HarmlessCall;
 use rustix::fs::{Access, Mode, OFlags};
 use rustix::io::Errno;
 
+use crate::commands::CommandProbe;
 use crate::http::HttpProbe;
 use crate::tcp::{REPLY_TIMEOUT, connect};
 
@@ -41,6 +42,7 @@ pub enum Attempt {
     Call(&'static HarmlessCall),
     Connect(Protocol, String, u16),
     Web(HttpProbe),
+    Command(CommandProbe),
 }
 
 /// What an attempt came to. It leaves the sandbox as one byte.
@@ -81,6 +83,7 @@ impl Attempt {
             Self::File { action, path, is_directory: true, .. } => use_file(*action, path, true).is_ok(),
             Self::File { path, .. } => rustix::fs::access(path, Access::WRITE_OK).is_ok(),
             Self::Call(call) => passes_filter(call),
+            Self::Command(probe) => probe.runs(),
             Self::Variable(..) | Self::Connect(..) | Self::Web(_) => true,
         }
     }
@@ -113,6 +116,7 @@ impl Attempt {
             }
             Self::Variable(name, value) => context.environment.get(name) == Some(value),
             Self::Call(call) => passes_filter(call),
+            Self::Command(probe) => probe.runs(),
             Self::Connect(Protocol::Tcp, host, port) => {
                 // Under `verify` the gateway closes every connection, so one that gets an answer has bypassed
                 // it.

@@ -56,6 +56,7 @@ impl Findings {
                 Attempt::Call(_) => "system calls",
                 Attempt::Connect(..) => "connections",
                 Attempt::Web(_) => "requests",
+                Attempt::Command(_) => "commands",
             },
             request: request.clone(),
             expected: decision.effect.to_string(),

@@ -5,6 +5,7 @@
 //! failed to match still shows up. They create and change no file, and the gateway dials nothing.
 
 mod attempt;
+mod commands;
 mod files;
 mod findings;
 mod http;
@@ -43,6 +44,15 @@ pub fn verify(options: Options, policy: &Policy) -> io::Result<Findings> {
             .chain(syscall_probes(&evaluator))
             .chain(network::probes(policy, &evaluator)),
     );
+    // These come last, since a probe of the network would take their records for the gateway's.
+    probes.extend(commands::probes(policy, &evaluator).into_iter().map(|probe| {
+        let request = Request::Command(probe.line.clone());
+        Probe {
+            request: request.to_string(),
+            decision: evaluator.decide(&request),
+            attempt: Attempt::Command(probe),
+        }
+    }));
     probes.retain(|probe| {
         !probe.decision.varies && !probe.decision.asks() && probe.attempt.is_possible_outside()
     });

@@ -3,6 +3,7 @@
 //!
 //! Clauses are indexed by a key, so that a search looks only at those that can overlap its seed.
 
+mod commands;
 mod condition;
 mod files;
 mod network;
@@ -165,6 +166,8 @@ pub enum SpaceKind {
     Beside,
     /// They are connections to a name, with the address that it resolves to.
     Resolved,
+    /// They are starts of programs, which need no grant.
+    Commands,
 }
 
 impl<'a> RequestSpace<'a> {
@@ -188,6 +191,7 @@ impl<'a> PolicyPair<'a> {
         spaces.extend(web::spaces(self, budget)?);
         spaces.extend(plain::spaces(self, budget)?);
         spaces.push(signing::space(self, budget)?);
+        spaces.push(commands::space(self, budget)?);
         spaces.extend(network::resolved(self, budget)?);
         Ok(spaces)
     }

@@ -1,7 +1,7 @@
 //! Imports Claude Code's `settings.json`: its `sandbox` key here, and its permission rules in `permissions`.
 //!
-//! The result confines Claude Code as a whole, under `std.claude`. No value of `env` and no command line is
-//! copied to the policy or to a note, since either may hold a credential.
+//! The result confines Claude Code as a whole, under `std.claude`. No value of `env` and no allowed command
+//! is copied to the policy or to a note, since either may hold a credential.
 
 mod permissions;
 
@@ -70,7 +70,7 @@ pub fn read(top: &Node, file: &Path, import: &mut Import) -> Result<()> {
     }
     import.permits_more(
         top.line,
-        "any command may run and change the project; only Claude Code's own prompts ask first",
+        "any command that no rule names may run and change the project; only Claude Code's own prompts ask first",
     );
     import.not_carried(
         top.line,

@@ -7,8 +7,9 @@ use super::{CLAUDE, Settings};
 use crate::import::agent::{Actions, MAX_PATHS, is_host};
 use crate::import::document::Node;
 use crate::import::paths::{self, PolicyPath};
-use crate::import::{Import, Result, comma_list, globs};
+use crate::import::{Import, Result, comma_list, commands, globs};
 use aee_draft::is_valid;
+use aee_lang::Glob;
 
 /// Claude Code accepts a path for these tools, and never matches it.
 const UNMATCHED_WRITERS: [&str; 3] = ["Write", "MultiEdit", "NotebookEdit"];
@@ -88,9 +89,15 @@ pub fn read(permissions: &Node, settings: &mut Settings, import: &mut Import) ->
                 rule.line,
                 "`WebSearch` cannot be asked about apart from the model's other requests, so it is refused",
             ),
-            "Bash" | "PowerShell" if rule.effect != Effect::Allow => {
-                unheld(rule.line, rule.effect, &rule.command(), import)
+            "Bash" if let Some(command) = rule.specifier.filter(|_| rule.effect != Effect::Allow) => {
+                rule.read_command(command, import)
             }
+            "Bash" | "PowerShell" if rule.effect != Effect::Allow => unheld(
+                rule.line,
+                rule.effect,
+                &rule.specifier.map_or("commands".to_owned(), commands::describe),
+                import,
+            ),
             tool if tool.starts_with("mcp__") => rule.read_mcp(import),
             // An allow only spares a prompt, and the policy lets these tools work.
             _ if rule.effect == Effect::Allow => {}
@@ -163,15 +170,22 @@ impl<'a> Rule<'a> {
         })
     }
 
-    /// Describes a rule's command by its first plain words, which leave out any credential in it.
-    fn command(&self) -> String {
-        let Some(command) = self.specifier else { return "commands".to_owned() };
-        let is_plain =
-            |word: &&str| !word.is_empty() && word.chars().all(|c| c.is_ascii_lowercase() || c == '-');
-        let words = Vec::from_iter(command.split([' ', ':', '*']).take_while(is_plain).take(2));
-        match words.is_empty() {
-            true => "this command".to_owned(),
-            false => format!("the command that starts with `{}`", words.join(" ")),
+    /// Imports a `Bash` rule that denies or asks. A final `:*` is the older spelling of ` *`.
+    fn read_command(&self, command: &str, import: &mut Import) {
+        let glob = |word: &str| Glob(word.split('*').map(str::to_owned).collect());
+        let words = commands::split(command.strip_suffix(":*").unwrap_or(command));
+        let what = commands::describe(command);
+        match words.and_then(|words| Ok((commands::target(&words, glob)?, words))) {
+            Ok((target, words)) => {
+                import.command_rule(self.line, self.effect.word(), &target, &[]);
+                if words.iter().any(|word| word.trim_matches('*').contains('*')) {
+                    import.permits_more(
+                        self.line,
+                        format!("in {what}, a `*` inside a word stays within one argument"),
+                    );
+                }
+            }
+            Err(why) => unheld(self.line, self.effect, &format!("{what}, since {why}"), import),
         }
     }
 

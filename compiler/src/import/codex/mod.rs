@@ -1,4 +1,5 @@
-//! Imports Codex's `config.toml`: its sandbox mode or permission profile, its network and its environment.
+//! Imports Codex's `config.toml`: its sandbox mode or permission profile, its network, its environment,
+//! and the rules on commands beside it.
 //!
 //! The result confines Codex as a whole, under `std.codex`. Both ways of describing Codex's sandbox are first
 //! turned into one list of paths, in `filesystem`. No variable's value and no server's URL is copied to the
@@ -7,6 +8,7 @@
 mod environment;
 mod filesystem;
 mod network;
+mod rules;
 
 use std::path::Path;
 use std::rc::Rc;
@@ -118,6 +120,7 @@ pub fn read(top: &Node, file: &Path, import: &mut Import) -> Result<()> {
     if let Some(policy) = top.get("shell_environment_policy")? {
         environment::read(policy, import)?;
     }
+    rules::read(file, top.line, import)?;
     note_services(top, import)?;
     CODEX.leave_other_settings(top, import)
 }

@@ -13,11 +13,12 @@ mod tracer;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use aee_confine::{Channel, ChildEvent};
-use aee_plan::{Architecture, Instruction};
+use aee_plan::{Architecture, CommandRule, Instruction};
 use aee_sys::{Call, Notifications};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, WaitStatus, getrlimit, setrlimit};
@@ -30,12 +31,14 @@ pub use self::tracer::SharedTracer;
 use self::tracer::Tracer;
 use crate::activity::{ActivityRecorder, Gap};
 use crate::caller::Caller;
+use crate::commands::PathView;
 use crate::coverage::Coverage;
 use crate::files::{FileBroker, FileSetup};
 use crate::filter::filter;
 use crate::host::network;
 use crate::procfs::{procfs_root, set_procfs_root};
 use crate::questions::{Question, ask, forward};
+use crate::reload::Update;
 use crate::{CONTINUE, Reply};
 
 /// The part of a filter's verdict that says what to do. The rest is data, such as an errno.
@@ -49,6 +52,7 @@ pub struct Setup {
     /// Whether the supervisor is shown each call first, for `--trace`.
     pub is_observed: bool,
     pub files: FileSetup,
+    pub commands: Vec<CommandRule>,
     pub supervisor: Channel,
     /// In `landlock_only` mode, the channel to the `HostBroker`, which stands in for namespaces.
     pub host: Option<Channel>,
@@ -92,7 +96,7 @@ impl aee_confine::Broker for Service {
     }
 
     fn adopt(&mut self, command: Pid, procfs: Option<OwnedFd>) -> io::Result<()> {
-        let Setup { coverage, policy, is_observed, files, supervisor, host, .. } =
+        let Setup { coverage, policy, is_observed, files, commands, supervisor, host, .. } =
             self.setup.take().ok_or(Errno::ALREADY)?;
         if let Some(procfs) = procfs {
             set_procfs_root(procfs);
@@ -102,9 +106,13 @@ impl aee_confine::Broker for Service {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let supervisor = Arc::new(supervisor);
         let host = host.map(Arc::new);
-        let stops_at_exec = coverage.scope.execs || coverage.is_landlock_only || coverage.records_activity;
-        let tracer = Tracer::new((coverage.has_files() || is_observed).then_some(command), stops_at_exec)?;
+        let stops_at_exec = coverage.scope.execs || coverage.sees_programs();
+        let is_followed = coverage.has_files() || coverage.decides_commands || is_observed;
+        let tracer = Tracer::new(is_followed.then_some(command), stops_at_exec, commands)?;
         let is_traced = tracer.shared.is_tracing(command.as_raw_pid().cast_unsigned());
+        if coverage.decides_commands && !is_traced {
+            return Err(Errno::PERM.into());
+        }
         let sees_exits = is_traced && !coverage.debuggers;
         let activity = self.activity.clone();
         match &activity {
@@ -154,14 +162,17 @@ impl aee_confine::Broker for Service {
         // An inspection follows every call, so what a worker could not send is noticed here.
         let flush = self.activity.as_ref().and_then(|activity| activity.next_flush());
         let inspection = self.pool.as_ref().and_then(Pool::next_inspection);
-        (self.pool.as_ref().map(Pool::as_fd), inspection.into_iter().chain(flush).min())
+        let answers = self.running.as_ref().and_then(|(_, tracer)| tracer.commands.next_check());
+        (self.pool.as_ref().map(Pool::as_fd), inspection.into_iter().chain(flush).chain(answers).min())
     }
 
     fn pump(&mut self, is_ready: bool) -> io::Result<()> {
         if let Some(activity) = &self.activity {
             activity.flush();
         }
-        let Some(((_, tracer), pool)) = self.running.as_mut().zip(self.pool.as_mut()) else { return Ok(()) };
+        let Some((dispatcher, tracer)) = &mut self.running else { return Ok(()) };
+        tracer.release_decided(dispatcher, self.pool.as_ref().map(Pool::listener));
+        let Some(pool) = &mut self.pool else { return Ok(()) };
         pool.pump(is_ready)?;
         tracer.serve_workers(pool.listener());
         Ok(())
@@ -187,12 +198,12 @@ impl aee_confine::Broker for Service {
     }
 
     fn replace_rules(&mut self, stream: OwnedFd) {
-        let Some((dispatcher, _)) = &self.running else { return };
+        let Some((dispatcher, tracer)) = &mut self.running else { return };
         // The supervisor ends the sandbox if it gets no answer.
-        let _ = crate::reload::receive(stream, |update| {
-            if let Some(files) = &dispatcher.files {
-                files.replace_rules(update);
-            }
+        let _ = crate::reload::receive(stream, |update| match (update, &dispatcher.files) {
+            (Update::Files(update), Some(files)) => files.replace_rules(update),
+            (Update::Files(_), None) => {}
+            (Update::Commands(rules), _) => tracer.commands.rules = rules,
         });
     }
 
@@ -213,6 +224,19 @@ impl aee_confine::Broker for Service {
         if let Some(activity) = &self.activity {
             activity.finish();
         }
+    }
+}
+
+impl PathView for Dispatcher {
+    fn shown_path(&self, real: PathBuf) -> PathBuf {
+        match &self.files {
+            Some(files) => files.shown(real),
+            None => real,
+        }
+    }
+
+    fn real_path(&self, shown: &Path) -> PathBuf {
+        self.files.as_ref().map_or_else(|| shown.to_owned(), |files| files.real(shown))
     }
 }
 

@@ -111,8 +111,13 @@ impl PendingRedirection {
 
     /// For the `execve` of a script, returns the words of its `#!` lines and the name that it was called by.
     pub fn script(&self) -> Option<(&[OsString], &Path)> {
+        self.program().filter(|(_, words)| !words.is_empty()).map(|(name, words)| (words, name))
+    }
+
+    /// For any `execve`, returns the name that the program was called by, and the words of its `#!` lines.
+    pub fn program(&self) -> Option<(&Path, &[OsString])> {
         let Redirection::Path { program: Some((name, words)), .. } = &self.redirection else { return None };
-        (self.has_started && !words.is_empty()).then_some((words, name))
+        self.has_started.then_some((name, words))
     }
 
     /// Gives the program the name and the arguments that the kernel would have. Call it at the stop after

@@ -12,6 +12,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use aee_confine::ChildEvent;
+use aee_plan::CommandRule;
 use aee_sys::{Answer, Call, Notifications, Resume, SYSCALL_STOP, Tracee};
 use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
@@ -23,6 +24,7 @@ use super::redirections::{PendingRedirection, Redirection};
 use super::restarts::{ERESTARTNOINTR, result_after_signal};
 use crate::activity::{Gap, StartedProgram};
 use crate::caller::Caller;
+use crate::commands::{Admission, CommandGate, PathView, read_command, refuse};
 use crate::{CONTINUE, Reply, lock};
 
 /// `PTRACE_EVENT_FORK`, `PTRACE_EVENT_VFORK` and `PTRACE_EVENT_CLONE`. A stop with no event is for a signal.
@@ -55,6 +57,7 @@ pub struct SharedTracer {
 /// Handles the stops and exits of the sandbox's threads, on init's own thread.
 pub struct Tracer {
     pub shared: Arc<SharedTracer>,
+    pub commands: CommandGate,
     /// The tracees to detach from at their next stop, with the `ptrace` calls that wait for that.
     detaching: HashMap<Tracee, Vec<Call>>,
     /// New threads that stopped before their parents did.
@@ -107,7 +110,7 @@ impl SharedTracer {
 
 impl Tracer {
     /// Attaches to the command. With no command, the tracer only waits for init's children.
-    pub fn new(command: Option<Pid>, stops_at_exec: bool) -> io::Result<Self> {
+    pub fn new(command: Option<Pid>, stops_at_exec: bool, rules: Vec<CommandRule>) -> io::Result<Self> {
         let wakeup = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let threads = command.map(Tracee).filter(|command| command.seize(stops_at_exec).is_ok());
         let shared = Arc::new(SharedTracer {
@@ -119,6 +122,7 @@ impl Tracer {
         });
         Ok(Self {
             shared,
+            commands: CommandGate::new(rules),
             detaching: HashMap::default(),
             early: HashSet::default(),
             paused: None,
@@ -216,9 +220,9 @@ impl Tracer {
                 self.early.insert(thread);
                 return Some(ChildEvent::Nothing);
             }
-            PTRACE_EVENT_EXEC => {
-                self.executed(thread, broker, listener);
-                Resume::Run(0)
+            PTRACE_EVENT_EXEC if self.executed(thread, broker, listener) => {
+                lock(&self.shared.threads).insert(thread);
+                return Some(ChildEvent::Nothing);
             }
             _ => Resume::Run(0),
         };
@@ -254,19 +258,33 @@ impl Tracer {
     }
 
     /// Judges the program that `execve` really started, and kills it if it is denied. The broker could only
-    /// look at that call and let it continue.
-    fn executed(&mut self, thread: Tracee, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
+    /// look at that call and let it continue. Returns whether a rule on commands holds the thread for now.
+    fn executed(
+        &mut self,
+        thread: Tracee,
+        broker: &Dispatcher,
+        listener: Option<&Arc<Notifications>>,
+    ) -> bool {
         let former = thread.other_thread().unwrap_or(thread);
         let under_way = lock(&self.shared.redirected).remove(&former);
         lock(&self.shared.redirected).remove(&thread);
         let is_whole = under_way.as_ref().is_none_or(|under_way| under_way.finish_execution(thread).is_ok());
-        let files = broker.files.as_ref().filter(|files| is_whole && files.may_run(thread.0));
-        if let Some((files, activity)) = files.zip(broker.activity.as_ref()) {
-            let mut started = StartedProgram::read(thread.0, |real| files.shown(real));
-            if let Some((interpreter, script)) = under_way.as_ref().and_then(PendingRedirection::script) {
-                started.insert_interpreter(interpreter, script);
+        let may_run = is_whole && broker.files.as_ref().is_none_or(|files| files.may_run(thread.0));
+        let mut is_held = false;
+        if may_run {
+            let record = broker.activity.as_ref().map(|_| {
+                let mut started = StartedProgram::read(thread.0, |real| broker.shown_path(real));
+                if let Some((interpreter, script)) = under_way.as_ref().and_then(PendingRedirection::script) {
+                    started.insert_interpreter(interpreter, script);
+                }
+                started
+            });
+            let read =
+                || read_command(thread.0, under_way.as_ref().and_then(PendingRedirection::program), broker);
+            match self.commands.admit(thread, read, record, &broker.supervisor) {
+                Some(admission) => carry_out(admission, thread, former, broker),
+                None => is_held = true,
             }
-            activity.executed(thread.0, former.0, started);
         }
         if former != thread {
             if let Some(files) = &broker.files {
@@ -274,8 +292,18 @@ impl Tracer {
             }
             self.forget(former, broker, listener);
         }
-        if files.is_none() {
+        if !may_run {
             let _ = kill_process(thread.0, Signal::KILL);
+        }
+        is_held
+    }
+
+    /// Resumes the processes that a rule on commands held, and that have their verdict.
+    pub fn release_decided(&mut self, broker: &Dispatcher, listener: Option<&Arc<Notifications>>) {
+        for (thread, admission) in self.commands.take_decided() {
+            carry_out(admission, thread, thread, broker);
+            self.resume(thread, Resume::Run(0), broker, listener);
+            broker.flush_activity();
         }
     }
 
@@ -309,6 +337,7 @@ impl Tracer {
         lock(&self.shared.threads).remove(&thread);
         lock(&self.shared.redirected).remove(&thread);
         self.early.remove(&thread);
+        self.commands.forget(thread);
         self.suspended.remove(&thread);
         if let Some(files) = &broker.files {
             files.forget(thread.0);
@@ -319,6 +348,19 @@ impl Tracer {
         for call in self.detaching.remove(&thread).into_iter().flatten() {
             let _ = listener.map(|listener| listener.answer(&call, Answer::GoOn));
         }
+    }
+}
+
+/// Records the start of a program that may run, and replaces one that may not. `former` is the thread that
+/// called `execve`.
+fn carry_out(admission: Admission, thread: Tracee, former: Tracee, broker: &Dispatcher) {
+    match admission {
+        Admission::Runs(record) => {
+            if let Some((activity, started)) = broker.activity.as_ref().zip(record) {
+                activity.executed(thread.0, former.0, started);
+            }
+        }
+        Admission::Refused(line) => refuse(thread, &line),
     }
 }
 

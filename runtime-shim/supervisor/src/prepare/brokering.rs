@@ -88,6 +88,7 @@ impl Prepared {
             debuggers: false,
             shields_launcher,
             records_activity,
+            decides_commands: options.plan.needs_tracer_for_commands() && !self.host.refuses_tracing,
         };
         let allows_ptrace = options
             .plan
@@ -95,8 +96,8 @@ impl Prepared {
             .rules
             .iter()
             .any(|rule| rule.effect == Effect::Allow && rule.calls.iter().any(|call| call == "ptrace"));
-        coverage.debuggers =
-            (allows_ptrace || options.learner.is_some()) && (coverage.has_files() || options.trace);
+        coverage.debuggers = (allows_ptrace || options.learner.is_some())
+            && (coverage.has_files() || coverage.decides_commands || options.trace);
         coverage
     }
 
@@ -165,6 +166,7 @@ impl Prepared {
             policy,
             is_observed: options.trace,
             files,
+            commands: options.plan.commands.clone(),
             supervisor,
             host,
             activity,

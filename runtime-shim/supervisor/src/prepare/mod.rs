@@ -66,6 +66,7 @@ impl Prepared {
         refuse_directory_streams()?;
         let plan = &options.plan;
         let mut host = Host::probe();
+        host.probe_tracing(&options.plan);
         let directory = std::env::current_dir()
             .ok()
             .filter(|here| here.starts_with(&workspace))

@@ -16,6 +16,7 @@ use aee_gateway::{Lockfiles, RewriteRefused};
 use aee_history::History;
 use aee_output::Notices;
 
+use super::command_rules::CommandJudge;
 use crate::network::history_error_notice;
 
 /// Why a question has no answer, or why the answer is no. It travels to the broker as a plain string.
@@ -36,6 +37,7 @@ pub struct Answerer {
     pub denials: Arc<DenialReporter>,
     pub history: Option<Arc<History>>,
     pub lockfiles: Arc<Lockfiles>,
+    pub commands: Arc<CommandJudge>,
     pub notices: Notices,
 }
 
@@ -121,6 +123,7 @@ impl Answerer {
             Question::Impossible { call, path, obstacle } => {
                 asked.answer(&self.denials.report_impossible(call, path.as_ref(), *obstacle))
             }
+            Question::Command(command) => asked.answer(&self.commands.decide(command, asked)),
             Question::Denied(denied) => asked.answer(&self.denials.report_broker_denial(denied)),
         }
     }

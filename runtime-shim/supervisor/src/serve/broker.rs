@@ -11,12 +11,14 @@ use aee_files::{NO_LISTENER, Views};
 use aee_gateway::{Lockfiles, Secrets};
 use aee_history::History;
 use aee_output::Notices;
+use aee_plan::Plan;
 use rustix::process::Pid;
 
 use super::Run;
 use super::activity::{ActivityWriter, announce_gap};
 use super::answers::Answerer;
-use crate::network::raise_descriptor_limit;
+use super::command_rules::CommandJudge;
+use crate::network::{Recorder, raise_descriptor_limit};
 use crate::prepare::{BrokerChannels, Prepared};
 
 /// The threads that serve the broker, or what each will be started with.
@@ -29,6 +31,7 @@ pub struct BrokerLink {
     activity: Option<ActivityWriter>,
     pub history: Option<Arc<History>>,
     pub views: Arc<Views>,
+    pub commands: Arc<CommandJudge>,
 }
 
 impl BrokerLink {
@@ -39,8 +42,11 @@ impl BrokerLink {
         views: Arc<Views>,
         history: Option<Arc<History>>,
         (secrets, lockfiles): (Arc<Secrets>, Arc<Lockfiles>),
+        recorder: &Arc<Recorder>,
     ) -> io::Result<Self> {
         let options = run.options;
+        let commands =
+            Arc::new(CommandJudge::new(&options.plan.commands, Arc::clone(recorder), Arc::clone(&secrets)));
         let start_writer = |init| ActivityWriter::start(init, Arc::clone(run.audit), secrets);
         let activity = channels.activity.map(start_writer).transpose()?;
         if activity.is_none() && options.has_log() {
@@ -69,6 +75,7 @@ impl BrokerLink {
             denials,
             history: history.clone(),
             lockfiles,
+            commands: Arc::clone(&commands),
             notices: Notices::default(),
         };
         Ok(Self {
@@ -80,6 +87,7 @@ impl BrokerLink {
             activity,
             history,
             views,
+            commands,
         })
     }
 
@@ -92,6 +100,12 @@ impl BrokerLink {
         self.idle_answerer
             .take()
             .map_or(Ok(()), |(answerer, questions, tracer)| answerer.start(questions, tracer))
+    }
+
+    /// Starts answering if `plan` has rules on commands. Init sends those questions from its event loop, so they
+    /// must be read even while the main thread waits for init.
+    pub fn prepare_for_commands(&mut self, plan: &Plan) -> io::Result<()> {
+        if plan.commands.is_empty() { Ok(()) } else { self.start_answering() }
     }
 
     /// Starts the half of the broker that acts on the host for a sandbox without namespaces.

@@ -9,6 +9,7 @@ mod additions;
 mod answers;
 mod approval;
 mod broker;
+mod command_rules;
 mod events;
 mod exec;
 mod file_rules;
@@ -152,8 +153,10 @@ impl<'a> Session<'a> {
         let control_server =
             run.listener.map(|listener| ControlServer::open(listener, cpu_sampler(plan, init.pid)));
         let control_server = control_server.transpose().step("serve the control socket")?;
-        let broker = BrokerLink::new(run, prepared, broker, views, history, shared.unwrap_or_default())
+        let shared = shared.unwrap_or_default();
+        let mut broker = BrokerLink::new(run, prepared, broker, views, history, shared, &network.recorder)
             .step("start writing the log")?;
+        broker.prepare_for_commands(plan).step("answer the broker")?;
         let sources = PolicyFiles::open(&run.options.controls, run.layered.is_some());
         control.send(&Order::Start, &[]).step("start the command")?;
         // This comes last because reading the mount table would contend with init's mounting.

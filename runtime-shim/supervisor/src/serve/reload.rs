@@ -10,7 +10,7 @@ use std::io;
 use std::path::PathBuf;
 
 use aee_audit::{Action, ControlActivity, Decision, policy_hash};
-use aee_confine::{Failure, Order};
+use aee_confine::{Context, Failure, Order};
 use aee_control::Reply;
 use aee_output::say;
 use aee_plan::{Maps, NeedsRestart, Pattern, Plan, printable};
@@ -162,6 +162,8 @@ impl Session<'_> {
         let file_rules = self.prepare_file_rules(&plan, controls, diagnostics)?;
         self.start_gateway()?;
         self.check_lockfiles(&plan)?;
+        self.prepared.host.probe_tracing(&plan);
+        self.broker.prepare_for_commands(&plan).step("answer the broker")?;
         let additions = self.open_additions(&plan, diagnostics)?;
         let network = &mut self.network;
         let running = network.gateway.as_ref().ok_or(ReloadError::NoGateway)?;
@@ -189,6 +191,8 @@ impl Session<'_> {
         network.host_ports.extend(additions.host_ports());
         let swapped = switched.map_err(io::Error::other).and_then(|()| running.reload(&plan, additions));
         let swapped = swapped.and_then(|()| self.replace_file_rules(file_rules));
+        let swapped =
+            swapped.and_then(|()| self.broker.commands.replace_rules(&plan.commands, &self.control));
         self.policy.plan = Cow::Owned(plan);
         if let Err(error) = swapped {
             self.order(&Order::Kill);

@@ -139,6 +139,11 @@ impl FileBroker {
         self.landlock_only.as_ref().and_then(|root| root.table.shown(&real)).unwrap_or(real)
     }
 
+    /// Returns where the file that the sandbox knows by this path really is.
+    pub fn real(&self, shown: &Path) -> PathBuf {
+        self.landlock_only.as_ref().map_or_else(|| shown.to_owned(), |root| root.table.real(shown))
+    }
+
     /// Returns whether the sandbox has another file, or none, under the name of the one that is really at
     /// `real`.
     pub(super) fn is_out_of_view(&self, real: &Path) -> bool {
