@@ -28,7 +28,7 @@ fn a_denied_command_fails_with_126_however_it_is_reached() {
         "touch -m other prod",
         "/usr/bin/touch prod",
         "env A=b touch prod",
-        "(exec -a other touch prod)",
+        "exec -a other touch prod",
         "ln -s /usr/bin/touch link && ./link prod",
         "cp /usr/bin/touch /tmp && /tmp/touch prod",
         "echo prod | xargs touch 2>&1 | grep -q denies && (exit 126)",
@@ -71,6 +71,18 @@ fn no_thread_can_swap_the_arguments_and_none_hides_past_the_logs_cut() {
     assert!(lab.has("fine") && !lab.has("prod"));
     let long = "touch -c $(seq 100000) prod; echo $?; touch -c $(seq 100000) other; echo $?";
     lab.shell(&format!("{AGENT}{DENY}"), long).prints("126\n0\n").says("more (digest ");
+}
+
+#[test]
+fn a_program_that_cannot_be_read_is_known_by_its_name() {
+    if crate::support::is_landlock_only() {
+        return aee_lab::skipped("no such program runs without namespaces");
+    }
+    let lab = Lab::new();
+    lab.host("install -m 111 /usr/bin/touch touch");
+    let script = "./touch fine; echo $?; (exec -a other ./touch prod); echo $?";
+    lab.shell(&format!("{WORK}{DENY}"), script).prints("0\n126\n").says("aee: denied command");
+    assert!(lab.has("fine") && !lab.has("prod"));
 }
 
 #[test]
@@ -146,6 +158,15 @@ fn an_ask_ends_at_its_timeout_or_with_its_process() {
         live.go();
         live.line();
     }
+
+    drop(live);
+    let flags = ["--audit", "../last"];
+    let mut abandoned = lab.live_with(&rules, &flags, "touch prod & pause");
+    eventually("the question", || lab.read("../last").contains("waits for approval"));
+    abandoned.finish();
+    let events = lab.events("../last");
+    assert_eq!(events.last().unwrap()["message"], "ended");
+    assert_eq!(events.iter().filter(|event| event["action_id"] == 2).count(), 1);
     assert!(!lab.has("prod"));
 }
 

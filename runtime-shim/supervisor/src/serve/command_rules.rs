@@ -4,7 +4,7 @@
 //! so a reload also decides again those that wait for approval.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use aee_audit::{Action, Decision, hash, redact_command};
 use aee_broker::{Asked, CommandAnswer, NewRules, StartedCommand};
@@ -25,11 +25,13 @@ pub struct CommandJudge {
     rules: Mutex<Arc<[CommandRule]>>,
     recorder: Arc<Recorder>,
     secrets: Arc<Secrets>,
+    /// Each decision holds this for reading until it is recorded.
+    is_finished: RwLock<bool>,
 }
 
 impl CommandJudge {
     pub fn new(rules: &[CommandRule], recorder: Arc<Recorder>, secrets: Arc<Secrets>) -> Self {
-        Self { rules: Mutex::new(rules.into()), recorder, secrets }
+        Self { rules: Mutex::new(rules.into()), recorder, secrets, is_finished: RwLock::new(false) }
     }
 
     fn rules(&self) -> Arc<[CommandRule]> {
@@ -45,8 +47,18 @@ impl CommandJudge {
         NewRules::encode_commands(rules)?.send(init)
     }
 
+    /// Returns once every decision is in the log, so that none follows the run's last record. Close the
+    /// approvals first.
+    pub fn finish(&self) {
+        *self.is_finished.write().unwrap_or_else(PoisonError::into_inner) = true;
+    }
+
     /// Decides a command. Under an `ask`, this blocks until someone answers or the broker withdraws `asked`.
     pub fn decide(&self, command: &StartedCommand, asked: &Asked) -> CommandAnswer {
+        let is_finished = self.is_finished.read().unwrap_or_else(PoisonError::into_inner);
+        if *is_finished {
+            return CommandAnswer::Refused(String::new());
+        }
         let invocations = command.invocations();
         let interruption = || match command_verdict(&self.rules(), &invocations) {
             _ if asked.is_withdrawn() => Some(Interruption::Withdrawn),

@@ -274,6 +274,7 @@ impl<'a> Session<'a> {
         self.turns = None;
         self.broker.stop_on_host();
         self.network.recorder.approvals.close();
+        self.broker.commands.finish();
         // Without namespaces, init now removes the private directories.
         self.control.hang_up();
         // What the command sent just before it ended is still decided and recorded.
