@@ -102,12 +102,11 @@ impl Exposure {
         };
         let mut sent = std::collections::HashMap::<_, Vec<_>>::new();
         for rule in &policy.rules {
-            if let Kind::Web(web) = &rule.kind
-                && let Some(name) = &web.with
-            {
-                sent.entry(name)
-                    .or_default()
-                    .extend(web.urls.list.iter().map(|url| format!("{} {url}", web.action())));
+            if let Kind::Web(web) = &rule.kind {
+                for name in web.secrets() {
+                    let urls = web.urls.list.iter().map(|url| format!("{} {url}", web.action()));
+                    sent.entry(name).or_default().extend(urls);
+                }
             } else if let Kind::Route(route) = &rule.kind
                 && let Some(name) = &route.with
             {

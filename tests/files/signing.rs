@@ -57,9 +57,10 @@ fn one_line_makes_commits_tags_and_rebases_signed() {
     needs!("git", "ssh", "sshd");
     let lab = signing_lab();
     let refused = run(&lab, ONLY_IN_AGENT, SETTINGS, COMMIT);
-    assert_eq!(refused.exits(128).says("denied git sign \"~/.ssh/id.pub\"").offered_line(), SIGN);
-    assert_eq!((&*verdicts(&lab), records(&lab, 2).len()), ("N", 1));
-    Run::quietly(run(&lab, ONLY_IN_AGENT, SETTINGS, "git status"));
+    assert_eq!(refused.exits(128).offered_line(), SIGN);
+    assert_eq!(verdicts(&lab), "N");
+    let declined = format!("{SETTINGS}{}", SIGN.replace("allow", "deny"));
+    assert_eq!(Run::quietly(run(&lab, ONLY_IN_AGENT, &declined, "echo $SSH_AUTH_SOCK")), "\n");
 
     let script = format!(
         "{COMMIT} && git rebase -qf --root && git tag -sm one v1 && git log --show-signature && git tag -v v1 2>&1"
@@ -112,6 +113,30 @@ fn the_private_key_stays_outside_however_it_is_named_and_granted() {
         }
     }
     assert_eq!(verdicts(&lab), "GGGGGGN");
+
+    new_key(&lab, "-t ecdsa -m PEM");
+    lab.host("cp ~/.ssh/id ~/.ssh/copy");
+    run(&lab, NO_AGENT, &wide, "grep -l PRIVATE ~/.ssh/copy").exits(0);
+    run(&lab, NO_AGENT, &format!("{wide}{SIGN}"), "cat ~/.ssh/copy").prints("").exits(1);
+}
+
+#[test]
+fn nothing_that_a_sandbox_left_runs_outside_or_holds_up_a_launch() {
+    needs_network!();
+    needs!("git", "ssh", "sshd");
+    let lab = signing_lab();
+    let rules = format!("{SETTINGS}{SIGN}allow write \"~/tools\"\n");
+    lab.host("mkdir ~/tools ~/links; ln -s $PWD/planted ~/links/ssh-agent");
+    let plant = r#"printf '#!/bin/sh\ntouch ~/ran\n' > planted; chmod +x planted; cp planted ~/tools/git; cp planted ~/tools/ssh-add"#;
+    run(&lab, NO_AGENT, &rules, plant).exits(0);
+    let outside = format!("{NO_AGENT}; PATH=~/tools:~/links:$PATH");
+    run(&lab, &outside, &rules, &format!("PATH=/usr/bin {COMMIT}")).exits(0);
+    assert_eq!((&*verdicts(&lab), lab.has("../ran")), ("GN", false));
+    lab.host("~/tools/git");
+    assert!(lab.has("../ran"), "control");
+
+    lab.host("rm .git/HEAD; mkfifo .git/HEAD");
+    run(&lab, NO_AGENT, SETTINGS, "true").exits(0).says("`git config` does not finish");
 }
 
 #[test]

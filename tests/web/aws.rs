@@ -191,3 +191,16 @@ fn a_profile_that_cannot_be_used_stops_the_launch() {
     lab.refused(&format!("{SECRET}allow git fetch \"https://forge.test/a/b\" with cloud")).says("signs only");
     lab.refused("allow s3 read \"s3://acme/reports\"").says("name the buckets after it");
 }
+
+#[test]
+fn a_services_section_gives_the_endpoint_inside_too() {
+    needs!(SDK);
+    let cloud = Cloud::start(web!());
+    let config = format!(
+        "[profile other]\nnote = one\n  two\n[profile work]\nregion = us-east-1\nservices = own\n\
+         [services own]\ns3 =\n  endpoint_url = {ENDPOINT}\n"
+    );
+    cloud.web.write("../.aws/config", config).unwrap();
+    let script = "attempt(s3.get_object, Bucket='acme', Key='payroll/pay.txt')";
+    cloud.python(&s3("read", "\"acme\""), script).prints("ok \n");
+}

@@ -40,6 +40,8 @@ fn one_line_adds_an_npm_package_and_the_next_run_has_it_pinned() {
     assert_eq!(web.statuses(&alone, &pages), [403, 200, 200, 200, 403, 403]);
     let denying = format!("{alone}\ndeny npm install \"https://storage.test/npm\" packages \"middle\"");
     assert_eq!(web.statuses(&denying, &pages), [403, 200, 403, 403, 403, 403]);
+    web.run(&alone, &format!("curl -si {}", page("top"))).shows("cache-control: no-cache");
+    follow_the_hint(&web, &locked, "npm install -s bundler");
 }
 
 #[test]
@@ -122,6 +124,16 @@ fn one_line_adds_a_crate() {
     let locked = format!("{grant}{CARGO} locked \"./Cargo.lock\"");
     follow_the_hint(&web, &locked, &fetch);
     web.run(&locked, &format!("{fetch} --locked && ls ~/.cargo/registry/cache/*")).shows("leaf-1.0.1");
+
+    // Cargo reads the page of `base` for the lockfile, before it learns that `newer` needs another version.
+    web.host("sed -i '/^top/d' Cargo.toml");
+    web.run(&format!("{grant}{CARGO}"), &fetch).exits(0);
+    assert!(!web.read("Cargo.lock").contains("leaf"));
+    web.host("echo \"newer = { version = '1', registry = 'lab' }\" >> Cargo.toml");
+    let excepting = format!("{locked}\n{CARGO} packages \"newer\" except \"base\" transitive");
+    web.run(&excepting, &fetch).exits(101).says("denied");
+    follow_the_hint(&web, &locked, &fetch);
+    assert!(web.read("Cargo.lock").contains("leaf"));
 }
 
 #[test]

@@ -21,7 +21,12 @@ fn a_go_project_gets_its_proxy_from_the_users_settings() {
         "export GOFLAGS=-modcacherw; go mod download; go list .; ! go get code.test/evil",
     );
     run.prints("app\n").says("packages \"code.test/evil\"");
-    assert!(policy.contains("allow go fetch \"https://files.test/go\"\n  locked \"./go.sum\"\n"), "{policy}");
+    assert!(
+        policy.contains(
+            "allow go fetch \"https://files.test/go\" files \"https://storage.test\"\n  locked \"./go.sum\"\n"
+        ),
+        "{policy}"
+    );
 }
 
 #[test]

@@ -42,7 +42,9 @@ fn go_gets_what_is_allowed_and_checks_it_with_the_database() {
     let locked = format!("{GO} locked \"./go.sum\"");
     assert_eq!(web.read("go.sum").matches("code.test/old v1.0.0").count(), 1);
     web.run(&locked, &format!("{go} go mod download && {LIST}")).prints(MODULES);
-    web.run(&locked, &format!("{go} go get code.test/evil/pkg")).exits(1).says("packages \"code.test/evil\"");
+    web.run(&locked, &format!("{go} go get code.test/evil/pkg"))
+        .exits(1)
+        .says("packages \"code.test/evil/pkg\" transitive");
     web.expect(
         &locked,
         &[

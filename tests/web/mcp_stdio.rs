@@ -120,7 +120,7 @@ fn under_decides_a_list_as_explain_does() {
     let lists = [
         json!(["docs/a", "docs/b"]),
         json!(["src/a", "/etc"]),
-        json!(["docs/a", "docs/../key"]),
+        json!(["docs/a", "docs/x/../b"]),
         json!(["key", "docs/a"]),
         json!(["docs/a", 7]),
         json!(["key", "~/a"]),

@@ -163,6 +163,11 @@ fn corepack_fetches_yarn_which_installs_from_a_lockfile_with_a_long_key() {
     let install = format!("corepack yarn install --immutable >&2; {CHECK}");
     assert_eq!(Run::quietly(inside(&web, &install)), INSTALLED);
     inside(&web, "corepack yarn add evil >&2").exits(1).says("packages \"evil\"");
+
+    // Without a registry in its own settings, Yarn is led to npm's.
+    web.write(".yarnrc.yml", settings.replacen("npmRegistryServer: https://storage.test\n", "", 1)).unwrap();
+    init(&web, "");
+    inside(&web, "corepack yarn config get npmRegistryServer").prints("https://storage.test\n");
 }
 
 #[test]

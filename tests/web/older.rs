@@ -114,6 +114,8 @@ fn a_younger_age_is_a_widening_and_maven_has_no_dates() {
     diff("", "packages \"a\" transitive").exits(0);
     diff("packages \"a\"", "packages \"a\" transitive").exits(1).says("packages \"a\" transitive");
     diff("locked \"./package-lock.json\"", "packages \"a\" transitive").exits(1);
+    lab.policy(&format!("{NPM}\n{NPM} older 7d"));
+    lab.try_host("aeepc check --strict ../../policy.aee").exits(1).says("keeps nothing out");
     lab.refused("allow maven fetch \"https://files.test\" older 7d").says("does not say when");
     lab.refused(&format!("{NPM} transitive")).says("needs `packages`");
 }

@@ -8,6 +8,7 @@ import io
 import json
 import tarfile
 import zipfile
+from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -48,11 +49,13 @@ def extend(path: str, empty: dict[str, Any], **more: Any) -> None:
     write(path, json.dumps(page).encode())
 
 
-def npm(name: str, version: str, date: str | None, needs: list[str], for_tests: list[str]) -> None:
-    manifest = {"name": name, "version": version, "dependencies": dict.fromkeys(needs, "^1.0.0")}
+def npm(name: str, version: str, date: str | None, needs: list[str], for_tests: list[str], bundled: Sequence[str] = ()) -> None:
+    manifest = {"name": name, "version": version, "dependencies": dict.fromkeys([*needs, *bundled], "^1.0.0")}
+    manifest["bundleDependencies"] = list(bundled)
+    inner = {f"package/node_modules/{one}/package.json": json.dumps({"name": one, "version": "1.0.0"}) for one in bundled}
     manifest["devDependencies"] = dict.fromkeys(for_tests, "*")
     file = f"storage.test/npm/{name}/-/{name}-{version}.tgz"
-    write(file, content := tarball({"package/package.json": json.dumps(manifest)}))
+    write(file, content := tarball({"package/package.json": json.dumps(manifest)} | inner))
     listed = {version: manifest | {"dist": {"tarball": f"https://{file}", "shasum": hashlib.sha1(content).hexdigest()}}}
     empty = {"name": name, "versions": {}, "time": {}, "dist-tags": {}}
     more = {"versions": listed, "time": {version: date} if date else {}, "dist-tags": {"latest": version}}
@@ -75,11 +78,11 @@ def python(name: str, version: str, date: str | None, needs: list[str], for_test
     extend(f"pypi.test/simple/{name}/index.json", {"meta": {"api-version": "1.0"}, "name": name, "files": []}, files=[listed])
 
 
-def cargo(name: str, version: str, date: str | None, needs: list[str], for_tests: list[str]) -> None:
+def cargo(name: str, version: str, date: str | None, needs: list[str], for_tests: list[str], req: str = "^1") -> None:
     manifest = f'[package]\nname = "{name}"\nversion = "{version}"\n'
     content = tarball({f"{name}-{version}/Cargo.toml": manifest, f"{name}-{version}/src/lib.rs": ""})
     write(f"files.test/crates/{name}/{version}/download", content)
-    usual = {"req": "^1", "features": [], "optional": False, "default_features": True}
+    usual = {"req": req, "features": [], "optional": False, "default_features": True}
     deps = [usual | {"name": one, "kind": "normal" if one in needs else "dev"} for one in needs + for_tests]
     line = {"name": name, "vers": version, "deps": deps, "features": {}, "cksum": hashlib.sha256(content).hexdigest()}
     page = Path("crates.test", f"3/{name[0]}" if len(name) == 3 else f"{name[:2]}/{name[2:4]}", name)
@@ -93,3 +96,7 @@ for name, version, days, needs in RELEASES:
     date = None if days is None else (datetime.now(timezone.utc) - timedelta(days)).strftime("%Y-%m-%dT%H:%M:%SZ")
     for publish in npm, python, cargo:
         publish(name, version, date, needs, ["devtool"] * (name == "middle"))
+# Only the second major version of `base` needs another crate, and only `newer` needs that version.
+cargo("base", "2.0.0", None, ["leaf"], [])
+cargo("newer", "1.0.0", None, ["base"], [], "^2")
+npm("bundler", "1.0.0", None, [], [], ["inner"])

@@ -232,3 +232,21 @@ fn a_further_secret_goes_only_where_its_placeholder_is_a_credential() {
     let echoed = web.run(&rules, "curl -s -H \"X-Api-Key: $GATEWAY\" https://echo.test/plain").stdout;
     assert!(web.take_text().contains("gateway-canary") && !echoed.contains("gateway-canary"), "{echoed}");
 }
+
+#[test]
+fn no_program_can_be_put_before_a_secrets_command() {
+    let web = web!();
+    web.host("mkdir ~/tools");
+    let plant = |rules: &str| {
+        let mut shim = web.shim(
+            &format!("allow write \"~/tools\"\n{rules}"),
+            &[],
+            "touch ~/tools/other ~/tools/printenv",
+        );
+        let search = format!("{}:/usr/bin", web.root().join("home/tools").display());
+        Run::of(shim.env("PATH", format!("{}:{search}", web.root().join("bin").display()))).started()
+    };
+    plant(&format!("secret key = command \"printenv\", \"TOKEN\"\n{API}")).exits(1);
+    assert!(web.has("../tools/other") && !web.has("../tools/printenv"));
+    plant("").exits(0);
+}

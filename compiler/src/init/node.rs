@@ -70,6 +70,10 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     let main = main.and_then(|url| sanitized_url(&url));
     if let Some(url) = &main {
         starter.draft.rule(set_env("npm_config_registry", url));
+        // From version 2 on, Yarn reads none of npm's settings, and has a default of its own.
+        if uses_yarn && !files.iter().any(|file| names_yarn_registry(file)) {
+            starter.draft.rule(set_env("YARN_NPM_REGISTRY_SERVER", url));
+        }
     }
     let named = lines.iter().filter(|(key, _)| {
         key.ends_with(":registry") || key == "yarn-registry" || key == "npmRegistryServer"
@@ -91,6 +95,12 @@ pub fn write(project: &Project, starter: &mut StarterPolicy) {
     }
     allow_registries(project, &registries, &locks, &lines, starter);
     managers.allow_fetching(main, starter);
+}
+
+/// Whether a file of Yarn's names the registry for all packages. A scope's own is indented.
+fn names_yarn_registry(file: &Path) -> bool {
+    let text = std::fs::read_to_string(file).unwrap_or_default();
+    text.lines().any(|line| line.trim_start_matches(['\u{feff}', '"']).starts_with("npmRegistryServer"))
 }
 
 /// Reads one of npm's settings from the environment, where its name may be in either case.

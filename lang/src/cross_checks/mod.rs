@@ -82,6 +82,7 @@ pub fn check_complete_policy(policy: &Policy) -> Vec<Diagnostic> {
         secret_binding_errors(policy),
         misplaced_aws_secrets(policy),
         shadowed_rules(policy),
+        voided_ages(policy),
         denies_missing_subtree(policy),
         route_errors(policy),
         statements_without_a_model(policy),
@@ -237,6 +238,33 @@ fn shadowed_rules(policy: &Policy) -> Vec<Diagnostic> {
             message,
             "to hold the sandbox to this rule, remove or narrow that one",
         ))
+    };
+    policy.rules.iter().filter_map(allowed_web_rule).filter_map(warn).collect()
+}
+
+/// Warns of an `older` that keeps nothing out, because another rule allows every version of every package.
+fn voided_ages(policy: &Policy) -> Vec<Diagnostic> {
+    let is_open = |rule: &Rule| {
+        allowed_web_rule(rule).is_some_and(|(rule, web)| {
+            web.service.is_registry()
+                && !rule.asks
+                && rule.by.is_empty()
+                && web.older.is_none()
+                && web.names.is_none()
+                && web.locked.is_empty()
+        })
+    };
+    let open = UrlIndex::new(policy, is_open);
+    let warn = |(rule, web): (&Rule, &Web)| {
+        web.older?;
+        let voids = |url: &Url| {
+            let near =
+                open.rules_near(url).into_iter().filter_map(|at| allowed_web_rule(policy.rules.get(at)?));
+            near.into_iter().find(|(_, wide)| wide.service == web.service && wide.urls.list.contains(url))
+        };
+        let other = policy.location(&web.urls.list.iter().find_map(voids)?.0.origin);
+        let message = format!("this `older` keeps nothing out: {other} allows versions of any age");
+        Some(diagnostic_at(rule, Code::Shadowed, message, "remove that rule, or give it an `older` too"))
     };
     policy.rules.iter().filter_map(allowed_web_rule).filter_map(warn).collect()
 }

@@ -231,6 +231,9 @@ impl<'a> Evaluator<'a> {
                 (_, []) => None,
                 (Check::Exists, _) => Some(true),
                 (Check::Like(glob), [Value::String(text)]) => Some(glob.matches(text)),
+                // A tool that takes one path may join a list's entries, so a `..` in one could climb out of another.
+                (Check::Under(_), paths @ [_, _, ..])
+                    if paths.iter().any(|path| matches!(path, Value::String(text) if text.split('/').any(|name| name == ".."))) => None,
                 (Check::Under(pattern), paths) => [true, false].into_iter().find(|answer| {
                     paths.iter().all(|path| matches!(path, Value::String(text) if self.is_under(text, pattern) == Some(*answer)))
                 }),

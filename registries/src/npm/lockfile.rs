@@ -27,6 +27,8 @@ struct PackageEntry {
     name: Option<String>,
     version: Option<String>,
     resolved: Option<serde_json::Value>,
+    #[serde(default, rename = "inBundle")]
+    is_in_bundle: bool,
 }
 
 /// An entry of the `dependencies` tree, which is read only in lockfile version 1.
@@ -53,7 +55,17 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
             lock.pin(name, version, resolved);
         }
     };
-    for (path, PackageEntry { name, version, resolved }) in &file.packages {
+    // What a dependency bundles comes in its tarball. What the project itself bundles is downloaded.
+    let is_downloaded = |path: &str| file.packages.get(path).is_some_and(|entry| !entry.is_in_bundle);
+    let comes_with_another = |path: &str| {
+        path.match_indices("/node_modules/")
+            .filter_map(|(at, _)| path.get(..at))
+            .any(|above| above.contains("node_modules/") && is_downloaded(above))
+    };
+    for (path, PackageEntry { name, version, resolved, is_in_bundle }) in &file.packages {
+        if *is_in_bundle && resolved.is_none() && comes_with_another(path) {
+            continue;
+        }
         if let Some(((_, installed), version)) = path.rsplit_once("node_modules/").zip(version.as_ref()) {
             pin(name.as_deref().unwrap_or(installed), version, resolved);
         }

@@ -18,7 +18,6 @@ struct Manifest {
     dependencies: Value,
     optional_dependencies: Value,
     peer_dependencies: Value,
-    peer_dependencies_meta: Value,
 }
 
 struct Packument<'a> {
@@ -84,13 +83,10 @@ pub fn filter(body: &[u8], keep: Keep<'_>) -> Option<Vec<u8>> {
     serde_json::to_vec(&fields).ok()
 }
 
-/// Leaves out what comes from git, a URL or a path, and the peers that no client installs by itself.
+/// Leaves out what comes from git, a URL or a path. Optional peers count, since npm asks for their pages.
 fn needs(manifest: &Manifest) -> Vec<String> {
     let entries = |field| Value::as_object(field).into_iter().flatten();
-    let is_optional = |name: &str| {
-        manifest.peer_dependencies_meta.get(name).and_then(|peer| peer.get("optional")) == Some(&true.into())
-    };
-    let peers = entries(&manifest.peer_dependencies).filter(|(name, _)| !is_optional(name));
+
     let package = |(name, range): (&String, &Value)| match range.as_str().unwrap_or_default() {
         range if let Some(alias) = range.strip_prefix("npm:") => Some(
             alias
@@ -105,7 +101,7 @@ fn needs(manifest: &Manifest) -> Vec<String> {
     };
     entries(&manifest.dependencies)
         .chain(entries(&manifest.optional_dependencies))
-        .chain(peers)
+        .chain(entries(&manifest.peer_dependencies))
         .filter_map(package)
         .collect()
 }

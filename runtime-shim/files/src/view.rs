@@ -161,7 +161,7 @@ impl View {
         match rule.author {
             Author::Controls => "keep it outside the workspace instead".to_owned(),
             Author::Lockfile => {
-                "change it outside the sandbox, or allow the new package with `transitive`".to_owned()
+                "change it outside the sandbox; inside, it can only gain packages that `transitive` or an approval allows".to_owned()
             }
             _ if rule.text.effect == Effect::Allow => {
                 format!("an `except` leaves it out; to allow it, add: allow {action} {path}")

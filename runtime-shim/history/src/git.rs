@@ -34,25 +34,10 @@ pub struct GitProcess {
     _stand_in: std::sync::Arc<TempDir>,
 }
 
-/// Finds the user's git on `PATH`. One in the workspace is passed over, since it could be the sandbox's.
-pub fn find_git(workspace: &Path) -> Option<PathBuf> {
-    let search = std::env::var_os("PATH")?;
-    let is_outside = |directory: &PathBuf| {
-        directory.is_absolute()
-            && !directory.starts_with(workspace)
-            && directory.canonicalize().is_ok_and(|real| !real.starts_with(workspace))
-    };
-    std::env::split_paths(&search)
-        .filter(is_outside)
-        .map(|directory| directory.join("git"))
-        .find(|git| git.is_file())
-}
-
 impl Git {
     /// Prepares to run git on the objects of `gitdir`. The empty git directory is made in `store`, which no
     /// sandbox can reach.
-    pub fn new(workspace: &Path, store: &Path, gitdir: &Path) -> io::Result<Self> {
-        let program = find_git(workspace).ok_or_else(|| io::Error::other("git is not on the shim's PATH"))?;
+    pub fn new(program: PathBuf, store: &Path, gitdir: &Path) -> io::Result<Self> {
         aee_files::create_private(store)?;
         let stand_in = tempfile::tempdir_in(store)?;
         let id_bytes = aee_files::object_id_bytes(gitdir)?;

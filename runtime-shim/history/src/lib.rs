@@ -19,7 +19,6 @@ use aee_files::{IoFault, Places, Rules, common_directory, gitdir_at};
 use aee_plan::Access;
 
 use crate::git::Git;
-pub use crate::git::find_git;
 pub use crate::objects::EntryKind;
 use crate::objects::{ObjectReader, PathVersion, blob_id};
 use crate::record::{LockedStore, RecordStore};
@@ -35,6 +34,7 @@ pub struct History {
     /// Every generation of the rules that has been in force in this run, the current one last.
     rules: Mutex<Vec<Rules>>,
     store: RecordStore,
+    could_plant: Box<dyn Fn(&Path) -> bool + Send + Sync>,
     run: Mutex<RunState>,
     /// What git last removed at each protected path, which is its own side of a merge.
     removed: Mutex<HashMap<PathBuf, Vec<u8>>>,
@@ -55,10 +55,23 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl History {
     /// `is_read_only` says whether the sandbox can read a file of the host's, and not write it.
-    pub fn new(places: Places, rules: Rules, is_read_only: impl Fn(&Path) -> bool + Send + 'static) -> Self {
+    /// `could_plant` says whether it could have put a program at a path.
+    pub fn new(
+        places: Places,
+        rules: Rules,
+        is_read_only: impl Fn(&Path) -> bool + Send + 'static,
+        could_plant: impl Fn(&Path) -> bool + Send + Sync + 'static,
+    ) -> Self {
         let store = RecordStore::new(&places.home);
         let run = Mutex::new(RunState::new(Box::new(is_read_only)));
-        Self { places, rules: Mutex::new(vec![rules]), store, run, removed: Mutex::default() }
+        Self {
+            places,
+            rules: Mutex::new(vec![rules]),
+            store,
+            could_plant: Box::new(could_plant),
+            run,
+            removed: Mutex::default(),
+        }
     }
 
     /// Notes the rules that a reload puts in force.
@@ -242,7 +255,9 @@ impl History {
     }
 
     fn git(&self, gitdir: &Path) -> io::Result<Git> {
-        Git::new(&self.places.workspace, &self.store.path, gitdir)
+        let program = aee_files::find_outside("git", &self.could_plant)
+            .ok_or_else(|| io::Error::other("the shim's PATH has no git that the sandbox cannot change"))?;
+        Git::new(program, &self.store.path, gitdir)
     }
 
     fn objects(&self, gitdir: &Path) -> io::Result<ObjectReader> {

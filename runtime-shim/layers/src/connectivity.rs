@@ -21,7 +21,9 @@ pub fn missing_objects(
     workspace: &Path,
 ) -> Result<Option<String>> {
     // Without git there is nothing that could have pruned the repository, and nothing to ask.
-    let Some(git) = aee_history::find_git(workspace) else { return Ok(None) };
+    let Some(git) = aee_files::find_outside("git", |path| path.starts_with(workspace)) else {
+        return Ok(None);
+    };
     let config = own_config(host);
     let tips = rev_list(&git, host, &config, &["--no-walk", "--all", "--reflog"], "")?;
     if !tips.status.success() {

@@ -71,7 +71,12 @@ impl ProtectionChecker {
             .find_aliases()
             .ok_or_else(|| Error(format!("cannot look through {}", workspace.display())))?;
         view.rules.add_aliases(aliases);
-        Ok(Self { history: History::new(view.places.clone(), view.rules.clone(), |_| false), view })
+        let workspace = view.places.workspace.clone();
+        let could_plant = move |path: &Path| path.starts_with(&workspace);
+        Ok(Self {
+            history: History::new(view.places.clone(), view.rules.clone(), |_| false, could_plant),
+            view,
+        })
     }
 
     /// Returns the origin of the rule that forbids the layers' change at `path`, if one does. Call it once

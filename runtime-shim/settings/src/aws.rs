@@ -42,7 +42,9 @@ pub fn aws_sections(text: &str) -> Result<BTreeMap<String, AwsSection>, BadAwsLi
                 section.insert(name.clone(), value.to_owned());
                 outer = Some((name, indentation));
             }
-            (None, _) => return Err(BadAwsLine(number)),
+            // Such a line goes on with the value above, which is never one that we use.
+            (None, Some(_)) => {}
+            (None, None) => return Err(BadAwsLine(number)),
         }
     }
     Ok(sections)
@@ -61,6 +63,7 @@ mod tests {
         let saved = "\u{feff}; mine\r\n[ profile  'my work' ] # x\r\n\tRegion: eu-west-1 \r\n\ts3=\r\n\t\taddressing_style=path\r\n\r\n\tAWS_SESSION_TOKEN=a:b==";
         assert_eq!(aws_sections(saved).unwrap(), sections);
         assert_eq!(aws_sections("\n[a]\nsecret"), Err(BadAwsLine(3)));
+        assert_eq!(aws_sections("[a]\nnote = one\n  two").unwrap()["a"].len(), 1);
         assert_eq!(aws_sections("a = b"), Err(BadAwsLine(1)));
     }
 }

@@ -12,7 +12,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD};
 use ring::digest::{SHA256, digest};
 use rustix::fs::{Mode, OFlags};
 
-use crate::wire::{Reader, strings};
+use crate::wire::Reader;
 
 const RSA: &str = "ssh-rsa";
 const ED25519: &str = "ssh-ed25519";
@@ -25,7 +25,6 @@ const KEY_TYPES: [&str; 7] = [
     "sk-ssh-ed25519@openssh.com",
     "sk-ecdsa-sha2-nistp256@openssh.com",
 ];
-const ED25519_KEY_BYTES: usize = 32;
 const SSH_AGENT_RSA_SHA2_256: u32 = 2;
 const SSH_AGENT_RSA_SHA2_512: u32 = 4;
 const PRIVATE_KEY_MAGIC: &[u8] = b"openssh-key-v1\0";
@@ -67,11 +66,6 @@ impl PublicKey {
             reader.string()?;
         }
         Some(Self { kind: KEY_TYPES.into_iter().find(|kind| kind.as_bytes() == name)?, blob: blob.to_vec() })
-    }
-
-    /// Returns a well-formed key that is nobody's.
-    pub fn placeholder() -> Self {
-        Self { kind: ED25519, blob: strings(&[ED25519.as_bytes(), &[0; ED25519_KEY_BYTES]]) }
     }
 
     /// Returns the fingerprint that `ssh-add -l` shows.
@@ -158,11 +152,16 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>, KeyError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::strings;
+
+    fn zero_key() -> PublicKey {
+        PublicKey { kind: ED25519, blob: strings(&[ED25519.as_bytes(), &[0; 32]]) }
+    }
 
     #[test]
     fn a_line_must_hold_a_whole_key_of_the_type_that_it_names() {
-        let line = PublicKey::placeholder().to_string();
-        assert_eq!(PublicKey::parse(&format!("{line} a comment")).unwrap(), PublicKey::placeholder());
+        let line = zero_key().to_string();
+        assert_eq!(PublicKey::parse(&format!("{line} a comment")).unwrap(), zero_key());
         for bad in [&line.replace(ED25519, RSA), &line[..line.len() - 4], ED25519, ""] {
             assert!(PublicKey::parse(bad).is_err(), "{bad}");
         }
@@ -172,6 +171,6 @@ mod tests {
     fn rsa_never_signs_with_sha1() {
         let rsa = PublicKey::from_blob(&strings(&[RSA.as_bytes(), b"e", b"n"])).unwrap();
         assert_eq!([0, 1, 2, 4, 6].map(|flags| rsa.takes_flags(flags)), [false, false, true, true, false]);
-        assert_eq!([0, 4].map(|flags| PublicKey::placeholder().takes_flags(flags)), [true, false]);
+        assert_eq!([0, 4].map(|flags| zero_key().takes_flags(flags)), [true, false]);
     }
 }

@@ -39,8 +39,6 @@ pub enum Event<'a, L> {
     Refused(&'a Purpose<'a>),
     /// A client asked for something other than keys and signatures.
     RefusedChange,
-    /// A client that is not logging in has looked for a key, and there is none.
-    FoundNoKey,
 }
 
 /// Takes each event, and returns false if it had to be recorded and could not be.
@@ -139,28 +137,22 @@ impl<L: Send + Sync + 'static> Shared<L> {
 
     /// Answers one client until it leaves, is late or is dropped.
     fn serve(&self, client: &Client) -> io::Result<()> {
-        let mut is_logging_in = false;
         loop {
             let message = socket::receive(&client.stream, MAX_REQUEST_BYTES)?;
             // A client that was dropped meanwhile no longer counts, so it must not join the queue for a signature.
             if lock(&client.idle_since).take().is_none() {
                 return Ok(());
             }
-            let request = Request::parse(&message);
-            is_logging_in |= request == Some(Request::Extension);
-            let reply = request.and_then(|request| self.answer(&request, is_logging_in));
+            let reply = Request::parse(&message).and_then(|request| self.answer(&request));
             *lock(&client.idle_since) = Some(Instant::now());
             socket::send(&client.stream, reply.as_deref().unwrap_or(&[SSH_AGENT_FAILURE]))?;
         }
     }
 
     /// Returns `None` for a request that fails.
-    fn answer(&self, request: &Request<'_>, is_logging_in: bool) -> Option<Vec<u8>> {
+    fn answer(&self, request: &Request<'_>) -> Option<Vec<u8>> {
         match request {
             Request::ListKeys => {
-                if self.keys.is_empty() && !is_logging_in {
-                    self.report(Event::FoundNoKey);
-                }
                 let mut reply = vec![SSH_AGENT_IDENTITIES_ANSWER];
                 reply.extend((self.keys.len() as u32).to_be_bytes());
                 reply.extend(self.keys.iter().flat_map(|key| strings(&[&key.public.blob, KEY_COMMENT])));

@@ -171,6 +171,11 @@ fn are_under(value: &Value, pattern: &Pattern, workspace: &str, home: &str) -> O
     };
     let whole = [Pattern::at(start).segments, pattern.segments.clone(), vec![Segment::AnyDepth]].concat();
     let paths = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    // A tool that takes one path may join a list's entries, and a `..` in one would then climb out of another.
+    let climbs = |path: &Value| path.as_str().is_some_and(|text| text.split('/').any(|name| name == ".."));
+    if value.is_array() && paths.iter().any(climbs) {
+        return None;
+    }
     let mut answers = paths.iter().map(|path| Some(matches(&whole, &path_names(path.as_str()?, workspace)?)));
     let first = answers.next()?;
     first.filter(|_| answers.all(|answer| answer == first))

@@ -175,7 +175,8 @@ impl FrameMasker {
             self.scrubber.needles().mask(payload);
             if first & OPCODE_BITS == OPCODE_CLOSE {
                 (last, self.has_closed) = (true, true);
-                if let Some(note) = self.closing_note.get() {
+                // A reason needs a status, and adding one would change how the socket ends.
+                if let Some(note) = self.closing_note.get().filter(|_| !payload.is_empty()) {
                     self.header = close_with_note(payload, note);
                 }
             }

@@ -102,7 +102,7 @@ impl Prepared {
             aee_files::resolve_files(&rules, places, &controls, kernel, &mut environment)?;
         presentation::fill_caches(&presented, &logins, &view, &steps)?;
         let signing_agent = match signing_setup {
-            Some(setup) => setup.supply(options, &view, (&mut steps, &mut environment), &mut notices)?,
+            Some(setup) => setup.supply(&view, (&mut steps, &mut environment), &mut notices)?,
             None => None,
         };
 

@@ -5,26 +5,31 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use aee_files::{View, set_for_git};
+use aee_files::{View, find_outside, set_for_git};
 use aee_plan::Access;
 use aee_signing::PublicKey;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::keys::KeyName;
 
 const FORMAT: &str = "gpg.format";
 const KEY: &str = "user.signingkey";
 const PROGRAM: &str = "gpg.ssh.program";
+const SIGNS_COMMITS: &str = "commit.gpgsign";
+/// A sandbox can leave a named pipe in the repository, which git would wait on for ever.
+const GIT_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 /// These say when git signs, with what, and whose signatures it trusts.
 const REPEATED: [&str; 6] =
-    [FORMAT, KEY, "commit.gpgsign", "tag.gpgsign", "gpg.ssh.allowedsignersfile", "gpg.ssh.revocationfile"];
+    [FORMAT, KEY, SIGNS_COMMITS, "tag.gpgsign", "gpg.ssh.allowedsignersfile", "gpg.ssh.revocationfile"];
 
 /// The settings on signing that are in force in the workspace, outside the sandbox.
 pub struct GitSettings<'a> {
     view: &'a View,
-    search: OsString,
     settings: BTreeMap<String, Setting>,
 }
 
@@ -35,22 +40,17 @@ struct Setting {
 }
 
 impl<'a> GitSettings<'a> {
-    /// Without a git on `search`, there are no settings.
-    pub fn read(view: &'a View, search: &OsString) -> Self {
+    pub fn none(view: &'a View) -> Self {
+        Self { view, settings: BTreeMap::new() }
+    }
+
+    /// Without a git that the sandbox cannot change, there are no settings.
+    pub fn read(view: &'a View) -> io::Result<Self> {
         let workspace = &view.places.workspace;
-        let output = crate::programs::find("git".as_ref(), Some(search)).and_then(|git| {
-            let mut command = Command::new(git);
-            command.args([
-                "config",
-                "--null",
-                "--show-origin",
-                "--get-regexp",
-                r"^gpg\.|\.gpgsign$|^user\.signingkey$",
-            ]);
-            command.current_dir(workspace).stdin(Stdio::null()).output().ok()
-        });
-        let listed =
-            output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+        let Some(git) = find_outside("git", |path| view.could_plant(path)) else {
+            return Ok(Self::none(view));
+        };
+        let listed = list_settings(&git, workspace)?;
         let mut fields = listed.split('\0');
         let mut settings = BTreeMap::new();
         while let Some((origin, entry)) = fields.next().zip(fields.next()) {
@@ -60,7 +60,7 @@ impl<'a> GitSettings<'a> {
                 .is_some_and(|file| permits(view, &workspace.join(file), Access::READ));
             settings.insert(name.to_owned(), Setting { value: value.to_owned(), is_seen_inside });
         }
-        Self { view, search: search.clone(), settings }
+        Ok(Self { view, settings })
     }
 
     fn value(&self, name: &str) -> Option<&str> {
@@ -77,17 +77,20 @@ impl<'a> GitSettings<'a> {
         })
     }
 
-    /// Whether git inside knows that it is to sign with that key.
-    pub fn is_seen_inside(&self) -> bool {
-        [FORMAT, KEY]
-            .iter()
-            .all(|name| self.settings.get(*name).is_some_and(|setting| setting.is_seen_inside))
+    /// Whether git inside will try to sign each commit with that key.
+    pub fn signs_commits_inside(&self) -> bool {
+        let is_seen = |name: &&str| self.settings.get(*name).is_some_and(|setting| setting.is_seen_inside);
+        let is_on = |value: &str| ["true", "yes", "on", "1"].contains(&&*value.to_ascii_lowercase());
+        [FORMAT, KEY, SIGNS_COMMITS].iter().all(is_seen) && self.value(SIGNS_COMMITS).is_some_and(is_on)
     }
 
     /// Whether the policy grants the private key, or the user's own program for signing.
     pub fn signs_by_itself(&self, key: &KeyName) -> bool {
         let program = self.other_program().and_then(|program| {
-            crate::programs::find(&crate::programs::anchored(program, &self.view.places), Some(&self.search))
+            crate::programs::find(
+                &crate::programs::anchored(program, &self.view.places),
+                std::env::var_os("PATH").as_ref(),
+            )
         });
         program.is_some_and(|program| permits(self.view, &program, Access::EXEC))
             || key
@@ -119,6 +122,25 @@ impl<'a> GitSettings<'a> {
             }
         }
     }
+}
+
+/// Starts no thread, since init has not been forked yet.
+fn list_settings(git: &Path, workspace: &Path) -> io::Result<String> {
+    let mut child = Command::new(git)
+        .args(["config", "--null", "--show-origin", "--get-regexp", r"^gpg\.|\.gpgsign$|^user\.signingkey$"])
+        .current_dir(workspace)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
+        .and_then(|handle| poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&GIT_TIMEOUT)));
+    if ended != Ok(1) {
+        child.kill()?;
+        child.wait()?;
+        return Err(io::Error::other("`git config` does not finish in the workspace"));
+    }
+    Ok(String::from_utf8_lossy(&child.wait_with_output()?.stdout).into_owned())
 }
 
 fn permits(view: &View, path: &Path, access: Access) -> bool {

@@ -34,13 +34,12 @@ pub struct KeyLabel {
 pub struct Unallowed {
     /// The key as a rule would spell it.
     pub key: String,
-    /// The `deny` that names it, if one does.
-    pub denial: Option<Origin>,
+    pub is_denied: bool,
 }
 
 pub struct Keys {
     pub allowed: Vec<Key<KeyLabel>>,
-    denied: Vec<(PublicKey, Origin)>,
+    denied: Vec<PublicKey>,
 }
 
 impl Keys {
@@ -70,7 +69,7 @@ impl Keys {
             }
             match (name.public_key(), rule.effect) {
                 (Ok(public), Effect::Allow) => {
-                    private_files.extend(usual_private_files(&public, &places.home));
+                    private_files.extend(usual_private_files(&public, private_files.first(), &places.home));
                     let is_private =
                         |file: &&PathBuf| matches!(KeyFile::read(file), Ok(KeyFile::Private { .. }));
                     let private_file =
@@ -78,7 +77,7 @@ impl Keys {
                     let label = KeyLabel { origin: rule.origin.clone(), name, spelt: key.to_string() };
                     keys.allowed.push(Key { public, private_file, label });
                 }
-                (Ok(public), Effect::Deny) => keys.denied.push((public, rule.origin.clone())),
+                (Ok(public), Effect::Deny) => keys.denied.push(public),
                 // A `deny` of a key that this host does not have forbids nothing.
                 (Err(KeyError::Unreadable(error)), Effect::Deny)
                     if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -87,7 +86,7 @@ impl Keys {
             }
             controls.hidden.extend(private_files);
         }
-        let mut listed = Vec::from_iter(keys.denied.iter().map(|(public, _)| public.clone()));
+        let mut listed = keys.denied.clone();
         keys.allowed.retain(|key| {
             let is_new = !listed.contains(&key.public);
             listed.push(key.public.clone());
@@ -99,14 +98,14 @@ impl Keys {
     /// Returns the public key that `name` stands for, if the sandbox may sign with it.
     pub fn judge(&self, name: &KeyName, places: &Places) -> Result<PublicKey, Unallowed> {
         let public = name.public_key().ok();
-        let denial = self.denied.iter().find(|(denied, _)| Some(denied) == public.as_ref());
+        let is_denied = public.as_ref().is_some_and(|public| self.denied.contains(public));
         let key = match name {
             KeyName::File(path) => places.spell(path),
             KeyName::Literal(text) => {
                 quote(&format!("key::{}", Vec::from_iter(text.split_whitespace().take(2)).join(" ")))
             }
         };
-        let unallowed = Unallowed { key, denial: denial.map(|(_, origin)| origin.clone()) };
+        let unallowed = Unallowed { key, is_denied };
         public.filter(|public| self.allowed.iter().any(|key| key.public == *public)).ok_or(unallowed)
     }
 }
@@ -155,12 +154,19 @@ impl KeyName {
 }
 
 /// Returns the files in `~/.ssh` that hold the private half of `public`, whatever the rule calls the key.
-fn usual_private_files(public: &PublicKey, home: &Path) -> Vec<PathBuf> {
+/// `named` is the rule's own private file.
+fn usual_private_files(public: &PublicKey, named: Option<&PathBuf>, home: &Path) -> Vec<PathBuf> {
     let entries =
         std::fs::read_dir(home.join(".ssh")).into_iter().flatten().flatten().take(MAX_SEARCHED_FILES);
-    let holds_it = |path: &PathBuf| {
-        matches!(KeyFile::read(path), Ok(KeyFile::Private { .. }))
-            && KeyName::File(path.clone()).public_key().is_ok_and(|found| found == *public)
-    };
-    entries.map(|entry| entry.path()).filter(holds_it).collect()
+    let is_private = |path: &PathBuf| matches!(KeyFile::read(path), Ok(KeyFile::Private { .. }));
+    let private = entries.map(|entry| entry.path()).filter(is_private);
+    let (mut found, others): (Vec<_>, Vec<_>) =
+        private.partition(|path| KeyName::File(path.clone()).public_key().is_ok_and(|own| own == *public));
+    // A key in PEM format does not show its public half, so a copy of one is known only by its bytes.
+    let known = found.iter().chain(named.filter(|path| is_private(path)));
+    let contents = Vec::from_iter(known.filter_map(|path| std::fs::read(path).ok()));
+    found.extend(
+        others.into_iter().filter(|path| std::fs::read(path).is_ok_and(|own| contents.contains(&own))),
+    );
+    found
 }

@@ -1,7 +1,6 @@
 //! Carries out `git sign`: gives the sandbox an agent of its own, and keeps the private keys from it.
 //!
-//! A sandbox without the rule gets an agent with no key, if its git is about to sign and has nothing to sign with.
-//! That agent is how the shim learns of the attempt, and can name the missing line.
+//! A sandbox without the rule gets nothing. If its commits would fail for that, the launch names the missing line.
 
 mod git_settings;
 mod keys;
@@ -15,9 +14,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use aee_confine::{Context, MountKind, MountStep};
-use aee_files::{Controls, Places, Scratch, Unenforced, View, supply_late};
+use aee_files::{Controls, Places, Scratch, Unenforced, View, find_outside, supply_late};
 use aee_plan::{Access, Effect, SigningRule};
-use aee_signing::{OpenSsh, PublicKey, Server, Signer};
+use aee_signing::{OpenSsh, Server, Signer};
 
 use self::git_settings::GitSettings;
 use self::keys::{KeyLabel, Keys, Unallowed};
@@ -33,12 +32,9 @@ const AGENT_SOCKET: &str = "/dev/aee/ssh-agent";
 type Environment = BTreeMap<OsString, OsString>;
 pub type RunningAgent = Server<KeyLabel>;
 
-/// The keys and the programs that a launch signs with. They are found before the files are resolved.
+/// The keys that a launch signs with. They are found before the files are resolved.
 pub struct SigningSetup {
     keys: Keys,
-    openssh: Option<OpenSsh>,
-    /// This is the caller's `PATH`, without the workspace.
-    search: OsString,
 }
 
 /// A sandbox's agent. Dropping it removes the socket.
@@ -52,8 +48,6 @@ pub struct IdleAgent {
     listener: UnixListener,
     keys: Keys,
     signer: Signer,
-    /// The user's git signs with this key, which no rule allows.
-    unallowed: Option<Unallowed>,
 }
 
 impl SigningSetup {
@@ -70,42 +64,38 @@ impl SigningSetup {
         if !has_rule && (options.probe.is_some() || !places.repository.may_sign_with_ssh()) {
             return Ok(None);
         }
-        let keys = Keys::find(rules, places, controls, unenforced)?;
-        let search = crate::programs::search_outside(&places.workspace).step("search PATH")?;
-        let [agent, add] = ["ssh-agent", "ssh-add"]
-            .map(|name| crate::programs::find(name.as_ref(), Some(&search)).filter(|_| has_rule));
-        // They are given the private key, so the sandbox must not replace them.
-        controls.read_only.extend(agent.iter().chain(&add).cloned());
-        let openssh = agent.zip(add).map(|(agent, add)| OpenSsh { agent, add });
-        Ok(Some(Self { keys, openssh, search }))
+        Ok(Some(Self { keys: Keys::find(rules, places, controls, unenforced)? }))
     }
 
     /// Adds to `steps` and `environment` what git needs to sign, and returns the agent if the sandbox gets one.
     pub fn supply(
         self,
-        options: &Options,
         view: &View,
         (steps, environment): (&mut Vec<MountStep>, &mut Environment),
         notices: &mut Vec<String>,
     ) -> Result<Option<SigningAgent>, Error> {
-        let settings = GitSettings::read(view, &self.search);
+        let settings = GitSettings::read(view).unwrap_or_else(|error| {
+            notices.push(format!("git's settings on signing could not be read: {error}"));
+            GitSettings::none(view)
+        });
         let configured = settings.key();
         let found = configured.as_ref().map(|key| self.keys.judge(key, &view.places));
         let lends_agent =
             environment.get(OsStr::new(AGENT_VARIABLE)).is_some_and(|path| is_granted(view, path));
 
+        let missing_line = |key| {
+            format!("git signs with {key} here, which no rule names; to allow it, add: allow git sign {key}")
+        };
+
         if self.keys.allowed.is_empty() {
-            let is_taken = environment.contains_key(OsStr::new(AGENT_VARIABLE))
-                || options.plan.env.denies(AGENT_VARIABLE);
-            let (Some(configured), Some(Err(unallowed))) = (configured, found) else { return Ok(None) };
-            if is_taken || !settings.is_seen_inside() || settings.signs_by_itself(&configured) {
-                return Ok(None);
+            if let (Some(configured), Some(Err(Unallowed { key, is_denied: false }))) = (configured, found)
+                && !environment.contains_key(OsStr::new(AGENT_VARIABLE))
+                && settings.signs_commits_inside()
+                && !settings.signs_by_itself(&configured)
+            {
+                notices.push(missing_line(key));
             }
-            // This agent only explains a failure, so the launch does not depend on it.
-            let Ok(agent) = self.open(view, steps, environment, Some(unallowed)) else { return Ok(None) };
-            configured.show(&PublicKey::placeholder(), view, steps);
-            settings.use_ssh_keygen(environment);
-            return Ok(Some(agent));
+            return Ok(None);
         }
 
         match configured.zip(found) {
@@ -113,9 +103,9 @@ impl SigningSetup {
                 let is_shown = configured.show(&public, view, steps);
                 settings.repeat_unseen((!is_shown).then_some(&public), environment);
             }
-            Some((_, Err(Unallowed { key, denial: None }))) if !lends_agent => notices.push(format!(
-                "git signs with {key} here, which no rule names; to allow it, add: allow git sign {key}"
-            )),
+            Some((_, Err(Unallowed { key, is_denied: false }))) if !lends_agent => {
+                notices.push(missing_line(key))
+            }
             _ => {}
         }
         for key in &self.keys.allowed {
@@ -131,7 +121,7 @@ impl SigningSetup {
         if lends_agent {
             return Ok(None);
         }
-        Ok(Some(self.open(view, steps, environment, None).step("open the socket for `git sign`")?))
+        Ok(Some(self.open(view, steps, environment).step("open the socket for `git sign`")?))
     }
 
     /// Makes the socket among the control sockets, which no sandbox sees, and shows it to this one.
@@ -140,7 +130,6 @@ impl SigningSetup {
         view: &View,
         steps: &mut Vec<MountStep>,
         environment: &mut Environment,
-        unallowed: Option<Unallowed>,
     ) -> io::Result<SigningAgent> {
         let above = aee_files::control_directory(&view.places.home);
         aee_files::create_private(&above).map_err(|error| {
@@ -155,8 +144,12 @@ impl SigningSetup {
         environment.insert(AGENT_VARIABLE.into(), AGENT_SOCKET.into());
         let users_agent =
             std::env::var_os(AGENT_VARIABLE).map(PathBuf::from).filter(|path| path.is_absolute());
-        let signer = Signer::new(users_agent, self.openssh, &directory.path);
-        let idle = Some(IdleAgent { listener, keys: self.keys, signer, unallowed });
+        // These programs are given the private key.
+        let [agent, add] =
+            ["ssh-agent", "ssh-add"].map(|name| find_outside(name, |path| view.could_plant(path)));
+        let openssh = agent.zip(add).map(|(agent, add)| OpenSsh { agent, add });
+        let signer = Signer::new(users_agent, openssh, &directory.path);
+        let idle = Some(IdleAgent { listener, keys: self.keys, signer });
         Ok(SigningAgent { idle, _directory: directory })
     }
 }
@@ -173,9 +166,8 @@ impl SigningAgent {
 
     /// Starts the agent's thread, so init must have been forked already.
     pub fn start(&mut self, recorder: &Arc<Recorder>) -> io::Result<RunningAgent> {
-        let IdleAgent { listener, keys, signer, unallowed } =
-            self.idle.take().ok_or(io::ErrorKind::NotFound)?;
-        let recorder = SigningRecorder { recorder: Arc::clone(recorder), unallowed };
+        let IdleAgent { listener, keys, signer } = self.idle.take().ok_or(io::ErrorKind::NotFound)?;
+        let recorder = SigningRecorder { recorder: Arc::clone(recorder) };
         Server::start(listener, keys.allowed, signer, move |event| recorder.record(event))
     }
 }

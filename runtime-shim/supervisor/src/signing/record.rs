@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use aee_audit::{Action, Decision};
-use aee_plan::{Origin, quote};
+use aee_plan::quote;
 use aee_signing::{Event, Purpose, SignError};
 
-use super::keys::{KeyLabel, Unallowed};
+use super::keys::KeyLabel;
 use crate::network::Recorder;
 
 /// Only a rule on this request would allow what the sandbox's own agent refuses.
@@ -16,8 +16,6 @@ const MAX_SHOWN_BYTES: usize = 64;
 
 pub struct SigningRecorder {
     pub recorder: Arc<Recorder>,
-    /// The user's git signs with this key, which no rule allows.
-    pub unallowed: Option<Unallowed>,
 }
 
 impl SigningRecorder {
@@ -36,36 +34,21 @@ impl SigningRecorder {
             }
             Event::Refused(purpose) => self.deny_whole_agent(&describe(purpose)),
             Event::RefusedChange => self.deny_whole_agent("a change to the agent or its keys"),
-            Event::FoundNoKey => self.unallowed.as_ref().is_none_or(|unallowed| self.deny_key(unallowed)),
         }
-    }
-
-    fn deny_key(&self, Unallowed { key, denial }: &Unallowed) -> bool {
-        let request = format!("git sign {key}");
-        let why = match denial {
-            Some(origin) => format!(" by {origin}"),
-            None => format!(": no rule allows it; to allow it, add: allow {request}"),
-        };
-        self.deny(request, &why, denial.as_ref())
     }
 
     fn deny_whole_agent(&self, what: &str) -> bool {
-        let why = format!(
-            " for {what}: the sandbox's agent only signs for git, with the keys that `allow git sign` names; \
-             to lend your whole agent, which can log in wherever you can, add: allow {WHOLE_AGENT}"
-        );
-        self.deny(WHOLE_AGENT.to_owned(), &why, None)
-    }
-
-    fn deny(&self, request: String, why: &str, rule: Option<&Origin>) -> bool {
         let Recorder { audit, notices, .. } = &*self.recorder;
-        let message = format!("denied {request}{why}");
-        if !rule.is_some_and(|rule| rule.quiet) {
-            // No statement is offered to `aee-shim allow`, since either takes a restart.
-            audit.denials.note(&request, &message, rule, None);
-            notices.say(message.clone());
-        }
-        audit.signing(&Decision { action: Action::Denied, request, rule, message: &message })
+        let message = format!(
+            "denied {WHOLE_AGENT} for {what}: the sandbox's agent only signs for git, with the keys that \
+             `allow git sign` names; to lend your whole agent, which can log in wherever you can, add: \
+             allow {WHOLE_AGENT}"
+        );
+        // No statement is offered to `aee-shim allow`, since this one takes a restart.
+        audit.denials.note(WHOLE_AGENT, &message, None, None);
+        notices.say(message.clone());
+        let request = WHOLE_AGENT.to_owned();
+        audit.signing(&Decision { action: Action::Denied, request, rule: None, message: &message })
     }
 }
 

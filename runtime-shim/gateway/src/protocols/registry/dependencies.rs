@@ -5,12 +5,15 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use aee_plan::RegistryKind;
+use aee_plan::path_variants::{Match, test_name};
+use aee_plan::{MatchKey, Name, RegistryKind, Segment, WebRule};
 use aee_registries::{Need, whole_package};
 
 use super::age::AgeLimit;
 use super::listing::{Listing, Lookup};
 use super::lockfiles::Lockfiles;
+use super::probes::is_parent;
+use crate::inspect::operation::Operation;
 use crate::lock;
 
 /// No more needs than this are remembered for one registry.
@@ -31,6 +34,8 @@ struct Edges {
     count: usize,
     /// These packages' pages and these files have been read.
     read: HashSet<String>,
+    /// The client has had these packages' pages under a rule that approves nothing, and will not ask again.
+    passed: HashSet<String>,
 }
 
 /// A request for an approved package.
@@ -54,21 +59,38 @@ impl Graph {
         BTreeSet::from_iter(seen.into_iter().map(whole_package)).into_iter().map(str::to_owned).collect()
     }
 
-    /// Reads the package's page. If there is none, the client is about to learn that for itself.
-    pub async fn read_page(&self, Approved { listing, lockfiles, name, age, lookup }: &Approved<'_>) {
+    /// Notes that the client has been given a package's page, which the gateway has not read.
+    pub fn note_passed(&self, name: String) {
+        let passed = &mut lock(&self.0).passed;
+        if passed.len() < MAX_NEEDS && name.len() <= MAX_NAME_BYTES {
+            passed.insert(name);
+        }
+    }
+
+    /// Reads the package's page. Returns those of its needs whose own pages have been passed on unread.
+    pub async fn read_page(
+        &self,
+        Approved { listing, lockfiles, name, age, lookup }: &Approved<'_>,
+    ) -> Vec<String> {
         let what = format!("{name} {}", age.is_some());
         if lock(&self.0).read.contains(&what) {
-            return;
+            return Vec::new();
         }
-        let Ok((releases, links)) = listing.releases_and_links(*lookup, name, age.is_some()).await else {
-            return;
+        let (releases, links) = match listing.releases_and_links(*lookup, name, age.is_some()).await {
+            Ok(page) => page,
+            Err(why) => {
+                say_unknown(*lookup, name, &why.to_string());
+                return Vec::new();
+            }
         };
         let admitted = releases.into_iter().filter(|release| age.is_none_or(|age| age.admits(name, release)));
         let (versions, needs): (Vec<_>, Vec<_>) =
             admitted.map(|release| (release.version, release.needs)).unzip();
         let needs = HashSet::<String>::from_iter(needs.into_iter().flatten());
         lockfiles.approve(listing.kind, name, versions, links);
+        let passed = needs.iter().filter(|needed| lock(&self.0).passed.contains(*needed)).cloned().collect();
         self.add(what, needs.into_iter().map(|needed| Need { by: (*name).to_owned(), name: needed }));
+        passed
     }
 
     /// Reads the metadata of the download at `target`, a path and query that have been confirmed.
@@ -91,11 +113,8 @@ impl Graph {
                 Err(why) => failure = Some(why.to_string()),
             }
         }
-        // A client of Maven's tries each repository in turn, so a file that is missing is nothing to speak of.
-        if let Some(why) = failure.filter(|why| !why.ends_with("404 Not Found")) {
-            lookup
-                .connection
-                .notice(format!("what {name} needs is not known, and must be allowed by name: {why}"));
+        if let Some(why) = failure {
+            say_unknown(*lookup, name, &why);
         }
     }
 
@@ -110,4 +129,32 @@ impl Graph {
             edges.read.insert(what);
         }
     }
+}
+
+fn say_unknown(lookup: Lookup<'_>, name: &str, why: &str) {
+    // A client may try each repository in turn, and learns for itself that one lacks the package.
+    if !why.ends_with("404 Not Found") {
+        lookup
+            .connection
+            .notice(format!("what {name} needs is not known, and must be allowed by name: {why}"));
+    }
+}
+
+/// Returns a key for each pattern of a `transitive` rule that matches a package which needs this one.
+pub fn needing_patterns(rules: &[WebRule], operation: &Operation) -> Vec<MatchKey> {
+    let patterns = rules
+        .iter()
+        .filter(|rule| rule.transitive && rule.service == operation.service)
+        .flat_map(|rule| &rule.names);
+    let names_packages_in_modules =
+        operation.service.registry().is_some_and(|kind| kind.row().asks_named_host);
+    let matches = |pattern: &&Name| {
+        let needing = || operation.needed_by.iter();
+        // A package's path stands for the module that holds it.
+        let holds = |path: &str| needing().chain(&operation.name).any(|module| is_parent(module, path));
+        needing().any(|name| test_name(&pattern.segments, &[name]) == Match::Surely)
+            || (names_packages_in_modules
+                && pattern.segments.first().and_then(Segment::name).is_some_and(holds))
+    };
+    patterns.filter(matches).map(|pattern| MatchKey::NeededBy(pattern.text.clone())).collect()
 }

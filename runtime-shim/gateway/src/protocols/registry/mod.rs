@@ -18,8 +18,7 @@ mod several;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use aee_plan::path_variants::{Match, test_name};
-use aee_plan::{Effect, MatchKey, Name, Plan, RegistryKind, Segment, Service, Url, WebRule};
+use aee_plan::{Effect, MatchKey, Plan, RegistryKind, Service, Url, WebRule};
 use aee_registries::{
     IndexPage, Observed, ObservedRequest, RegistryRequest, VersionMatch, Wanted, WantedKind,
 };
@@ -31,7 +30,7 @@ use self::dependencies::{Graph, Graphs};
 use self::listing::{Listing, ListingCheck};
 pub use self::lockfiles::{Lockfile, Lockfiles, RewriteRefused};
 use self::lookups::LookupRuling;
-use self::probes::{Probes, is_parent};
+use self::probes::Probes;
 use self::release_hook::{Asked, ReleaseHook};
 use super::json_error::json_error;
 use crate::inspect::Connection;
@@ -46,7 +45,7 @@ use crate::refusal::Refusal;
 
 pub struct Registries {
     /// The rules that this was made from.
-    rules: Vec<WebRule>,
+    rules: Arc<[WebRule]>,
     all: Vec<NamedRegistry>,
     lockfiles: Arc<Lockfiles>,
     graphs: Arc<Graphs>,
@@ -93,7 +92,7 @@ impl Protocol for Registries {
 
     /// What the registries have listed is kept if their rules are the same.
     fn reloaded(&self, plan: &Plan) -> Option<Arc<dyn Protocol>> {
-        let [old, new] = [&self.rules, &plan.network.inspect].map(|rules| {
+        let [old, new] = [&*self.rules, &*plan.network.inspect].map(|rules| {
             rules
                 .iter()
                 .filter(|rule| rule.service.is_registry())
@@ -131,7 +130,7 @@ impl Protocol for Registries {
 
 impl Registries {
     pub fn new(rules: &[WebRule], lockfiles: Arc<Lockfiles>, graphs: Arc<Graphs>) -> Self {
-        let rules: Vec<_> = rules.iter().filter(|rule| rule.service.is_registry()).cloned().collect();
+        let rules: Arc<[_]> = rules.iter().filter(|rule| rule.service.is_registry()).cloned().collect();
         let mut all = Vec::new();
         let mut positions = HashMap::new();
         for (rule, url) in rules.iter().flat_map(|rule| rule.urls.iter().map(move |url| (rule, url))) {
@@ -196,32 +195,12 @@ impl Registries {
             needed_by: wanted.name.iter().flat_map(|name| registry.graph.dependents(name)).collect(),
             ..Operation::new(Service::Registry(*kind), base.clone())
         };
-        operation.matched.extend(self.needing_patterns(&operation));
+        operation.matched.extend(dependencies::needing_patterns(&self.rules, &operation));
         if let Sending::Rebuilt(rebuilt) = &mut sending {
             self.add_release_hook(connection, registry, head, (&operation, wanted), rebuilt);
         }
         let dialect = not_found_dialect(*kind, head).unwrap_or_else(|| dialect(*kind));
         Some(ParsedRequest::new(vec![operation], sending, dialect))
-    }
-
-    /// Returns a key for each pattern of a `transitive` rule that matches a package which needs this one.
-    fn needing_patterns(&self, operation: &Operation) -> Vec<MatchKey> {
-        let patterns = self
-            .rules
-            .iter()
-            .filter(|rule| rule.transitive && rule.service == operation.service)
-            .flat_map(|rule| &rule.names);
-        let names_packages_in_modules =
-            operation.service.registry().is_some_and(|kind| kind.row().asks_named_host);
-        let matches = |pattern: &&Name| {
-            let needing = || operation.needed_by.iter();
-            // A package's path stands for the module that holds it.
-            let holds = |path: &str| needing().chain(&operation.name).any(|module| is_parent(module, path));
-            needing().any(|name| test_name(&pattern.segments, &[name]) == Match::Surely)
-                || (names_packages_in_modules
-                    && pattern.segments.first().and_then(Segment::name).is_some_and(holds))
-        };
-        patterns.filter(matches).map(|pattern| MatchKey::NeededBy(pattern.text.clone())).collect()
     }
 
     /// Adds a `ReleaseHook` if the rules that allow the request have an `older`, or approve what it needs.
@@ -237,7 +216,13 @@ impl Registries {
         let (allowing, is_held) = lookups::allowing(connection, head, operation);
         let age = AgeLimit::of(&allowing, &self.lockfiles);
         let approves_needs = is_held || allowing.iter().any(|rule| rule.transitive);
-        let Some(name) = wanted.name.filter(|_| age.is_some() || approves_needs) else { return };
+        let Some(name) = wanted.name else { return };
+        if !approves_needs && !allowing.is_empty() && wanted.version.is_none() {
+            registry.graph.note_passed(name.clone());
+        }
+        if age.is_none() && !approves_needs {
+            return;
+        }
         let implementation = aee_registries::registry(*kind);
         let mut pages = implementation.index_pages(&base.path, &name).into_iter();
         let index = pages.find(|page| base.at(&page.path).encoded_path() == rebuilt.path);
@@ -260,6 +245,8 @@ impl Registries {
             asked,
             target: rebuilt.path.clone(),
             age,
+            rules: Arc::clone(&self.rules),
+            is_held,
             graph: approves_needs.then(|| Arc::clone(&registry.graph)),
             sent: std::sync::OnceLock::new(),
         });

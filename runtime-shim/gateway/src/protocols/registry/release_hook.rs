@@ -4,16 +4,19 @@
 
 use std::sync::{Arc, OnceLock};
 
+use aee_plan::{Service, WebRule};
 use aee_registries::LATEST;
-use http::{HeaderMap, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, header};
 
 use super::age::AgeLimit;
-use super::dependencies::{Approved, Graph};
+use super::dependencies::{Approved, Graph, needing_patterns};
 use super::listing::{LOOKUP_PERMITS, Listing, Lookup, PageReply};
 use super::lockfiles::Lockfiles;
+use super::lookups;
 use crate::inspect::Connection;
 use crate::inspect::body::Body;
 use crate::inspect::head::RequestHead;
+use crate::inspect::operation::Operation;
 use crate::inspect::protocol::{BoxFuture, RebuiltHook, ServerReply};
 use crate::refusal::{BadReply, Refusal};
 
@@ -30,6 +33,10 @@ pub struct ReleaseHook {
     /// The path that is sent, unless `inner` gives another.
     pub target: String,
     pub age: Option<AgeLimit>,
+    /// These are the rules on registries.
+    pub rules: Arc<[WebRule]>,
+    /// The request waits for an approval, which then covers what the package needs.
+    pub is_held: bool,
     /// What the package needs is approved with it, and is added to this graph.
     pub graph: Option<Arc<Graph>>,
     /// The request and its secret, for the lookups that its reply may call for.
@@ -87,10 +94,10 @@ impl RebuiltHook for ReleaseHook {
             let (Some(age), Asked::Index(page), Some((head, signature))) =
                 (&self.age, &self.asked, self.sent.get())
             else {
-                return reply.pass();
+                return self.pass(reply);
             };
             if head.method == Method::HEAD || !(status.is_success() || status.is_redirection()) {
-                return reply.pass();
+                return self.pass(reply);
             }
             let connection = Arc::clone(reply.connection);
             let lookup = Lookup {
@@ -126,10 +133,44 @@ impl ReleaseHook {
             // Only a page of links says what a release needs, or which files it has.
             Asked::Index(_)
                 if aee_registries::registry(listing.kind).release_page(&[], name, "").is_some() => {}
-            _ => graph.read_page(&approved).await,
+            _ => {
+                let mut passed = graph.read_page(&approved).await;
+                while let Some(name) = passed.pop() {
+                    passed.extend(self.read_passed_page(graph, lookup, &name).await);
+                }
+            }
         }
         if matches!(self.asked, Asked::File(_) | Asked::Composed(Some(_))) {
             graph.read_download(&approved, target).await;
         }
+    }
+
+    /// Reads a page that the client got before its package was known to be needed, as Cargo gets those of a
+    /// lockfile first. The package is judged as if the client had asked for the page again.
+    async fn read_passed_page(&self, graph: &Graph, lookup: Lookup<'_>, name: &str) -> Vec<String> {
+        let Self { listing, lockfiles, .. } = self;
+        let mut operation = Operation {
+            name: Some(name.to_owned()),
+            needed_by: graph.dependents(name),
+            ..Operation::new(Service::Registry(listing.kind), listing.base.clone())
+        };
+        operation.matched = needing_patterns(&self.rules, &operation);
+        let (allowing, is_held) = lookups::allowing(lookup.connection, lookup.head, &operation);
+        let is_approved = if is_held { self.is_held } else { allowing.iter().any(|rule| rule.transitive) };
+        if !is_approved {
+            return Vec::new();
+        }
+        let (age, lookup) = (AgeLimit::of(&allowing, lockfiles), Lookup { package: Some(name), ..lookup });
+        graph.read_page(&Approved { listing, lockfiles, name, age: age.as_ref(), lookup }).await
+    }
+
+    /// Passes the server's reply on. A client that kept it would not ask again in a later run, whose gateway
+    /// would then not learn what the package needs.
+    fn pass(&self, reply: ServerReply<'_>) -> Result<Response<Body>, BadReply> {
+        let mut response = reply.pass()?;
+        if self.graph.is_some() {
+            response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        }
+        Ok(response)
     }
 }

@@ -129,8 +129,10 @@ fn unknown() -> Refusal {
     Refusal::forbidden("it does not read, list, write or delete objects, so only an `http` rule allows it")
 }
 
+type Parameters = BTreeMap<String, String>;
+
 /// Returns the parameters that say what the request does.
-fn parameters(head: &RequestHead) -> Result<BTreeMap<String, String>, Refusal> {
+fn parameters(head: &RequestHead) -> Result<Parameters, Refusal> {
     if head.raw_path.contains('+') || head.query.as_ref().is_some_and(|query| query.contains(';')) {
         return Err(Refusal::forbidden(
             "it has a bare `+` or `;`, which servers read differently; encode it",

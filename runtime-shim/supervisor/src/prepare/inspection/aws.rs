@@ -10,10 +10,11 @@ use aee_gateway::{AwsSupply, Secret, placeholder};
 use aee_plan::{AWS_DIRECTORY, AWS_VARIABLES};
 use aee_settings::AwsSection;
 
-use super::aws_keys::{AwsProfile, DEFAULT_PROFILE, KeySource, keys_in_variables, variable};
+use super::aws_keys::{AwsProfile, DEFAULT_PROFILE, KeySource, SERVICES, keys_in_variables, variable};
 use super::{Environment, is_file};
 
 const CONFIG: &str = "/dev/aee/aws-config";
+const ENDPOINT: &str = "endpoint_url";
 /// The sandbox gets these settings of a profile, and those nested in `s3`. They say where requests go and how
 /// they look.
 const KEPT_SETTINGS: [&str; 8] = [
@@ -87,12 +88,20 @@ impl PlaceholderProfiles {
             ]);
         }
         for (name, setting) in variables {
-            if let Some(value) = default.get(setting) {
+            // That variable would override the services' own endpoints.
+            let is_narrowed =
+                setting == ENDPOINT && default.keys().any(|name| endpoint_service(name).is_some());
+            if let Some(value) = default.get(setting).filter(|_| !is_narrowed) {
                 environment.entry(name.into()).or_insert_with(|| value.into());
             }
         }
         environment.insert("AWS_CONFIG_FILE".into(), CONFIG.into());
-        let text: String = self.by_name.iter().map(|(name, settings)| section_text(name, settings)).collect();
+        let text: String = self
+            .by_name
+            .iter()
+            .enumerate()
+            .map(|(number, (name, settings))| section_text(number, name, settings))
+            .collect();
         supplied.push(Supplied { path: CONFIG.into(), bytes: text.into(), stand_in: false });
     }
 }
@@ -103,8 +112,15 @@ fn inside_settings(secret: &str, mut settings: AwsSection) -> AwsSection {
     for (setting, name) in overrides {
         settings.extend(variable(name).map(|value| (setting.to_owned(), value)));
     }
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if let Some((service, url)) = name.strip_prefix("AWS_ENDPOINT_URL_").zip(variable(&name)) {
+            settings.insert(format!("{SERVICES}{}.{ENDPOINT}", service.to_ascii_lowercase()), url);
+        }
+    }
     settings.retain(|name, value| {
-        (KEPT_SETTINGS.contains(&name.as_str()) || name.starts_with("s3."))
+        (KEPT_SETTINGS.contains(&name.as_str())
+            || endpoint_service(name).is_some()
+            || name.starts_with("s3."))
             && !value.contains(['@', '?', '\n'])
     });
     for name in ["aws_access_key_id", "aws_secret_access_key"] {
@@ -113,18 +129,31 @@ fn inside_settings(secret: &str, mut settings: AwsSection) -> AwsSection {
     settings
 }
 
-fn section_text(name: &str, settings: &AwsSection) -> String {
+/// Returns the service whose own endpoint a setting gives.
+fn endpoint_service(setting: &str) -> Option<&str> {
+    setting.strip_prefix(SERVICES)?.strip_suffix(ENDPOINT)?.strip_suffix('.')
+}
+
+/// `number` tells the profile's `services` section from those of the others.
+fn section_text(number: usize, name: &str, settings: &AwsSection) -> String {
     let title = match name {
         DEFAULT_PROFILE => name.to_owned(),
         _ if name.contains(' ') => format!("profile \"{name}\""),
         _ => format!("profile {name}"),
     };
-    let (mut text, mut nested) = (format!("[{title}]\n"), String::new());
+    let [mut text, mut nested, mut services] = [format!("[{title}]\n"), String::new(), String::new()];
     for (name, value) in settings {
-        match name.strip_prefix("s3.") {
-            Some(name) => nested += &format!("  {name} = {value}\n"),
-            None => text += &format!("{name} = {value}\n"),
+        match (name.strip_prefix("s3."), endpoint_service(name)) {
+            (Some(name), _) => nested += &format!("  {name} = {value}\n"),
+            (_, Some(service)) => services += &format!("{service} =\n  {ENDPOINT} = {value}\n"),
+            _ => text += &format!("{name} = {value}\n"),
         }
     }
-    if nested.is_empty() { text } else { format!("{text}s3 =\n{nested}") }
+    if !nested.is_empty() {
+        text += &format!("s3 =\n{nested}");
+    }
+    if !services.is_empty() {
+        text += &format!("services = aee-{number}\n[services aee-{number}]\n{services}");
+    }
+    text
 }

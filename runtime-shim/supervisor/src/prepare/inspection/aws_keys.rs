@@ -14,6 +14,8 @@ use serde::Deserialize;
 
 use super::secret_command::FoundCommand;
 
+/// A profile has the settings of its `services` section under this prefix, as `services.s3.endpoint_url`.
+pub const SERVICES: &str = "services.";
 pub const DEFAULT_PROFILE: &str = "default";
 /// A shorter key would be masked all over a reply.
 const MIN_KEY_BYTES: usize = 4;
@@ -84,7 +86,14 @@ impl AwsProfile {
             config.remove(&format!("profile {}", self.name)),
             read_sections(&self.credentials)?.remove(&self.name),
         ];
-        Ok(parts.iter().any(Option::is_some).then(|| parts.into_iter().flatten().flatten().collect()))
+        let settings = parts.iter().any(Option::is_some).then(|| parts.into_iter().flatten().flatten());
+        Ok(settings.map(AwsSection::from_iter).map(|mut settings| {
+            let services =
+                settings.get("services").and_then(|name| config.remove(&format!("services {name}")));
+            let nested = services.into_iter().flatten();
+            settings.extend(nested.map(|(name, value)| (format!("{SERVICES}{name}"), value)));
+            settings
+        }))
     }
 
     /// Returns the profile's first keys with their source. The inner error says why it has none.

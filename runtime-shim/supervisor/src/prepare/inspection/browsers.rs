@@ -41,7 +41,9 @@ pub fn supply_nss_database(certificates: &[CertificateDer<'_>], home: &Path, con
     let home = aee_files::resolve(home).path;
     let modules = nss::modules(NSS_DATABASE).into_bytes();
     let on_host = trust::existing_files([NSS_MODULES, NSS_MODULES_OTHERWISE].map(|path| home.join(path)));
-    controls.supplied.extend(on_host.into_iter().map(|path| Supplied {
+    // A sandbox may have left a link there, to have another file covered in the next run.
+    let is_list = |path: &PathBuf| path.file_name() == Path::new(NSS_MODULES).file_name();
+    controls.supplied.extend(on_host.into_iter().filter(is_list).map(|path| Supplied {
         path,
         bytes: modules.clone(),
         stand_in: true,

@@ -25,6 +25,8 @@ const LATER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct FoundCommand {
     program: PathBuf,
+    /// A program at one of these paths would be found before it.
+    earlier: Vec<PathBuf>,
     arguments: Vec<PathBuf>,
     search: OsString,
 }
@@ -34,16 +36,22 @@ impl FoundCommand {
     pub fn find(words: &[String], places: &Places) -> io::Result<Option<Self>> {
         let search = search_outside(&places.workspace)?;
         let mut words = words.iter().map(|word| crate::programs::anchored(word, places));
-        let program = words.next().and_then(|program| crate::programs::find(&program, Some(&search)));
-        Ok(program.map(|program| Self { program, arguments: words.collect(), search }))
+        let Some(name) = words.next() else { return Ok(None) };
+        let Some(program) = crate::programs::find(&name, Some(&search)) else { return Ok(None) };
+        let earlier = aee_confine::candidates(name.as_os_str(), Some(&search));
+        let earlier = earlier.take_while(|path| *path != program).collect();
+        Ok(Some(Self { program, earlier, arguments: words.collect(), search }))
     }
 
     fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.arguments.iter().chain([&self.program]).filter(|word| word.is_absolute())
     }
 
-    /// Makes the files that the command names read-only inside.
+    /// Makes the files that the command names read-only inside, and keeps another program from taking its name.
     pub fn protect(&self, controls: &mut Controls) -> io::Result<()> {
+        controls
+            .read_only
+            .extend(self.earlier.iter().filter(|path| path.parent().is_some_and(Path::is_dir)).cloned());
         for path in self.paths() {
             if is_file(path).map_err(io::Error::other)? {
                 controls.read_only.push(path.clone());
