@@ -59,7 +59,7 @@ fn one_line_makes_commits_tags_and_rebases_signed() {
     let refused = run(&lab, ONLY_IN_AGENT, SETTINGS, COMMIT);
     assert_eq!(refused.exits(128).offered_line(), SIGN);
     assert_eq!(verdicts(&lab), "N");
-    let declined = format!("{SETTINGS}{}", SIGN.replace("allow", "deny"));
+    let declined = format!("{SETTINGS}{}", SIGN.replace("allow", "deny").replace('\n', " quiet"));
     assert_eq!(Run::quietly(run(&lab, ONLY_IN_AGENT, &declined, "echo $SSH_AUTH_SOCK")), "\n");
 
     let script = format!(
@@ -203,7 +203,7 @@ fn only_the_named_key_is_listed_and_only_for_git() {
     let literal = format!("\"key::{}\"", lab.read("id.pub").trim());
     let denied =
         run(&lab, outside, &format!("{SETTINGS}{SIGN}deny git sign {literal} because \"retired\""), COMMIT);
-    denied.exits(128).says("denied git sign \"~/.ssh/id.pub\" by").says("(retired)");
+    denied.exits(128).says("git signs with \"~/.ssh/id.pub\" here, which policy.aee:").says("(retired)");
     let moot = run(&lab, outside, &format!("{whole}\ndeny git sign {literal} optional"), "true");
     moot.says("unenforced").says("signs with any key");
     let mistaken = run(&lab, outside, &format!("{SETTINGS}allow git sign \"~/other.pub\""), COMMIT);

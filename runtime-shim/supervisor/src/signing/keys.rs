@@ -34,12 +34,26 @@ pub struct KeyLabel {
 pub struct Unallowed {
     /// The key as a rule would spell it.
     pub key: String,
-    pub is_denied: bool,
+    /// The `deny` that names it, if one does.
+    pub denial: Option<Origin>,
+}
+
+impl Unallowed {
+    /// Says why git will fail to sign, unless a `quiet` rule is the cause.
+    pub fn notice(&self) -> Option<String> {
+        let Self { key, denial } = self;
+        let why = match denial {
+            Some(origin) if origin.quiet => return None,
+            Some(origin) => format!("{origin} denies"),
+            None => format!("no rule names; to allow it, add: allow git sign {key}"),
+        };
+        Some(format!("git signs with {key} here, which {why}"))
+    }
 }
 
 pub struct Keys {
     pub allowed: Vec<Key<KeyLabel>>,
-    denied: Vec<PublicKey>,
+    denied: Vec<(PublicKey, Origin)>,
 }
 
 impl Keys {
@@ -77,7 +91,7 @@ impl Keys {
                     let label = KeyLabel { origin: rule.origin.clone(), name, spelt: key.to_string() };
                     keys.allowed.push(Key { public, private_file, label });
                 }
-                (Ok(public), Effect::Deny) => keys.denied.push(public),
+                (Ok(public), Effect::Deny) => keys.denied.push((public, rule.origin.clone())),
                 // A `deny` of a key that this host does not have forbids nothing.
                 (Err(KeyError::Unreadable(error)), Effect::Deny)
                     if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -86,7 +100,7 @@ impl Keys {
             }
             controls.hidden.extend(private_files);
         }
-        let mut listed = keys.denied.clone();
+        let mut listed = Vec::from_iter(keys.denied.iter().map(|(public, _)| public.clone()));
         keys.allowed.retain(|key| {
             let is_new = !listed.contains(&key.public);
             listed.push(key.public.clone());
@@ -98,14 +112,14 @@ impl Keys {
     /// Returns the public key that `name` stands for, if the sandbox may sign with it.
     pub fn judge(&self, name: &KeyName, places: &Places) -> Result<PublicKey, Unallowed> {
         let public = name.public_key().ok();
-        let is_denied = public.as_ref().is_some_and(|public| self.denied.contains(public));
+        let denial = self.denied.iter().find(|(denied, _)| Some(denied) == public.as_ref());
         let key = match name {
             KeyName::File(path) => places.spell(path),
             KeyName::Literal(text) => {
                 quote(&format!("key::{}", Vec::from_iter(text.split_whitespace().take(2)).join(" ")))
             }
         };
-        let unallowed = Unallowed { key, is_denied };
+        let unallowed = Unallowed { key, denial: denial.map(|(_, origin)| origin.clone()) };
         public.filter(|public| self.allowed.iter().any(|key| key.public == *public)).ok_or(unallowed)
     }
 }

@@ -19,7 +19,7 @@ use aee_plan::{Access, Effect, SigningRule};
 use aee_signing::{OpenSsh, Server, Signer};
 
 use self::git_settings::GitSettings;
-use self::keys::{KeyLabel, Keys, Unallowed};
+use self::keys::{KeyLabel, Keys};
 use self::record::SigningRecorder;
 use crate::error::Error;
 use crate::network::Recorder;
@@ -83,17 +83,13 @@ impl SigningSetup {
         let lends_agent =
             environment.get(OsStr::new(AGENT_VARIABLE)).is_some_and(|path| is_granted(view, path));
 
-        let missing_line = |key| {
-            format!("git signs with {key} here, which no rule names; to allow it, add: allow git sign {key}")
-        };
-
         if self.keys.allowed.is_empty() {
-            if let (Some(configured), Some(Err(Unallowed { key, is_denied: false }))) = (configured, found)
+            if let (Some(configured), Some(Err(unallowed))) = (configured, found)
                 && !environment.contains_key(OsStr::new(AGENT_VARIABLE))
                 && settings.signs_commits_inside()
                 && !settings.signs_by_itself(&configured)
             {
-                notices.push(missing_line(key));
+                notices.extend(unallowed.notice());
             }
             return Ok(None);
         }
@@ -103,9 +99,7 @@ impl SigningSetup {
                 let is_shown = configured.show(&public, view, steps);
                 settings.repeat_unseen((!is_shown).then_some(&public), environment);
             }
-            Some((_, Err(Unallowed { key, is_denied: false }))) if !lends_agent => {
-                notices.push(missing_line(key))
-            }
+            Some((_, Err(unallowed))) if !lends_agent => notices.extend(unallowed.notice()),
             _ => {}
         }
         for key in &self.keys.allowed {
