@@ -74,7 +74,12 @@ fn relayed(from_client: &[u8], from_server: &[u8]) -> (Vec<Value>, Vec<Value>) {
         }
         true
     };
-    let name = McpServer { name: "files".to_owned(), workspace: places().workspace, home: places().home };
+    let name = McpServer {
+        name: "files".to_owned(),
+        workspace: places().workspace,
+        home: places().home,
+        definitions: Arc::default(),
+    };
     let streams = ((from_client, to_client), (from_server, to_server));
     McpRelay::start(name, &COMPILED.1.network, streams.0, streams.1, (Arc::new(record), Arc::default()))
         .unwrap();

@@ -31,6 +31,7 @@ thread_local! {
             authority: Authority::new().unwrap(),
             secrets: Secrets::new(vec![Secret::new("token", SECRET.as_bytes(), aee_gateway::Supply::Fixed).unwrap()]).into(),
             lockfiles: Arc::default(),
+ definitions: Arc::default(),
             workspace: places().workspace,
             home: places().home,
         };

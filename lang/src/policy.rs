@@ -120,6 +120,14 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Returns the files that the rule's `locked` names.
+    pub fn locked(&self) -> &[PathPattern] {
+        match &self.kind {
+            Kind::Web(web) | Kind::Stdio(_, web) => &web.locked,
+            _ => &[],
+        }
+    }
+
     /// Returns the files of the private keys that this rule lets git sign with. The sandbox can read none of them.
     pub fn private_key_files(&self) -> Vec<PathPattern> {
         match (&self.kind, self.effect) {

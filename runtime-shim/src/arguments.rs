@@ -307,6 +307,9 @@ pub struct LaunchArgs {
 pub struct RunArgs {
     #[command(flatten)]
     pub launch: LaunchArgs,
+    /// Write the allowed MCP tools, prompts and A2A cards to this file, for `locked`
+    #[arg(long, value_name = "FILE")]
+    pub pin: Option<PathBuf>,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
 }

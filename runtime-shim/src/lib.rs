@@ -10,6 +10,7 @@ mod exec;
 mod layers;
 mod loading;
 mod log;
+mod pin;
 mod report;
 mod start;
 
@@ -99,9 +100,13 @@ pub fn main() -> ExitCode {
 }
 
 /// Implements `run`, and `mcp` if `server` is given.
-fn run(RunArgs { launch, command }: RunArgs, server: Option<String>) -> u8 {
-    launch_options(launch)
-        .map_or(SETUP_FAILED, |options| aee_supervisor::run(&Options { command, server, ..options }))
+fn run(RunArgs { launch, pin, command }: RunArgs, server: Option<String>) -> u8 {
+    let Ok(options) = launch_options(launch) else { return SETUP_FAILED };
+    let options = Options { command, server, ..options };
+    match pin {
+        Some(file) => pin::run_and_pin(options, &file),
+        None => aee_supervisor::run(&options),
+    }
 }
 
 /// Loads the policy of a launch, and prints its warnings or its error.

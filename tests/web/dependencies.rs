@@ -66,6 +66,8 @@ fn a_lockfile_takes_only_what_was_approved() {
     save(&approved, "s/leaf/evil/g").exits(1).says("it would pin \"evil\"");
     save(&approved, "s/1.0.1/1.0.1-loot/g").exits(1).says("1.0.1-loot");
     save(&approved, "s|leaf/-/|leaf/-/loot/|").exits(1).says("a URL that the registry's index does not give");
+    let marked = r#"s|"node_modules/top": {|"node_modules/top/node_modules/evil": {"version": "1.0.0", "inBundle": true}, &|"#;
+    save(&approved, marked).exits(1).says("it would pin \"evil\"");
     save(&approved, "3,$d").exits(1).says("the new text cannot be used");
     save(&format!("{approved} older 7d"), "").exits(1).says("was not approved");
     save(NPM, "").exits(1);

@@ -241,12 +241,12 @@ fn no_program_can_be_put_before_a_secrets_command() {
         let mut shim = web.shim(
             &format!("allow write \"~/tools\"\n{rules}"),
             &[],
-            "touch ~/tools/other ~/tools/printenv",
+            "mkdir -p ~/tools/bin; touch ~/tools/bin/{other,printenv}",
         );
-        let search = format!("{}:/usr/bin", web.root().join("home/tools").display());
+        let search = format!("{}:/usr/bin", web.root().join("home/tools/bin").display());
         Run::of(shim.env("PATH", format!("{}:{search}", web.root().join("bin").display()))).started()
     };
     plant(&format!("secret key = command \"printenv\", \"TOKEN\"\n{API}")).exits(1);
-    assert!(web.has("../tools/other") && !web.has("../tools/printenv"));
+    assert!(web.has("../tools/bin/other") && !web.has("../tools/bin/printenv"));
     plant("").exits(0);
 }

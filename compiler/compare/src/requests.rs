@@ -229,8 +229,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
             let confirmed = match kind {
                 WideningKind::Allowed => {
                     // Only the shim reads a lockfile, and no lockfile pins everything.
-                    let is_locked =
-                        |rule: &&Rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty());
+                    let is_locked = |rule: &&Rule| !rule.locked().is_empty();
                     new.effect == Effect::Allow
                         && old.effect == Effect::Deny
                         && (!old.varies || old.rules.iter().any(is_locked))

@@ -29,10 +29,15 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
         if rule.quiet {
             lines.push("  the denial is recorded, and not shown".to_owned());
         }
-        if let (Kind::Web(_), Request::File(..)) = (&rule.kind, request) {
+        if let (Kind::Web(web) | Kind::Stdio(_, web), Request::File(..)) = (&rule.kind, request) {
             lines.push(
-                "  a lockfile says what a later run may download, so only git can change it inside"
-                    .to_owned(),
+                match web.service.is_registry() {
+                    true => {
+                        "  a lockfile says what a later run may download, so only git can change it inside"
+                    }
+                    false => "  the file says which definitions a later run may be shown",
+                }
+                .to_owned(),
             );
         }
         if matches!(&rule.kind, Kind::Web(web) if web.older.is_some()) {
@@ -55,11 +60,7 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
     if decision.varies {
         let part = match request {
             Request::Gpu(_) => "which GPU that is on the host",
-            _ if decision
-                .rules
-                .iter()
-                .any(|rule| matches!(&rule.kind, Kind::Web(web) if !web.locked.is_empty())) =>
-            {
+            _ if decision.rules.iter().any(|rule| !rule.locked().is_empty()) => {
                 "the lockfile, which only the shim reads"
             }
             _ if decision.rules.iter().any(|rule| matches!(&rule.kind, Kind::Web(web) if web.transitive)) => {

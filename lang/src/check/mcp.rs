@@ -48,7 +48,13 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
     if allows && stdio_names.is_empty() {
         accepted.push("with");
     }
-    let modifiers = modifiers::read_without_except(c, &accepted)?;
+    // Only tools and prompts have definitions.
+    if allows && kinds.iter().all(|kind| ["tool", "prompt"].contains(kind)) {
+        accepted.push("locked");
+    }
+    let mut locked = Vec::new();
+    let (modifiers, _) =
+        modifiers::read_with(c, &accepted, |_| Ok(()), |c, _| locked = c.list(web::pin_file))?;
     web::require_https_for_secret(&modifiers, &list)?;
     let when = modifiers.when.map(|expr| request_condition::check(expr, Service::Mcp)).transpose()?;
 
@@ -65,7 +71,7 @@ pub fn rules<'a>(c: &mut Cursor<'a>, effect: Effect) -> Result<(Vec<Kind>, Modif
                 .as_ref()
                 .map(|all| Targets { list: of_this_kind(&all.list), except: of_this_kind(&all.except) }),
             files: Vec::new(),
-            locked: Vec::new(),
+            locked: locked.clone(),
             older: None,
             transitive: false,
             also_with: modifiers.also_with.clone(),

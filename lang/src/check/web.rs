@@ -87,6 +87,8 @@ pub fn rules<'a>(
     }
     if allows && service.is_registry() {
         accepted.extend(["locked", "older", "transitive"]);
+    } else if allows && service == Service::A2a {
+        accepted.push("locked");
     }
 
     let list = c.list(|c| url_pattern(c, service));
@@ -101,6 +103,7 @@ pub fn rules<'a>(
         |c, word| match word {
             "files" => files = c.list(|c| Ok(base_url(c)?.join("**"))),
             "locked" if let Some(kind) = service.registry() => locked = c.list(|c| lockfile(c, kind)),
+            "locked" => locked = c.list(pin_file),
             "older" if let Some(kind) = service.registry() => {
                 older = c.list(|c| age(c, kind)).into_iter().max()
             }
@@ -270,6 +273,11 @@ fn lockfile(c: &mut Cursor<'_>, kind: RegistryKind) -> Result<PathPattern> {
         )),
         None => Ok(path),
     }
+}
+
+/// Reads the name of a file that pins tools, prompts or agent cards.
+pub fn pin_file(c: &mut Cursor<'_>) -> Result<PathPattern> {
+    target::file(c, "\"./pins.json\"")
 }
 
 /// Reads the URL at which a registry or its downloads start.

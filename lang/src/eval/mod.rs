@@ -113,10 +113,8 @@ impl<'a> Evaluator<'a> {
         });
         let unapproved = policy.unapproved.as_ref().map(|policy| Box::new(Self::new(policy, places.clone())));
         let mut seen = BTreeSet::new();
-        let lockfiles = policy.rules.iter().flat_map(|rule| {
-            let named = if let Kind::Web(web) = &rule.kind { web.locked.as_slice() } else { &[] };
-            named.iter().map(move |lockfile| (rule, lockfile))
-        });
+        let lockfiles =
+            policy.rules.iter().flat_map(|rule| rule.locked().iter().map(move |lockfile| (rule, lockfile)));
         let lockfiles = lockfiles.filter(|(_, lockfile)| seen.insert(*lockfile)).collect();
         Self { policy, index: RuleIndex::new(policy, &places), urls, places, unapproved, lockfiles }
     }

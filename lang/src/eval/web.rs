@@ -123,7 +123,10 @@ impl<'a> Evaluator<'a> {
         let each = service_rules.filter_map(|rule| match &rule.kind {
             Kind::Stdio(_, web) => Some((
                 rule,
-                self.matches_request(rule, web, verb, name.as_ref(), &|path| given_values(values, path)),
+                all_hold([
+                    self.matches_request(rule, web, verb, name.as_ref(), &|path| given_values(values, path)),
+                    web.locked.is_empty().then_some(true),
+                ]),
             )),
             _ => None,
         });

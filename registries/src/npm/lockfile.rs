@@ -1,7 +1,7 @@
 //! Reads the lockfiles of npm, pnpm, yarn and Bun. A package that is installed under an alias is pinned by
 //! its real name.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -22,13 +22,18 @@ struct PackageLock {
 
 /// An entry of `packages`, which lockfile versions 2 and 3 have.
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct PackageEntry {
     /// The real name is given only if the package is installed under an alias.
     name: Option<String>,
     version: Option<String>,
     resolved: Option<serde_json::Value>,
-    #[serde(default, rename = "inBundle")]
-    is_in_bundle: bool,
+    #[serde(default)]
+    in_bundle: bool,
+    #[serde(default)]
+    bundle_dependencies: serde_json::Value,
+    #[serde(default)]
+    dependencies: serde_json::Value,
 }
 
 /// An entry of the `dependencies` tree, which is read only in lockfile version 1.
@@ -55,15 +60,9 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
             lock.pin(name, version, resolved);
         }
     };
-    // What a dependency bundles comes in its tarball. What the project itself bundles is downloaded.
-    let is_downloaded = |path: &str| file.packages.get(path).is_some_and(|entry| !entry.is_in_bundle);
-    let comes_with_another = |path: &str| {
-        path.match_indices("/node_modules/")
-            .filter_map(|(at, _)| path.get(..at))
-            .any(|above| above.contains("node_modules/") && is_downloaded(above))
-    };
-    for (path, PackageEntry { name, version, resolved, is_in_bundle }) in &file.packages {
-        if *is_in_bundle && resolved.is_none() && comes_with_another(path) {
+    let bundled = bundled_paths(&file.packages);
+    for (path, PackageEntry { name, version, resolved, .. }) in &file.packages {
+        if bundled.contains(path.as_str()) {
             continue;
         }
         if let Some(((_, installed), version)) = path.rsplit_once("node_modules/").zip(version.as_ref()) {
@@ -79,6 +78,29 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
         pending.extend(dependencies);
     }
     Ok(())
+}
+
+/// Returns the entries that come in another package's tarball, which npm never downloads. The mark `inBundle`
+/// does not show that: npm goes by the package's `bundleDependencies`, and by what those need inside it.
+fn bundled_paths(packages: &HashMap<String, PackageEntry>) -> HashSet<&str> {
+    let mut bundled = HashSet::new();
+    let is_downloaded = |(path, entry): &(&String, &PackageEntry)| path.contains("node_modules/") && !entry.in_bundle;
+    for (top, entry) in packages.iter().filter(is_downloaded) {
+        let listed = entry.bundle_dependencies.as_array().into_iter().flatten().filter_map(serde_json::Value::as_str);
+        let mut pending = Vec::from_iter(listed.map(|name| (top.as_str(), name)));
+        while let Some((from, name)) = pending.pop() {
+            let above = std::iter::successors(Some(from), |path| Some(path.rsplit_once("/node_modules/")?.0));
+            let mut places = above.take_while(|path| path.len() >= top.len());
+            let found = places.find_map(|place| packages.get_key_value(&format!("{place}/node_modules/{name}")));
+            if let Some((path, inner)) = found.filter(|(_, inner)| inner.in_bundle && inner.resolved.is_none())
+                && bundled.insert(path.as_str())
+            {
+                let needs = inner.dependencies.as_object().into_iter().flat_map(serde_json::Map::keys);
+                pending.extend(needs.map(|name| (path.as_str(), name.as_str())));
+            }
+        }
+    }
+    bundled
 }
 
 /// Reads a pnpm-lock.yaml. It follows the parser's events and builds no tree, which YAML aliases could blow

@@ -54,7 +54,7 @@ pub use crate::late_steps::supply_late;
 use crate::layout::{Layout, LayoutBuilder};
 pub use crate::links::{resolve, try_resolve};
 use crate::mount_points::MountPoints;
-pub use crate::outside_programs::find_outside;
+pub use crate::outside_programs::{find_installed, find_outside};
 pub use crate::places::Places;
 use crate::reach::Reach;
 use crate::reload::Launch;

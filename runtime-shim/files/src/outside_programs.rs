@@ -8,6 +8,8 @@ use rustix::fs::Access as Mode;
 use crate::links::try_resolve;
 use crate::view::View;
 
+const SYSTEM_DIRECTORIES: [&str; 5] = ["/bin", "/etc", "/nix", "/run/current-system", "/usr"];
+
 /// Returns the first program called `name` on the caller's `PATH` that a sandbox could not have planted. It
 /// passes over one if `is_within_reach` holds for its file, or for a link on the way to that.
 pub fn find_outside(name: &str, is_within_reach: impl Fn(&Path) -> bool) -> Option<PathBuf> {
@@ -20,6 +22,14 @@ pub fn find_outside(name: &str, is_within_reach: impl Fn(&Path) -> bool) -> Opti
         .map(|directory| directory.join(name))
         .filter(|program| program.is_file() && rustix::fs::access(program, Mode::EXEC_OK).is_ok())
         .find(is_safe)
+}
+
+/// Is as [`find_outside`], for a caller that does not know what sandboxes may write. It takes the system's own
+/// program if there is one, and otherwise any that is outside `workspace`.
+pub fn find_installed(name: &str, workspace: &Path) -> Option<PathBuf> {
+    let is_the_systems = |path: &Path| SYSTEM_DIRECTORIES.iter().any(|directory| path.starts_with(directory));
+    find_outside(name, |path| path.starts_with(workspace) || !is_the_systems(path))
+        .or_else(|| find_outside(name, |path| path.starts_with(workspace)))
 }
 
 impl View {

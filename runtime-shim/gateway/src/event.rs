@@ -51,6 +51,11 @@ pub enum Event<'a> {
         rule: Option<&'a Origin>,
         refusal: Option<&'a str>,
     },
+    /// A server has listed a tool or a prompt that its first list did not have.
+    Appeared {
+        server: &'a str,
+        request: &'a str,
+    },
     /// Something was not sent, because it would pass `limit upload` or `limit tokens`.
     OverLimit(Quota, &'a Origin),
     /// A request waits for approval under this ID.

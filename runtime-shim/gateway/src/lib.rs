@@ -11,6 +11,7 @@
 mod approvals;
 mod authority;
 mod cache;
+mod definitions;
 mod dial;
 mod dns;
 mod event;
@@ -51,6 +52,7 @@ use tokio::sync::{RwLock, Semaphore, mpsc, watch};
 
 pub use crate::approvals::{Answer, Approvals, Interruption, USUAL_APPROVAL_TIMEOUT};
 pub use crate::authority::Authority;
+pub use crate::definitions::{Definitions, PinFile, Pinning};
 pub use crate::event::{
     Event, ModelReply, PushedRef, RequestDecision, RequestOutcome, Seen, Tokens, Traffic,
 };

@@ -34,7 +34,7 @@ pub struct History {
     /// Every generation of the rules that has been in force in this run, the current one last.
     rules: Mutex<Vec<Rules>>,
     store: RecordStore,
-    could_plant: Box<dyn Fn(&Path) -> bool + Send + Sync>,
+    find_git: Box<dyn Fn() -> Option<PathBuf> + Send + Sync>,
     run: Mutex<RunState>,
     /// What git last removed at each protected path, which is its own side of a merge.
     removed: Mutex<HashMap<PathBuf, Vec<u8>>>,
@@ -55,12 +55,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl History {
     /// `is_read_only` says whether the sandbox can read a file of the host's, and not write it.
-    /// `could_plant` says whether it could have put a program at a path.
+    /// `find_git` returns a git that it cannot have planted.
     pub fn new(
         places: Places,
         rules: Rules,
         is_read_only: impl Fn(&Path) -> bool + Send + 'static,
-        could_plant: impl Fn(&Path) -> bool + Send + Sync + 'static,
+        find_git: impl Fn() -> Option<PathBuf> + Send + Sync + 'static,
     ) -> Self {
         let store = RecordStore::new(&places.home);
         let run = Mutex::new(RunState::new(Box::new(is_read_only)));
@@ -68,7 +68,7 @@ impl History {
             places,
             rules: Mutex::new(vec![rules]),
             store,
-            could_plant: Box::new(could_plant),
+            find_git: Box::new(find_git),
             run,
             removed: Mutex::default(),
         }
@@ -255,7 +255,7 @@ impl History {
     }
 
     fn git(&self, gitdir: &Path) -> io::Result<Git> {
-        let program = aee_files::find_outside("git", &self.could_plant)
+        let program = (self.find_git)()
             .ok_or_else(|| io::Error::other("the shim's PATH has no git that the sandbox cannot change"))?;
         Git::new(program, &self.store.path, gitdir)
     }

@@ -21,7 +21,7 @@ pub fn missing_objects(
     workspace: &Path,
 ) -> Result<Option<String>> {
     // Without git there is nothing that could have pruned the repository, and nothing to ask.
-    let Some(git) = aee_files::find_outside("git", |path| path.starts_with(workspace)) else {
+    let Some(git) = aee_files::find_installed("git", workspace) else {
         return Ok(None);
     };
     let config = own_config(host);

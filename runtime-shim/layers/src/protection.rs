@@ -72,9 +72,9 @@ impl ProtectionChecker {
             .ok_or_else(|| Error(format!("cannot look through {}", workspace.display())))?;
         view.rules.add_aliases(aliases);
         let workspace = view.places.workspace.clone();
-        let could_plant = move |path: &Path| path.starts_with(&workspace);
+        let find_git = move || aee_files::find_installed("git", &workspace);
         Ok(Self {
-            history: History::new(view.places.clone(), view.rules.clone(), |_| false, could_plant),
+            history: History::new(view.places.clone(), view.rules.clone(), |_| false, find_git),
             view,
         })
     }

@@ -40,6 +40,8 @@ pub enum Event {
     Request,
     Response,
     McpRequest,
+    /// An MCP server listed a tool or a prompt that its first list did not have.
+    NewDefinition,
     /// The sandbox got a signature for git.
     Signature,
     Denial,
@@ -150,6 +152,7 @@ impl Record {
             (HTTP_ACTIVITY, _) => Event::Response,
             (API_ACTIVITY, _) if is_allowed && self.activity_name == SIGNING_ACTIVITY => Event::Signature,
             (API_ACTIVITY, _) if is_allowed => Event::McpRequest,
+            (API_ACTIVITY, _) if self.activity_name == "MCP" => Event::NewDefinition,
             _ => Event::Unknown,
         }
     }

@@ -98,7 +98,7 @@ impl ReportBuilder {
                     self.copies.add_order(record);
                 }
             }
-            Event::Launch | Event::Exit | Event::Unknown => {}
+            Event::Launch | Event::Exit | Event::NewDefinition | Event::Unknown => {}
         }
         self.timeline.add(record, event, is_notable, run);
     }

@@ -22,6 +22,7 @@ mod turns;
 mod unkept;
 mod workspace;
 
+pub use aee_gateway::Pinning;
 pub use aee_otlp::Collector;
 pub use aee_sys::ErasingAllocator;
 pub use error::{Error, SETUP_FAILED};

@@ -40,6 +40,8 @@ pub struct Options {
     pub stay: Option<Stay>,
     /// The command is the MCP server of this name, and its messages are filtered.
     pub server: Option<String>,
+    /// This collects the definitions that the run is shown.
+    pub pinning: Option<Arc<aee_gateway::Pinning>>,
     /// A probe takes the command's place. The gateway then decides and records as usual, but dials nothing
     /// and prints nothing.
     pub probe: Option<aee_confine::Probe>,
@@ -82,6 +84,7 @@ impl Options {
             command: Vec::new(),
             stay: None,
             server: None,
+            pinning: None,
             probe: None,
             name: None,
             source: None,

@@ -107,7 +107,10 @@ fn near_miss(caller: Option<&Caller>, operation: &Operation, rule: &WebRule) -> 
     } else if !rule.locked.is_empty()
         && !rule.locked.iter().any(|file| operation.matched.contains(&MatchKey::Locked(file.clone())))
     {
-        "allows only the versions that its lockfile held at launch".to_owned()
+        match operation.service.is_registry() {
+            true => "allows only the versions that its lockfile held at launch".to_owned(),
+            false => "allows only the definitions that its `locked` pins".to_owned(),
+        }
     } else {
         rule.attributes.first().map(|_| "has a condition that it does not meet".to_owned())?
     };

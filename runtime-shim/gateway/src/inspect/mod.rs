@@ -57,12 +57,13 @@ use crate::dial::DialTarget;
 use crate::event::{Event, RequestDecision};
 use crate::location::Site;
 use crate::rules::{CloseSignal, NetworkRules};
-use crate::{Authority, Secrets, TaskContext};
+use crate::{Authority, Definitions, Secrets, TaskContext};
 
 /// What inspection needs besides the rules and the protocols.
 pub struct InspectorSettings {
     pub authority: Authority,
     pub secrets: Arc<Secrets>,
+    pub definitions: Arc<Definitions>,
     /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
@@ -72,6 +73,7 @@ pub struct InspectorSettings {
 pub struct Inspector {
     authority: Arc<Authority>,
     pub secrets: Arc<Secrets>,
+    pub definitions: Arc<Definitions>,
     pub authorizer: Authorizer,
     /// The `ask` rules, which are compiled as denials. What this authorizer denies waits for approval.
     pub ask_authorizer: Authorizer,
@@ -93,11 +95,12 @@ impl Inspector {
         settings: InspectorSettings,
         protocols: Vec<Arc<dyn Protocol>>,
     ) -> Self {
-        let InspectorSettings { authority, secrets, workspace, home } = settings;
+        let InspectorSettings { authority, secrets, definitions, workspace, home } = settings;
         let authorizer = Authorizer::new(network.inspect.clone(), workspace, home);
         Self {
             authority: Arc::new(authority),
             secrets,
+            definitions,
             protocols,
             ask_authorizer: authorizer.with_rules(network.ask.inspect.clone()),
             authorizer,
@@ -120,6 +123,7 @@ impl Inspector {
         Self {
             authority: Arc::clone(&self.authority),
             secrets: Arc::clone(&self.secrets),
+            definitions: Arc::clone(&self.definitions),
             protocols: self.protocols.iter().map(reloaded).collect(),
             authorizer: self.authorizer.with_rules(network.inspect.clone()),
             ask_authorizer: self.authorizer.with_rules(network.ask.inspect.clone()),

@@ -58,6 +58,11 @@ impl Operation {
         self.matched.iter().find_map(|key| if let MatchKey::Server(name) = key { Some(name) } else { None })
     }
 
+    /// Returns the server's name, or else the target's URL.
+    pub fn server_or_url(&self) -> String {
+        self.server().cloned().unwrap_or_else(|| self.target.to_string())
+    }
+
     /// Drops what was parsed to decide it, which takes far more memory than the request did.
     pub fn without_attributes(self) -> Self {
         Self { values: Map::new(), body: None, ..self }
@@ -96,7 +101,7 @@ impl Operation {
 impl std::fmt::Display for Operation {
     /// Writes it as a policy would name it.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let target = self.server().cloned().unwrap_or_else(|| self.target.to_string());
+        let target = self.server_or_url();
         if self.service == Service::Mcp {
             f.write_str(format!("mcp \"{target}\" {}", self.verb).trim_end())?;
             return self.name.iter().try_for_each(|name| write!(f, " {}", quote(name)));

@@ -14,6 +14,7 @@ pub struct Inspection {
     pub authority: Authority,
     pub secrets: Arc<Secrets>,
     pub lockfiles: Arc<Lockfiles>,
+    pub definitions: Arc<crate::Definitions>,
     /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
@@ -21,8 +22,8 @@ pub struct Inspection {
 
 impl Inspection {
     pub(crate) fn into_inspector(self, plan: &Plan) -> Inspector {
-        let Self { authority, secrets, lockfiles, workspace, home } = self;
-        let settings = InspectorSettings { authority, secrets, workspace, home };
+        let Self { authority, secrets, lockfiles, definitions, workspace, home } = self;
+        let settings = InspectorSettings { authority, secrets, definitions, workspace, home };
         Inspector::new(&plan.network, settings, super::all(plan, lockfiles))
     }
 }

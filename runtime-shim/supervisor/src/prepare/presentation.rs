@@ -3,7 +3,6 @@
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use aee_confine::{MountKind, MountStep};
 use aee_files::{Author, CacheFile, Places, Supplied, View};
@@ -12,7 +11,6 @@ use aee_settings::{Document, MAX_DOCUMENT_BYTES};
 
 use super::inspection::{LoginCopies, is_file, literal_path, path_in_cache};
 use crate::error::Error;
-use crate::programs::search_outside;
 
 /// A file or directory that a rule presents.
 pub struct Presented<'a> {
@@ -120,15 +118,11 @@ fn with_settings(path: &Path, bytes: Vec<u8>, settings: &[(String, SettingValue)
 /// Returns a section with the name and address that git's settings at `path` give in `workspace`. The files that
 /// they include are missing inside, and commits would otherwise go silently under another name.
 fn git_identity(path: &Path, workspace: &Path) -> String {
-    let git = search_outside(workspace)
-        .ok()
-        .and_then(|search| crate::programs::find("git".as_ref(), Some(&search)));
-    let Some(git) = git else { return String::new() };
+    let Some(git) = aee_files::find_installed("git", workspace) else { return String::new() };
     let line = |key: &str| {
-        let mut command = Command::new(&git);
-        command.args(["config", "--includes", "--null", "--file"]).arg(path).arg(format!("user.{key}"));
-        let output = command.current_dir(workspace).stdin(Stdio::null()).output().ok()?;
-        let value = String::from_utf8(output.stdout).ok()?;
+        let name = format!("user.{key}");
+        let arguments = ["--includes".as_ref(), "--file".as_ref(), path.as_os_str(), name.as_ref()];
+        let value = crate::programs::git_config(&git, workspace, &arguments).ok()?;
         let escaped =
             value.strip_suffix('\0')?.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
         Some(format!("\t{key} = \"{escaped}\"\n"))

@@ -9,8 +9,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use aee_files::Places;
-use aee_gateway::{McpRelay, McpServer};
+use aee_gateway::{Inspection, McpRelay, McpServer};
 use aee_output::{say_and_wait, wait_for_reader, write_all};
 use aee_plan::{Effect, Network};
 
@@ -51,15 +50,16 @@ impl Server {
         name: &str,
         pipes: Vec<OwnedFd>,
         network: &Network,
-        places: &Places,
+        inspection: &Inspection,
         recorder: &Arc<Recorder>,
     ) -> io::Result<Self> {
         let [input, output, errors] =
             <[_; 3]>::try_from(pipes).map_err(|_| io::ErrorKind::InvalidData)?.map(File::from);
         let server = McpServer {
             name: name.to_owned(),
-            workspace: places.workspace.to_string_lossy().into_owned(),
-            home: places.home.to_string_lossy().into_owned(),
+            workspace: inspection.workspace.clone(),
+            home: inspection.home.clone(),
+            definitions: Arc::clone(&inspection.definitions),
         };
         let client = (
             io::stdin().as_fd().try_clone_to_owned()?.into(),

@@ -309,9 +309,9 @@ fn history(views: &Arc<Views>) -> Arc<History> {
         seen.all().iter().all(|view| view.access(path) & (Access::READ | Access::WRITE) == Access::READ)
     };
     let seen = Arc::clone(views);
-    let could_plant = move |path: &std::path::Path| seen.all().iter().any(|view| view.could_plant(path));
+    let find_git = move || aee_files::find_outside("git", |path| seen.all().iter().any(|view| view.could_plant(path)));
     let View { places, rules, .. } = views.launch();
-    Arc::new(History::new(places.clone(), rules.clone(), is_read_only, could_plant))
+    Arc::new(History::new(places.clone(), rules.clone(), is_read_only, find_git))
 }
 
 /// CPU use is measured only where there is a limit to report it against.

@@ -38,9 +38,12 @@ impl Networking {
         pipes: Vec<OwnedFd>,
     ) -> Result<Self, Failure> {
         let rules = &options.plan.network;
-        let places = &prepared.view.places;
-        let mcp_server =
-            options.server.as_ref().map(|name| mcp::Server::start(name, pipes, rules, places, &recorder));
+        let inspection = prepared.gateway_setup.inspection.as_ref();
+        let mcp_server = options
+            .server
+            .as_ref()
+            .zip(inspection)
+            .map(|(name, inspection)| mcp::Server::start(name, pipes, rules, inspection, &recorder));
         let mcp_server = mcp_server.transpose().step("relay the server's messages")?;
         let ebpf =
             prepared.ebpf.take().map(|attached| RunningEbpf::start(attached, rules, Arc::clone(&recorder)));

@@ -205,7 +205,7 @@ impl Session<'_> {
     /// Lockfiles are read at the launch, so a rule can name only those that it had.
     fn check_lockfiles(&self, plan: &Plan) -> Result<(), ReloadError> {
         let lockfiles = |plan: &Plan| {
-            let rules = plan.network.inspect.iter();
+            let rules = plan.network.inspect.iter().chain(&plan.network.stdio);
             Vec::from_iter(rules.flat_map(|rule| rule.locked.iter().map(|file| (file.clone(), rule.service))))
         };
         let read = lockfiles(&self.run.options.plan);

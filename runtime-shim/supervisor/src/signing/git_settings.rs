@@ -4,16 +4,13 @@
 //! every repository's own.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use aee_files::{View, find_outside, set_for_git};
 use aee_plan::Access;
 use aee_signing::PublicKey;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::keys::KeyName;
 
@@ -21,8 +18,7 @@ const FORMAT: &str = "gpg.format";
 const KEY: &str = "user.signingkey";
 const PROGRAM: &str = "gpg.ssh.program";
 const SIGNS_COMMITS: &str = "commit.gpgsign";
-/// A sandbox can leave a named pipe in the repository, which git would wait on for ever.
-const GIT_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+
 /// These say when git signs, with what, and whose signatures it trusts.
 const REPEATED: [&str; 6] =
     [FORMAT, KEY, SIGNS_COMMITS, "tag.gpgsign", "gpg.ssh.allowedsignersfile", "gpg.ssh.revocationfile"];
@@ -50,7 +46,8 @@ impl<'a> GitSettings<'a> {
         let Some(git) = find_outside("git", |path| view.could_plant(path)) else {
             return Ok(Self::none(view));
         };
-        let listed = list_settings(&git, workspace)?;
+        let wanted = ["--show-origin", "--get-regexp", r"^gpg\.|\.gpgsign$|^user\.signingkey$"];
+        let listed = crate::programs::git_config(&git, workspace, &wanted.map(OsStr::new))?;
         let mut fields = listed.split('\0');
         let mut settings = BTreeMap::new();
         while let Some((origin, entry)) = fields.next().zip(fields.next()) {
@@ -124,24 +121,7 @@ impl<'a> GitSettings<'a> {
     }
 }
 
-/// Starts no thread, since init has not been forked yet.
-fn list_settings(git: &Path, workspace: &Path) -> io::Result<String> {
-    let mut child = Command::new(git)
-        .args(["config", "--null", "--show-origin", "--get-regexp", r"^gpg\.|\.gpgsign$|^user\.signingkey$"])
-        .current_dir(workspace)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
-    let ended = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
-        .and_then(|handle| poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&GIT_TIMEOUT)));
-    if ended != Ok(1) {
-        child.kill()?;
-        child.wait()?;
-        return Err(io::Error::other("`git config` does not finish in the workspace"));
-    }
-    Ok(String::from_utf8_lossy(&child.wait_with_output()?.stdout).into_owned())
-}
+
 
 fn permits(view: &View, path: &Path, access: Access) -> bool {
     view.access(&aee_files::resolve(path).path).contains(access)

@@ -1,5 +1,6 @@
 //! Reads A2A 0.3 and 1.0: which operation a request is, in JSON-RPC or REST, and on which agent.
 
+mod card;
 mod operation;
 
 use std::sync::Arc;
@@ -81,7 +82,11 @@ async fn parse_readings(
     let agent = agent(head.location.trimmed());
     let is_small = head.size.is_some_and(|size| (1..=SMALL_BYTES).contains(&size));
     let is_named = is_named(connection, &agent);
-    let reading = if is_named || is_small { Some(json_rpc(&agent, head, request_body).await) } else { None };
+    let reading = if is_named || is_small {
+        Some(json_rpc(connection, &agent, head, request_body).await)
+    } else {
+        None
+    };
     Vec::from_iter(reading.filter(|reading| is_named || matches!(reading.sending, Sending::Unchanged)))
 }
 
@@ -113,8 +118,10 @@ fn card_readings(connection: &Connection, head: &RequestHead) -> Vec<ParsedReque
     let base = head.location.ancestor(2);
     let mut candidates = agents_on_host(connection, head);
     candidates.retain(|named| named.path.starts_with(&base.path));
-    let mut rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
-    if let Some(version) = ["0.3", "1.0"].into_iter().find(|version| *version == head.header("a2a-version")) {
+    let rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
+    let mut rebuilt = rebuilt.with_hook(card::CardCheck(head.clone()));
+    rebuilt.headers.remove(http::header::ACCEPT_ENCODING);
+    if let Some(version) = card::VERSIONS.into_iter().find(|version| *version == head.header("a2a-version")) {
         rebuilt = rebuilt.with(http::HeaderName::from_static("a2a-version"), version);
     }
     // Where agents share the card's place, we cannot tell whose secret belongs with it.
@@ -169,7 +176,11 @@ async fn rest_readings(
             operation.operations(&agent, params, true).map_err(Refusal::malformed)
         });
         match operations {
-            Ok(operations) => ParsedRequest::new(operations, Sending::Unchanged, Dialect::new(RestError)),
+            Ok(operations) => ParsedRequest::new(
+                operation.with_locks(connection, operations),
+                Sending::Unchanged,
+                Dialect::new(RestError),
+            ),
             Err(refusal) => ParsedRequest::unreadable(agent, refusal, Dialect::new(RestError)),
         }
     };
@@ -200,13 +211,18 @@ fn agents<'a>(rules: impl Iterator<Item = &'a WebRule>, here: &Location) -> Vec<
     paths.iter().map(|path| here.at(path)).collect()
 }
 
-async fn json_rpc(agent: &Operation, head: &RequestHead, request_body: &mut RequestBody) -> ParsedRequest {
+async fn json_rpc(
+    connection: &Connection,
+    agent: &Operation,
+    head: &RequestHead,
+    request_body: &mut RequestBody,
+) -> ParsedRequest {
     let mut streams = false;
     let operations = request_body.json(head).await.map(|bytes| match rpc::read(bytes)? {
         Message::Call { method, params, .. } => {
             streams = STREAMING_METHODS.contains(&method.as_str());
             let operation = A2aOperation::from_method(&method).ok_or_else(|| RpcFault::unknown(&method))?;
-            Ok(operation.operations(agent, params, false)?)
+            Ok(operation.with_locks(connection, operation.operations(agent, params, false)?))
         }
         Message::Answer { .. } => Err(RpcFault::invalid("it has no `method`")),
     });

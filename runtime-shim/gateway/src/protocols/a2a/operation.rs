@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::inspect::Connection;
 use crate::inspect::operation::Operation;
 use crate::json;
 use crate::refusal::Malformed;
@@ -14,6 +15,8 @@ const KNOWN_KEYS: &str = "authentication config configid configuration id messag
 pub enum A2aOperation {
     Send,
     Read,
+    /// Rules call this `read` too.
+    ReadExtendedCard,
     Cancel,
     Webhook,
 }
@@ -22,10 +25,9 @@ impl A2aOperation {
     pub fn from_method(method: &str) -> Option<Self> {
         Some(match method {
             "SendMessage" | "SendStreamingMessage" | "message/send" | "message/stream" => Self::Send,
-            "GetTask" | "ListTasks" | "SubscribeToTask" | "GetExtendedAgentCard" => Self::Read,
-            "tasks/get" | "tasks/list" | "tasks/resubscribe" | "agent/getAuthenticatedExtendedCard" => {
-                Self::Read
-            }
+            "GetTask" | "ListTasks" | "SubscribeToTask" | "tasks/get" | "tasks/list"
+            | "tasks/resubscribe" => Self::Read,
+            "GetExtendedAgentCard" | "agent/getAuthenticatedExtendedCard" => Self::ReadExtendedCard,
             "CancelTask" | "tasks/cancel" => Self::Cancel,
             "ListTaskPushNotificationConfigs" => Self::Webhook,
             _ => {
@@ -50,9 +52,19 @@ impl A2aOperation {
             }
             ("POST", [.., "tasks", task]) if task.ends_with(":subscribe") => (Self::Read, 2),
             ("GET", [.., "tasks", _]) => (Self::Read, 2),
-            ("GET", [.., "tasks" | "extendedagentcard"] | [.., "v1", "card"]) => (Self::Read, 1),
+            ("GET", [.., "tasks"]) => (Self::Read, 1),
+            ("GET", [.., "extendedagentcard"] | [.., "v1", "card"]) => (Self::ReadExtendedCard, 1),
             _ => return None,
         })
+    }
+
+    /// Lets `locked` rules allow these operations, unless they fetch a card that no file pins.
+    pub fn with_locks(self, connection: &Connection, operations: Vec<Operation>) -> Vec<Operation> {
+        if self == Self::ReadExtendedCard {
+            operations
+        } else {
+            super::card::add_locks(connection, operations)
+        }
     }
 
     /// Returns the operations to decide: this one, and `webhook` too for a request that sets one.
@@ -104,7 +116,7 @@ impl A2aOperation {
     fn name(self) -> &'static str {
         match self {
             Self::Send => "send",
-            Self::Read => "read",
+            Self::Read | Self::ReadExtendedCard => "read",
             Self::Cancel => "cancel",
             Self::Webhook => "webhook",
         }

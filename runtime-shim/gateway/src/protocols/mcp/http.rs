@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, Limited};
 use serde_json::{Map, Value};
 
 use super::replies::{self, FilterOutcome};
-use super::{Bounce, ServerGate, requests};
+use super::{Bounce, ServerGate, listing, requests};
 use crate::inspect::authorizer::{RequestFacts, Ruling};
 use crate::inspect::body::{Body, MAX_LARGE_BYTES, RequestBody, full};
 use crate::inspect::denial::Denial;
@@ -24,7 +24,7 @@ use crate::inspect::{Connection, events};
 use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
 use crate::refusal::{BadReply, Malformed, Refusal};
-use crate::{Event, RequestDecision, json};
+use crate::{Definitions, Event, RequestDecision, json};
 
 /// One reply can make the gateway send at most this many errors to its server.
 const MAX_ERRORS: usize = 64;
@@ -63,7 +63,7 @@ async fn parse_request(
     connection.inspector.authorizer.rules_naming(Service::Mcp, &server.target).first()?;
     let remote = RemoteServer { connection: Arc::clone(connection), head: head.clone(), server };
     let handshake = |sending| ParsedRequest::new(vec![remote.server.clone()], sending, Dialect::TEXT);
-    let parsed = match head.verb() {
+    let mut parsed = match head.verb() {
         "GET" | "DELETE" if request_body.is_empty().await.is_ok_and(|is_empty| is_empty) => {
             handshake(remote.without_message())
         }
@@ -83,6 +83,9 @@ async fn parse_request(
             )
         }
     };
+    if let Some((_, why)) = listing::first_changed(&remote, &parsed.operations) {
+        parsed.sending = Sending::Barred(Refusal::forbidden(why));
+    }
     // A request that is not MCP, and passes only by a wider rule, gets its reply unfiltered.
     let is_mcp = !matches!(parsed.sending, Sending::Unreadable(_))
         && (head.method != Method::GET || remote.asks_for_stream());
@@ -197,6 +200,15 @@ impl ServerGate for RemoteServer {
         let decision =
             RequestDecision { rule, refusal, ..self.connection.decision(&self.head.method, &url, request) };
         self.connection.rules.supervisor.record(&Event::Request(decision))
+    }
+
+    fn record_appearance(&self, request: &str) -> bool {
+        let server = &self.server.server_or_url();
+        self.connection.rules.supervisor.record(&Event::Appeared { server, request })
+    }
+
+    fn definitions(&self) -> &Definitions {
+        &self.connection.inspector.definitions
     }
 }
 

@@ -5,6 +5,8 @@
 
 pub mod http;
 mod lines;
+mod listing;
+mod pin_client;
 mod replies;
 mod requests;
 mod skills;
@@ -14,6 +16,7 @@ use aee_plan::{MatchKey, Origin, WebRule};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
+use crate::definitions::{Definitions, Kind, Subject};
 use crate::inspect::denial::Denial;
 use crate::inspect::operation::Operation;
 use crate::location::ambiguity;
@@ -35,10 +38,18 @@ trait ServerGate {
     fn decide(&self, operation: &Operation) -> Result<Option<&Origin>, Denial<'_>>;
     /// Records a decision. Returns false if there is a log and it could not be written.
     fn record(&self, request: &str, rule: Option<&Origin>, refusal: Option<&str>) -> bool;
+    /// Records that a tool or prompt has been added to the server's list. Returns as `record` does.
+    fn record_appearance(&self, request: &str) -> bool;
+    fn definitions(&self) -> &Definitions;
 
     fn operation(&self, kind: &str, name: Option<String>, args: Map<String, Value>) -> Operation {
         let values = Map::from_iter([("args".to_owned(), args.into())]);
-        Operation { verb: kind.to_owned(), name, values, ..self.server().clone() }
+        let server = self.server().server_or_url();
+        let subject =
+            kind_of(kind).zip(name.as_deref()).map(|(kind, name)| Subject { server: &server, kind, name });
+        let locks = self.definitions().locks_for_use(subject.as_slice());
+        let operation = Operation { verb: kind.to_owned(), name, values, ..self.server().clone() };
+        locks.into_iter().fold(operation, Operation::matching)
     }
 
     /// Returns the operation that reads the resource at `uri`.
@@ -47,10 +58,12 @@ trait ServerGate {
         Ok(self.operation("resource", Some(normalize_uri(uri)?), args))
     }
 
-    /// Whether a list may show this tool, prompt or resource, because some request for it could be allowed.
-    fn is_listed(&self, kind: &str, name: &str) -> bool {
-        self.decide(&self.operation(kind, Some(name.to_owned()), Map::new()).matching(MatchKey::Listing))
-            .is_ok()
+    /// Whether a list may show this resource, because some request for it could be allowed.
+    fn is_listed(&self, name: &str) -> bool {
+        self.decide(
+            &self.operation("resource", Some(name.to_owned()), Map::new()).matching(MatchKey::Listing),
+        )
+        .is_ok()
     }
 
     /// Decides each operation. Records the first denial, or else that all are allowed.
@@ -107,6 +120,15 @@ impl RefusedMessage {
     }
 }
 
+/// Returns the kind of definition that an operation with this verb uses, if it uses one.
+fn kind_of(verb: &str) -> Option<Kind> {
+    match verb {
+        "tool" => Some(Kind::Tool),
+        "prompt" => Some(Kind::Prompt),
+        _ => None,
+    }
+}
+
 /// Returns the notification's name, if `message` is one. A request's method with no ID is an error.
 fn notification(message: &Message) -> Result<Option<&str>, RpcFault> {
     let Message::Call { id: None, method, .. } = message else { return Ok(None) };
@@ -156,5 +178,5 @@ fn template_instance(gate: &impl ServerGate, template: &str) -> Option<String> {
         patterns.map(|name| name.text.trim_matches('"').replace("**", FILLER).replace('*', FILLER));
     own.into_iter()
         .chain(examples.filter(|uri| shape.matches(uri.as_bytes())))
-        .find(|uri| gate.is_listed("resource", uri))
+        .find(|uri| gate.is_listed(uri))
 }

@@ -3,8 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::{
-    MUTUAL_METHODS, MUTUAL_NOTIFICATIONS, RefusedMessage, ServerGate, normalize_uri, notification, skills,
-    template_instance,
+    MUTUAL_METHODS, MUTUAL_NOTIFICATIONS, RefusedMessage, ServerGate, listing, normalize_uri, notification,
+    skills, template_instance,
 };
 use crate::inspect::operation::Operation;
 use crate::json;
@@ -110,22 +110,24 @@ fn filter_lists(gate: &impl ServerGate, result: &mut Map<String, Value>) -> Resu
         json::typed_member(result, list, Value::as_array)?;
         let Some(Value::Array(entries)) = result.get_mut(list) else { continue };
         let before = entries.len();
+        let verb = ["tool", "prompt"].into_iter().find(|verb| list.strip_suffix('s') == Some(verb));
         entries.retain(|entry| {
-            entry
-                .as_object()
-                .and_then(|entry| json::required_name(entry, key).ok())
-                .is_some_and(|name| is_listed(gate, list, name))
+            entry.as_object().and_then(|entry| json::required_name(entry, key).ok()).is_some_and(|name| {
+                match verb {
+                    Some(verb) => listing::is_shown(gate, verb, name, entry),
+                    None => is_listed(gate, list, name),
+                }
+            })
         });
         shortened |= entries.len() < before;
+        verb.inspect(|verb| listing::note_end(gate, verb, result));
     }
     Ok(shortened)
 }
 
 fn is_listed(gate: &impl ServerGate, list: &str, name: &str) -> bool {
     match list {
-        "tools" => gate.is_listed("tool", name),
-        "prompts" => gate.is_listed("prompt", name),
-        "resources" => normalize_uri(name).is_ok_and(|uri| gate.is_listed("resource", &uri)),
+        "resources" => normalize_uri(name).is_ok_and(|uri| gate.is_listed(&uri)),
         _ => template_instance(gate, name).is_some(),
     }
 }

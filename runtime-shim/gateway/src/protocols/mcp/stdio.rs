@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::lines::{Line, lines, send};
 use super::replies::{self, FilterOutcome};
-use super::{Bounce, RefusedMessage, ServerGate, requests};
+use super::{Bounce, RefusedMessage, ServerGate, listing, pin_client, requests};
 use crate::approvals::NotApproved;
 use crate::inspect::asking::question_about;
 use crate::inspect::authorizer::{Authorizer, RequestFacts, Ruling};
@@ -24,7 +24,7 @@ use crate::inspect::dialect::Dialect;
 use crate::inspect::operation::Operation;
 use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
-use crate::{Approvals, Event, Question, STACK_BYTES, lock};
+use crate::{Approvals, Definitions, Event, Question, STACK_BYTES, lock};
 
 /// This many errors can wait for a server that is not reading. Further ones are dropped.
 const MAX_QUEUED_ERRORS: usize = 256;
@@ -38,6 +38,7 @@ pub struct McpServer {
     /// The directories that `.` and `~` stand for in a condition.
     pub workspace: String,
     pub home: String,
+    pub definitions: Arc<Definitions>,
 }
 
 /// A running relay between an MCP client and a confined server.
@@ -52,6 +53,7 @@ struct ServerRules {
     authorizer: Authorizer,
     ask_authorizer: Authorizer,
     record: RecordEvent,
+    definitions: Arc<Definitions>,
 }
 
 struct StdioRelay {
@@ -64,19 +66,21 @@ struct StdioRelay {
 
 impl McpRelay {
     /// Starts the relay's threads. Each pair of files is the stream that is read, and the one that is
-    /// written.
+    /// written. If the definitions are being pinned, a client of our own takes the place of `client`.
     pub fn start(
-        McpServer { name, workspace, home }: McpServer,
+        McpServer { name, workspace, home, definitions }: McpServer,
         network: &Network,
-        (from_client, to_client): (File, File),
+        client: (File, File),
         (from_server, to_server): (File, File),
         (record, approvals): (RecordEvent, Arc<Approvals>),
     ) -> io::Result<Self> {
+        let (from_client, to_client) =
+            definitions.pinning().cloned().map_or(Ok(client), pin_client::start)?;
         let first = ServerRules::new(
             Operation::new(Service::Mcp, Location::default()).matching(MatchKey::Server(name)),
             &Authorizer::new(Vec::new(), workspace, home),
             network,
-            record,
+            (record, definitions),
         );
         let rules = Arc::new(Mutex::new(Arc::new(first)));
         let stdio = Arc::new(StdioRelay {
@@ -106,7 +110,7 @@ impl McpRelay {
             rules.server.clone(),
             &rules.authorizer,
             network,
-            Arc::clone(&rules.record),
+            (Arc::clone(&rules.record), Arc::clone(&rules.definitions)),
         ));
     }
 
@@ -229,11 +233,16 @@ fn cancelled_request_id(message: &[u8]) -> Option<Value> {
 }
 
 impl ServerRules {
-    fn new(server: Operation, template: &Authorizer, network: &Network, record: RecordEvent) -> Self {
+    fn new(
+        server: Operation,
+        template: &Authorizer,
+        network: &Network,
+        (record, definitions): (RecordEvent, Arc<Definitions>),
+    ) -> Self {
         let is_own = |rule: &&WebRule| server.server().is_some_and(|name| rule.servers.contains(name));
         let [authorizer, ask_authorizer] = [&network.stdio, &network.ask.stdio]
             .map(|rules| template.with_rules(rules.iter().filter(is_own).cloned().collect()));
-        Self { server, authorizer, ask_authorizer, record }
+        Self { server, authorizer, ask_authorizer, record, definitions }
     }
 
     /// Decides a client's message. Returns the question, if it must be approved first; such a request is not
@@ -246,6 +255,9 @@ impl ServerRules {
         // A message that asks for nothing is recorded only if it is denied.
         if !is_request && self.decide(&self.server).is_ok() {
             return Ok(None);
+        }
+        if let Some((operation, why)) = listing::first_changed(self, &operations) {
+            return Err(self.deny(&operation.to_string(), None, why));
         }
         let deny = |why: &str| self.deny(&self.server.to_string(), None, why);
         let mut held = Vec::new();
@@ -317,5 +329,13 @@ impl ServerGate for ServerRules {
             rule,
             refusal,
         })
+    }
+
+    fn record_appearance(&self, request: &str) -> bool {
+        (self.record)(&Event::Appeared { server: &self.server.server_or_url(), request })
+    }
+
+    fn definitions(&self) -> &Definitions {
+        &self.definitions
     }
 }

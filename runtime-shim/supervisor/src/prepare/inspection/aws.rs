@@ -112,6 +112,10 @@ fn inside_settings(secret: &str, mut settings: AwsSection) -> AwsSection {
     for (setting, name) in overrides {
         settings.extend(variable(name).map(|value| (setting.to_owned(), value)));
     }
+    // AWS's tools prefer that variable to a `services` section, and a service's own variable to both.
+    if variable("AWS_ENDPOINT_URL").is_some() {
+        settings.retain(|name, _| !name.starts_with(SERVICES));
+    }
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         if let Some((service, url)) = name.strip_prefix("AWS_ENDPOINT_URL_").zip(variable(&name)) {
             settings.insert(format!("{SERVICES}{}.{ENDPOINT}", service.to_ascii_lowercase()), url);

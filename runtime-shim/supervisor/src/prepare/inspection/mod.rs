@@ -7,6 +7,7 @@ mod aws;
 mod aws_keys;
 mod browsers;
 mod nss;
+mod pins;
 mod remotes;
 mod secret_command;
 mod secret_search;
@@ -45,6 +46,7 @@ pub fn prepare(
     let rules = &options.plan.network.inspect;
 
     let lockfiles = read_lockfiles(rules, places, controls)?;
+    let definitions = pins::read(options, places, controls)?.into();
     let authority = Authority::new().step("create the certificate authority")?;
     let is_all_inspected =
         !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
@@ -62,6 +64,7 @@ pub fn prepare(
             authority,
             secrets: Secrets::new(secrets).into(),
             lockfiles: Lockfiles::new(lockfiles).into(),
+            definitions,
             workspace: text(&places.workspace),
             home: text(&places.home),
         },

@@ -51,7 +51,7 @@ impl FoundCommand {
     pub fn protect(&self, controls: &mut Controls) -> io::Result<()> {
         controls
             .read_only
-            .extend(self.earlier.iter().filter(|path| path.parent().is_some_and(Path::is_dir)).cloned());
+            .extend(self.earlier.iter().cloned());
         for path in self.paths() {
             if is_file(path).map_err(io::Error::other)? {
                 controls.read_only.push(path.clone());
