@@ -83,6 +83,7 @@ pub fn view(files: &Files, format: u32) -> Value {
             continue;
         }
         let kind = match *access {
+            _ if origin.label.is_some() => "label",
             _ if rule.if_harmful => "checked",
             Access::WRITE => "read_only",
             Access::EXEC => "no_exec",
@@ -94,10 +95,14 @@ pub fn view(files: &Files, format: u32) -> Value {
             StandIn::Empty => "empty".to_owned(),
             StandIn::File(path) => text(path),
         });
-        mounts.push(json!({
+        let mut entry = json!({
             "rule": origin.rule, "mount": kind, "watched": rule.names_write, "paths": paths, "except": except,
             "unless": rule.unless, "instead": instead,
-        }));
+        });
+        if let Some(fields) = entry.as_object_mut().filter(|_| origin.involves_labels()) {
+            fields.extend([("label".to_owned(), json!(origin.label)), ("after".to_owned(), json!(origin.after))]);
+        }
+        mounts.push(entry);
     }
     json!({ "format": format, "grants": grants, "mounts": mounts })
 }

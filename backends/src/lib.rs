@@ -14,7 +14,7 @@ mod web;
 use aee_lang::{FileAction, Kind, Policy, Rule};
 use aee_plan::Directory;
 use aee_plan::{
-    Architecture, Asks, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule,
+    Architecture, Watchlist, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule,
 };
 
 /// The reason why a policy cannot be lowered, or two plans cannot be joined.
@@ -34,7 +34,7 @@ pub enum Error {
 /// Lowers a checked policy to a plan, with its seccomp filter compiled for `architecture`.
 pub fn lower(policy: &Policy, architecture: Architecture) -> Result<Plan, Error> {
     let mut plan = Plan::empty(architecture);
-    for rule in &policy.rules {
+    for rule in policy.every_rule() {
         lower_rule(&mut plan, policy, rule);
     }
     plan.seccomp.program = seccomp::compile(&plan.seccomp.rules, architecture)?;
@@ -47,12 +47,14 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
         because: rule.because.clone(),
         optional: rule.optional,
         trusted: rule.trusted,
-        quiet: rule.quiet,
+        quiet: rule.quiet, after: rule.after.clone(), label: rule.label.clone(),
     };
     let effect = rule.effect;
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();
     if rule.asks {
-        lower_ask(&mut plan.network.ask, origin.clone(), rule);
+        lower_watched(&mut plan.network.ask, origin.clone(), rule);
+    } else if rule.label.is_some() && !matches!(rule.kind, Kind::Files { .. }) {
+        return lower_watched(&mut plan.network.label_sources, origin, rule);
     }
     match &rule.kind {
         Kind::Files { actions, paths } => {
@@ -112,14 +114,14 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
     }
 }
 
-/// Records the requests that an `ask` rule makes wait for approval, in the form of a deny.
-fn lower_ask(asks: &mut Asks, origin: Origin, Rule { kind, by, .. }: &Rule) {
+/// Records the requests that an `ask` or a `label` is about, in the form of a deny.
+fn lower_watched(list: &mut Watchlist, origin: Origin, Rule { kind, by, .. }: &Rule) {
     match kind {
         Kind::Connect { protocol, endpoints } => {
-            asks.connect.push(network::connect(origin, Effect::Deny, *protocol, endpoints, by))
+            list.connect.push(network::connect(origin, Effect::Deny, *protocol, endpoints, by))
         }
-        Kind::Web(web) => asks.inspect.push(web::rule(origin, Effect::Deny, &web.for_approval(), &[], by)),
-        Kind::Stdio(servers, web) => asks.stdio.push(web::rule(origin, Effect::Deny, web, servers, &[])),
+        Kind::Web(web) => list.inspect.push(web::rule(origin, Effect::Deny, &web.for_approval(), &[], by)),
+        Kind::Stdio(servers, web) => list.stdio.push(web::rule(origin, Effect::Deny, web, servers, &[])),
         _ => {}
     }
 }

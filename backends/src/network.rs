@@ -1,7 +1,7 @@
 //! Lowers `connect` and `listen` to the network table, and shows it with its eBPF maps.
 
 use aee_lang::Targets;
-use aee_plan::{ConnectRule, Effect, Endpoint, ListenRule, Maps, Origin, Plan, Ports, Protocol};
+use aee_plan::{ConnectRule, Effect, Endpoint, Labels, ListenRule, Maps, Origin, Plan, Ports, Protocol};
 use serde_json::{Value, json};
 
 pub fn connect(
@@ -35,12 +35,13 @@ pub fn endpoint(endpoint: &aee_lang::Endpoint) -> Endpoint {
 /// only through the gateway.
 pub fn view(plan: &Plan) -> Value {
     let network = &plan.network;
-    let mut view = json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(plan).ok() });
+    let mut view = json!({ "format": plan.format, "connect": network.connect, "listen": network.listen, "maps": Maps::new(&plan.holding(&Labels::new())).ok() });
     let more = [
         ("inspect", json!(network.inspect)),
         ("stdio", json!(network.stdio)),
         ("routes", json!(network.routes)),
         ("ask", if network.ask.is_empty() { json!([]) } else { json!(network.ask) }),
+        ("label_sources", if network.label_sources.is_empty() { json!([]) } else { json!(network.label_sources) }),
     ];
     let used = more.into_iter().filter(|(_, rules)| *rules != json!([]));
     if let Some(fields) = view.as_object_mut() {

@@ -107,6 +107,17 @@ fn a_format_8_plan_opens_whole_and_joins_an_older_one() {
     has_valid_cedar(&joined);
 }
 
+#[test]
+fn a_format_9_plan_opens_whole_and_its_cedar_goes_by_labels() {
+    let plan = opens_whole(include_str!("stored/format-9.json"));
+    let joined = aee_backends::join(opens_whole(include_str!("stored/format-1.json")), plan).unwrap();
+    assert_eq!(Vec::from_iter(joined.labels()), ["private", "strangers"]);
+    let waiting = |plan: &Plan| plan.rules().iter().filter(|rule| !rule.origin().after.is_empty()).count();
+    assert_eq!([waiting(&joined), waiting(&joined.holding(&Default::default()))], [7, 2]);
+    assert_eq!(aee_backends::cedar::policies(&joined.network).matches("context.labels.containsAll").count(), 5);
+    has_valid_cedar(&joined);
+}
+
 fn has_valid_cedar(joined: &Plan) {
     let policies: PolicySet = aee_backends::cedar::policies(&joined.network).parse().unwrap();
     let (schema, _) = Schema::from_cedarschema_str(&aee_backends::cedar::schema(&joined.network)).unwrap();

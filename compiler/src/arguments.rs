@@ -46,6 +46,8 @@ pub enum Command {
         #[arg(long, value_name = "OUTER")]
         within: Option<PathBuf>,
         #[command(flatten)]
+        leaks: LeakArgs,
+        #[command(flatten)]
         review: ReviewArgs,
     },
     /// Print what NEW permits that OLD did not, and the reverse
@@ -82,7 +84,7 @@ pub enum Command {
     /// Print `allow`, `ask` or `deny` for a request, then the deciding lines
     Explain {
         file: PathBuf,
-        /// For example 'read "./.env"' or 'connect "db.example:5432"'
+        /// For example 'read "./.env"' or 'connect "db.example:5432" after private'
         request: String,
         #[command(flatten)]
         common: CommonArgs,
@@ -118,6 +120,16 @@ pub struct CommonArgs {
     /// The directory that `.` stands for in requests [default: the current one]
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct LeakArgs {
+    /// Fail if allowed requests can read this and then reach a way out: a label, or a request such as 'read "./customers"'
+    #[arg(long, value_name = "SOURCE")]
+    pub private: Vec<String>,
+    /// Let private data go to this host, MCP server or port, or to this URL as a rule spells it
+    #[arg(long, value_name = "NAME", requires = "private")]
+    pub accept: Vec<String>,
 }
 
 #[derive(Args)]

@@ -9,13 +9,13 @@ use std::process::ExitCode;
 
 use aee_backends::OUTPUTS;
 use aee_cli::Format;
-use aee_lang::{Effect, Evaluator, MAX_FILE_BYTES, Places, Policy, STD, Source, syscalls};
+use aee_lang::{Code, Diagnostic, Effect, LabelEvaluator, Step, MAX_FILE_BYTES, Places, Policy, STD, Source, syscalls};
 use aee_plan::{Architecture, Plan};
 use aee_review::explain;
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 
-use crate::arguments::{Cli, Command, CommonArgs, ExportArgs, ReviewArgs, ReviewFormat};
+use crate::arguments::{Cli, Command, CommonArgs, ExportArgs, LeakArgs, ReviewArgs, ReviewFormat};
 use crate::exposure::Exposure;
 use crate::import::Tool;
 use crate::losses::Losses;
@@ -64,7 +64,7 @@ pub fn main() -> ExitCode {
         Command::Init { directory, offline, format } => {
             init(&directory.unwrap_or(".".into()), offline, format)
         }
-        Command::Check { files, within, review } => check(&files, within.as_deref(), &review),
+        Command::Check { files, within, leaks, review } => check(&files, within.as_deref(), &leaks, &review),
         Command::Diff { old, new, review } => diff(&old, &new, &review),
         Command::Fmt { files, check, format } => Ok(fmt(&files, check, format)),
         Command::Build { file, output, processor, common } => {
@@ -162,7 +162,7 @@ fn init(directory: &Path, offline: bool, format: Format) -> CommandResult {
     ))
 }
 
-fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> CommandResult {
+fn check(files: &[PathBuf], within: Option<&Path>, leaks: &LeakArgs, review: &ReviewArgs) -> CommandResult {
     let mut status = EXIT_OK;
     let mut out = Output::new(review.format);
     let places = match places(review.workspace.as_deref()) {
@@ -187,11 +187,20 @@ fn check(files: &[PathBuf], within: Option<&Path>, review: &ReviewArgs) -> Comma
         {
             diagnostics.extend(widening_diagnostics(outer, &policy, &places));
         }
+        if plan.is_some() && !leaks.private.is_empty() {
+            match aee_review::leaks(&policy, &leaks.private, &leaks.accept, &places) {
+                Ok(found) => diagnostics.extend(found),
+                Err(error) => {
+                    status = print_error(&format!("{}: {error}", file.display()));
+                    continue;
+                }
+            }
+        }
         out.report(&diagnostics, &policy.sources);
         if diagnostics.iter().any(|one| review.strict || one.is_error()) {
             status = status.max(EXIT_POLICY_ERRORS);
         } else {
-            let (rules, expects) = (policy.rules.len(), policy.expects.len());
+            let (rules, expects) = (policy.every_rule().count(), policy.expects.len());
             let within = within.map(|outer| format!(", within {}", outer.display())).unwrap_or_default();
             out.say(&format!("{}: ok (rules: {rules}, expectations: {expects}{within})", file.display()));
         }
@@ -218,7 +227,7 @@ fn diff(old: &Path, new: &Path, review: &ReviewArgs) -> CommandResult {
         both_ways(old, new, |path, _| load(path, as_given(path), Architecture::NATIVE, None));
     // Warnings are for `check` to give.
     let mut without_warnings = |mut compiled: Compiled| {
-        compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
+        compiled.diagnostics.retain(Diagnostic::is_error);
         report_diagnostics(compiled, &mut out).map(|(policy, _)| policy)
     };
     let (Some(before), Some(after)) = (without_warnings(before?), without_warnings(after?)) else {
@@ -320,25 +329,29 @@ fn explain(file: &Path, phrase: &str, common: &CommonArgs) -> CommandResult {
         return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
     let source = Source::new("request", phrase);
-    let requests = match aee_lang::request(&source) {
-        Ok(requests) => requests,
+    let with_known_labels = |(requests, held)| match aee_lang::unknown_label(&held, &policy.labels()) {
+        Some((message, help)) => Err(vec![Diagnostic::new(Code::UnknownLabel, 0..source.text.len(), message, help)]),
+        None => Ok((requests, held)),
+    };
+    let (requests, held): (Vec<_>, _) = match aee_lang::request_after(&source).and_then(with_known_labels) {
+        Ok(read) => read,
         Err(errors) => {
             let mut out = Output::new(common.format);
             out.report(&errors, &[source]);
             return Ok(out.finish_with_diagnostics(EXIT_UNUSABLE, []));
         }
     };
-    let evaluator = Evaluator::new(&policy, places(common.workspace.as_deref())?);
-    let decisions: Vec<_> = requests.iter().map(|request| (request, evaluator.decide(request))).collect();
+        let evaluator = LabelEvaluator::new(&policy, places(common.workspace.as_deref())?);
+    let decide = evaluator.holding(&held);
     // A list is allowed only if all of it is, so its first denial speaks for it.
-    let deciding =
-        decisions.iter().min_by_key(|(_, decision)| (decision.effect == Effect::Allow, !decision.asks()));
-    let (request, decision) = deciding.ok_or(CommandError::EmptyRequest)?;
-    out.say(&format!("{} {request}", decision.verdict()));
-    for line in explain::reasons(&policy, request, decision) {
+    let deciding = (requests.iter().map(|request| (request, decide(request))))
+        .min_by_key(|(_, Step { decision, gains })| (decision.effect == Effect::Allow, !decision.asks(), gains.is_empty()));
+    let (request, step) = deciding.ok_or(CommandError::EmptyRequest)?;
+    out.say(&format!("{} {request}{}", step.decision.verdict(), explain::after(&held)));
+    for line in [explain::reasons(&policy, request, &step.decision), explain::gains(&policy, &step.gains)].concat() {
         out.say(&line);
     }
-    Ok(out.finish(EXIT_OK, explain::json(&policy, request, decision)))
+    Ok(out.finish(EXIT_OK, explain::json(&policy, request, &held, &step)))
 }
 
 fn exposure(file: &Path, common: &CommonArgs) -> CommandResult {
@@ -371,7 +384,7 @@ fn export(args: &ExportArgs) -> CommandResult {
     let root = disk.root(&args.file, base_name(&args.file)).map_err(unreadable(&args.file))?;
     let mut compiled =
         aee_review::review(compile(vec![root], &mut disk, args.processor.architecture()), &places);
-    compiled.diagnostics.retain(aee_lang::Diagnostic::is_error);
+    compiled.diagnostics.retain(Diagnostic::is_error);
     let Some((policy, plan)) = report_diagnostics(compiled, &mut out) else {
         return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };

@@ -2,14 +2,14 @@
 //!
 //! The field names here are those of the JSON report. Each `rule` field holds a rule's `file:line`.
 
-use aee_lang::{Effect, FileAction, Kind, Limit, Places, Policy, Rule, Secret, SecretSource};
+use aee_lang::{Effect, FileAction, Kind, Labels, Limit, Places, Policy, Rule, Secret, SecretSource};
 use aee_plan::quote;
 use serde::Serialize;
 
 use aee_load::first_line;
 use aee_review::DeniedFilesInGit;
 use aee_review::breadth;
-use aee_review::channels;
+use aee_review::{Channel, channels, still_open};
 
 /// The whole report.
 #[derive(Serialize)]
@@ -22,10 +22,22 @@ pub struct Exposure {
     broad: Vec<BroadGrantRow>,
     secrets: Vec<SecretRow>,
     signing: Vec<SigningRow>,
-    commands: Vec<CommandRow>,
+    /// The rules on commands, which close no channel.
+    commands: Vec<StatementRow>,
     /// The open channels come first, and then the wide ones.
     channels: Vec<ChannelRow>,
+    labels: Vec<LabelRow>,
     upload_limit_bytes: Option<u64>,
+}
+
+/// Where a label comes from, and where data can go from a sandbox that holds just that one.
+#[derive(Serialize)]
+struct LabelRow {
+    name: String,
+    sources: Vec<StatementRow>,
+    /// The rules that wait for it, alone or with other labels.
+    rules: Vec<StatementRow>,
+    channels: Vec<ChannelRow>,
 }
 
 /// The files or variables that one rule makes readable, or hides.
@@ -69,9 +81,8 @@ struct SigningRow {
     key: String,
 }
 
-/// A `deny command` or an `ask command`. It closes no channel.
 #[derive(Serialize)]
-struct CommandRow {
+struct StatementRow {
     rule: String,
     text: String,
 }
@@ -84,6 +95,8 @@ struct ChannelRow {
     /// Whether any readable file can be sent through it.
     wide: bool,
     trusted: bool,
+    /// Whatever is sent waits for approval.
+    asks: bool,
     to: String,
     carries: &'static str,
     receiver: &'static str,
@@ -101,7 +114,7 @@ impl Exposure {
                 .chain(logins.flat_map(|(rule, secret)| login_rows(policy, rule, secret)))
         };
         let mut sent = std::collections::HashMap::<_, Vec<_>>::new();
-        for rule in &policy.rules {
+        for rule in policy.every_rule() {
             if let Kind::Web(web) = &rule.kind {
                 for name in web.secrets() {
                     let urls = web.urls.list.iter().map(|url| format!("{} {url}", web.action()));
@@ -123,19 +136,7 @@ impl Exposure {
                 .collect(),
             sent_to: sent.remove(&secret.name).unwrap_or_default(),
         });
-        let ways = channels(policy).map(|channel| ChannelRow {
-            rule: policy.location(&channel.rule.origin),
-            text: first_line(policy, channel.rule),
-            wide: channel.is_wide(),
-            open: channel.open,
-            trusted: channel.rule.trusted,
-            to: channel.to,
-            carries: channel.carries,
-            receiver: channel.receiver,
-            narrower: channel.narrower,
-        });
-        let mut channels: Vec<_> = ways.collect();
-        channels.sort_by_key(|channel| (!channel.open, !channel.wide));
+                let channels = channel_rows(policy, channels(policy).map(|channel| (channel.rule.asks, channel)));
         let broad = breadth::grants(policy, places).into_iter().map(
             |breadth::BroadGrant { rule, reason, .. }| BroadGrantRow {
                 rule: policy.location(&rule.origin),
@@ -153,13 +154,9 @@ impl Exposure {
             broad: broad.collect(),
             secrets: secrets.collect(),
             signing: policy.rules.iter().flat_map(|rule| signing_rows(policy, rule)).collect(),
-            commands: (policy.rules.iter().filter(|rule| matches!(rule.kind, Kind::Commands(_))))
-                .map(|rule| CommandRow {
-                    rule: policy.location(&rule.origin),
-                    text: first_line(policy, rule),
-                })
-                .collect(),
+                        commands: statement_rows(policy, |rule| matches!(rule.kind, Kind::Commands(_))),
             channels,
+            labels: policy.labels().into_iter().map(|name| label_row(policy, name, places)).collect(),
             upload_limit_bytes: policy.rules.iter().filter_map(upload).min(),
         }
     }
@@ -215,22 +212,17 @@ impl Exposure {
                 "\nRules on commands, which stop accidents and close none of the ways below".to_owned(),
             );
         }
-        lines.extend(self.commands.iter().map(|CommandRow { rule, text }| format!("  {rule}: {text}")));
+        lines.extend(self.commands.iter().map(|StatementRow { rule, text }| format!("  {rule}: {text}")));
         lines.push("\nWays out".to_owned());
         for channel in &self.channels {
-            let kind = match (channel.open, channel.trusted) {
-                (true, false) => "open",
-                (true, true) => "open, trusted",
-                (false, _) if channel.wide => "wide",
-                (false, _) => "narrow",
-            };
-            lines.push(format!("  {} ({kind})\n    {}: {}", channel.to, channel.rule, channel.text));
+                        lines.push(format!("  {} ({})\n    {}: {}", channel.to, channel.kind(), channel.rule, channel.text));
             lines.push(format!("    carries {}, to {}", channel.carries, channel.receiver));
             lines.extend(
                 channel.narrower.iter().flat_map(|advice| advice.lines()).map(|line| format!("    {line}")),
             );
         }
         lines.push("  standard output and error, and the exit status (narrow)\n    carry any bytes, to whoever runs the shim".to_owned());
+        lines.extend(self.labels.iter().flat_map(LabelRow::lines));
         lines.push(format!("\n{}", self.summary()));
         lines
     }
@@ -259,6 +251,74 @@ impl Exposure {
             },
         );
         format!("{ways}{} {limit} over the network.", String::from_iter(others))
+    }
+}
+
+impl ChannelRow {
+    fn kind(&self) -> &'static str {
+        match (self.open, self.trusted) {
+            (true, false) => "open",
+            (true, true) => "open, trusted",
+            (false, _) if self.wide => "wide",
+            (false, _) => "narrow",
+        }
+    }
+}
+
+impl LabelRow {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = vec![format!("\nOnce the sandbox holds the label {}", self.name)];
+        lines.extend(self.sources.iter().chain(&self.rules).map(|StatementRow { rule, text }| format!("  {rule}: {text}")));
+        lines.push("  data can still go to standard output and error, and to:".to_owned());
+        for channel in &self.channels {
+            let approval = if channel.asks { ", with approval" } else { "" };
+            lines.push(format!("    {} ({}{approval}), by {}", channel.to, channel.kind(), channel.rule));
+        }
+        if self.channels.is_empty() {
+            lines.push("    nothing else".to_owned());
+        }
+        lines
+    }
+}
+
+/// Each channel comes with whether it asks. The open ones are put first, and then the wide ones.
+fn channel_rows<'a>(policy: &Policy, channels: impl Iterator<Item = (bool, Channel<'a>)>) -> Vec<ChannelRow> {
+    let mut rows = Vec::from_iter(channels.map(|(asks, channel)| ChannelRow {
+        rule: policy.location(&channel.rule.origin),
+        text: first_line(policy, channel.rule),
+        wide: channel.is_wide(),
+        open: channel.open && !asks,
+        trusted: channel.rule.trusted,
+        asks,
+        to: channel.to,
+        carries: channel.carries,
+        receiver: channel.receiver,
+        narrower: channel.narrower,
+    }));
+    rows.sort_by_key(|row| (!row.open, !row.wide));
+    rows
+}
+
+fn statement_rows(policy: &Policy, is_wanted: impl Fn(&&Rule) -> bool) -> Vec<StatementRow> {
+    let mut rules = Vec::from_iter(policy.every_rule().filter(is_wanted));
+    rules.dedup_by_key(|rule| &rule.origin);
+    let row = |rule: &Rule| StatementRow { rule: policy.location(&rule.origin), text: first_line(policy, rule) };
+    rules.into_iter().map(row).collect()
+}
+
+fn label_row(policy: &Policy, name: String, places: &Places) -> LabelRow {
+    let held = Labels::from([name.clone()]);
+    let applying = policy.holding(&held);
+    let channels = match aee_compare::open_grants(policy, &held, places) {
+        Ok(open) => channel_rows(policy, still_open(applying, &open).into_iter().map(|(one, grant)| (grant.asks, one))),
+        // Where the search gives up, none counts as closed.
+        Err(_) => channel_rows(policy, channels(applying).map(|channel| (channel.rule.asks, channel))),
+    };
+    LabelRow {
+        sources: statement_rows(policy, |rule| rule.label.as_ref() == Some(&name)),
+        rules: statement_rows(policy, |rule| rule.after.contains(&name)),
+        channels,
+        name,
     }
 }
 

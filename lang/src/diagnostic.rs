@@ -49,6 +49,7 @@ codes! {
     BadCondition = "bad_condition",
     BadRequest = "bad_request",
     UnknownSecret = "unknown_secret",
+    UnknownLabel = "unknown_label",
     BadParameter = "bad_parameter",
     UnknownModule = "unknown_module",
     UnreadableModule = "unreadable_module",
@@ -63,6 +64,7 @@ codes! {
     NeverApplies = "never_applies",
     PermitsMore = "permits_more",
     MayPermitMore = "may_permit_more",
+    PrivateLeak = "private_leak",
 }
 
 impl Code {

@@ -42,6 +42,7 @@ pub const MODIFIERS: &[&str] = &[
     "objects",
     "older",
     "transitive",
+    "after",
 ];
 
 #[derive(Logos, Clone, Copy, Debug, PartialEq)]
@@ -138,7 +139,7 @@ impl<'a> StatementBuilder<'a> {
             // Neither a condition nor a list can go on with these, so the brace or comma is the mistake.
             Some(Token::Word(
                 "allow" | "deny" | "ask" | "expect" | "use" | "limit" | "private" | "cache" | "set"
-                | "secret" | "route" | "param",
+                | "secret" | "route" | "param" | "label",
             )) => false,
             Some(Token::Word(word))
                 if MODIFIERS.contains(&word)

@@ -18,6 +18,7 @@ mod eval;
 mod example;
 mod format;
 mod index;
+mod labels;
 mod lexer;
 mod modules;
 mod parser;
@@ -39,9 +40,11 @@ lalrpop_util::lalrpop_mod!(
 );
 
 pub use aee_vocabulary::{
-    AWS_DIRECTORY, AWS_VARIABLES, METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind,
+    AWS_DIRECTORY, AWS_VARIABLES, METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind, spell_labels,
 };
-pub use check::{is_server_name, request};
+pub use check::{is_server_name, request, request_after};
+pub use cross_checks::unknown_label;
+pub use labels::{Gain, LabelEvaluator, Step};
 pub use command::{CommandLine, CommandPattern};
 pub use comparison::Comparison;
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};

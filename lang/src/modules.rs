@@ -325,6 +325,9 @@ impl Loader<'_> {
         let conflicts = cross_checks::conflicts(&self.checked.policy);
         self.checked.diagnostics.extend(conflicts);
         if !self.checked.has_errors() {
+            self.checked.diagnostics.extend(cross_checks::label_mistakes(&self.checked.policy));
+        }
+        if !self.checked.has_errors() {
             self.checked.diagnostics.extend(cross_checks::check_complete_policy(&self.checked.policy));
             for (&(source, start, end), changed) in &self.sources_changed {
                 let (message, help) = if changed.is_empty() {
@@ -347,6 +350,9 @@ impl Loader<'_> {
         }
         self.checked.diagnostics.sort_by_key(|diagnostic| (diagnostic.source, diagnostic.span.start));
         self.checked.diagnostics.dedup();
+        let Policy { rules, conditional, label_sources, .. } = &mut self.checked.policy;
+        label_sources.extend(rules.extract_if(.., |rule| rule.label.is_some()));
+        conditional.extend(rules.extract_if(.., |rule| !rule.after.is_empty()));
         self.checked.policy.unapproved = self.checked.policy.without_approval().map(Box::new);
         self.checked
     }

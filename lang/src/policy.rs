@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use aee_vocabulary::Presentation;
-pub use aee_vocabulary::{Effect, Gpu, Protocol, Unless};
+pub use aee_vocabulary::{Effect, Gpu, Labels, Protocol, Unless};
 
 use crate::command::{CommandLine, CommandPattern};
 use crate::comparison::Comparison;
@@ -28,14 +29,34 @@ use crate::web::{Route, StdioRequest, Web, WebRequest};
 #[derive(Clone, Debug, Default)]
 pub struct Policy {
     pub sources: Vec<Source>,
+    /// The rules that apply whatever labels the sandbox holds.
     pub rules: Vec<Rule>,
+    /// The rules that have an `after`. [`Self::holding`] brings them in.
+    pub conditional: Vec<Rule>,
+    /// The `label` statements. Each is in the form of the `deny` that would stop the same requests.
+    pub label_sources: Vec<Rule>,
     pub expects: Vec<Expect>,
     /// Maps the index of each source that is a built-in module to the first statement that brought it in.
     pub modules: BTreeMap<usize, Origin>,
     /// The same rules with each `ask` turned into a `deny`, or `None` if there is no `ask`. A request that
     /// only this version denies must wait for approval.
     pub(crate) unapproved: Option<Box<Policy>>,
+    variants: Variants,
 }
+
+/// The policies that [`Policy::holding`] has made, by a bit for each label. A copy of a policy may be edited,
+/// so it starts with none.
+#[derive(Debug, Default)]
+struct Variants(OnceLock<Vec<OnceLock<Box<Policy>>>>);
+
+impl Clone for Variants {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+/// A policy has at most this many labels, since a comparison may have to visit every set of them.
+pub const MAX_LABELS: usize = 8;
 
 impl Policy {
     /// Returns the author's own statement behind `origin`. That is `origin` itself, unless it lies in a
@@ -50,6 +71,42 @@ impl Policy {
         let source = self.sources.get(origin.source)?;
         let built_in = STD.iter().find(|(name, text)| (*name, *text) == (&*source.name, &*source.text))?;
         self.modules.get(&origin.source).and_then(|used| self.module(used)).or(Some(built_in.0))
+    }
+
+    /// Returns the names that `label` statements declare.
+    pub fn labels(&self) -> Labels {
+        self.label_sources.iter().filter_map(|rule| rule.label.clone()).collect()
+    }
+
+    /// Returns the labels that some rule waits for.
+    pub fn awaited_labels(&self) -> Labels {
+        self.conditional.iter().flat_map(|rule| rule.after.iter().cloned()).collect()
+    }
+
+    /// Returns the rules, the conditional ones and the sources of labels, in that order.
+    pub fn every_rule(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().chain(&self.conditional).chain(&self.label_sources)
+    }
+
+    /// Returns the policy whose `rules` are those that apply to a sandbox with these labels.
+    pub fn holding(&self, held: &Labels) -> &Self {
+        let applying = || self.conditional.iter().filter(|rule| rule.after.is_subset(held));
+        let decisive = Labels::from_iter(applying().flat_map(|rule| rule.after.iter().cloned()));
+        if decisive.is_empty() {
+            return self;
+        }
+        let bits = self.awaited_labels().iter().fold(0, |bits, label| bits << 1 | usize::from(decisive.contains(label)));
+        let variants = self.variants.0.get_or_init(|| vec![OnceLock::new(); 1 << MAX_LABELS]);
+        // A policy with more labels than there are bits has failed its checks.
+        let Some(variant) = variants.get(bits) else { return self };
+        variant.get_or_init(|| Box::new(self.with_rules(self.rules.iter().chain(applying()).cloned().collect())))
+    }
+
+    /// Returns a policy from the same files that has these rules, and no labels or expectations.
+    pub fn with_rules(&self, rules: Vec<Rule>) -> Self {
+        let mut policy = Self { sources: self.sources.clone(), modules: self.modules.clone(), rules, ..Self::default() };
+        policy.unapproved = policy.without_approval().map(Box::new);
+        policy
     }
 
     /// Builds the value of [`Self::unapproved`].
@@ -101,6 +158,10 @@ pub struct Rule {
     /// would stop.
     pub asks: bool,
     pub kind: Kind,
+    /// The rule applies only once the sandbox holds all of these labels.
+    pub after: Labels,
+    /// The statement is a `label`. It denies nothing, and what it matches gives the sandbox this label.
+    pub label: Option<String>,
     /// The programs whose connections the rule applies to. If this is empty, it applies to every program.
     pub by: Vec<String>,
     /// The reason that is shown with a denial.
@@ -263,6 +324,8 @@ pub struct Expect {
     pub effect: Effect,
     pub asks: bool,
     pub requests: Vec<Request>,
+    /// The labels that the sandbox holds when it makes them.
+    pub after: Labels,
 }
 
 /// One action on one target. A part that is `None` or a range stands for every value.

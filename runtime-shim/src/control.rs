@@ -140,6 +140,7 @@ fn describe(status: &Status, width: usize, lines: &mut Vec<String>) {
         lines.push(format!("  {resource}: {used} of {}{cached} ({rule})", amount(resource, *limit)));
     }
     lines.extend(status.ports.iter().map(|port| format!("  {}", describe_port(port))));
+    lines.extend(status.labels.iter().map(|label| format!("  {label}")));
     for waiting in &status.waiting {
         let id = waiting.id;
         let left = amount("time", waiting.seconds_left);

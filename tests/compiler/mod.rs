@@ -6,6 +6,7 @@ mod cost;
 mod export;
 mod import;
 mod import_agents;
+mod labels;
 mod meaning;
 mod modules;
 mod private_files;

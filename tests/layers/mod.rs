@@ -3,6 +3,7 @@
 mod apply;
 mod git;
 mod host;
+mod labels;
 mod model;
 
 use aee_lab::User;

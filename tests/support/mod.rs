@@ -255,11 +255,12 @@ impl Lab {
     }
 
     pub fn evaluator<'a>(&self, policy: &'a Policy) -> Evaluator<'a> {
+                Evaluator::new(policy, self.places())
+    }
+
+    pub fn places(&self) -> Places {
         let (workspace, home) = (self.workspace().display().to_string(), self.home().display().to_string());
-        Evaluator::new(
-            policy,
-            Places { programs: None, workspace, home, repository: Vec::new(), variables: Default::default() },
-        )
+        Places { programs: None, workspace, home, repository: Vec::new(), variables: Default::default() }
     }
 
     /// Checks that `rules` stop the launch.

@@ -17,6 +17,8 @@ mod go;
 mod graphql;
 mod http;
 mod init;
+mod labels;
+mod labels_on_files;
 mod lasso;
 mod learn;
 mod load;
@@ -55,6 +57,8 @@ mod landlock_only {
     mod explanations;
     mod git;
     mod go;
+    mod labels;
+    mod labels_on_files;
     mod logins;
     mod maven;
     mod node_managers;

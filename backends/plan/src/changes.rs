@@ -28,7 +28,7 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
         );
         // An `except` on a `use` lands on each rule of the module. The shim judges what it does to a grant.
         for rule in &mut fixed {
-            if let PlanRule::File(rule) = rule {
+            if let PlanRule::File(rule) = rule && !rule.origin.involves_labels() {
                 rule.to_mut().except.clear();
             }
         }
@@ -49,7 +49,7 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
 /// module an exception, which changes no copy unless it names one of these files.
 fn is_presented_alike(rule: &PlanRule<'_>, others: &[PlanRule<'_>]) -> bool {
     let PlanRule::File(rule) = rule else { return false };
-    others.iter().any(|other| {
+    rule.presentation.is_some() && others.iter().any(|other| {
         matches!(other, PlanRule::File(other)
             if (&rule.paths, &rule.presentation) == (&other.paths, &other.presentation)
                 && rule.paths.iter().all(|path| rule.except.contains(path) == other.except.contains(path)))
@@ -67,6 +67,9 @@ fn fixed_kind(rule: &PlanRule<'_>) -> Option<&'static str> {
         PlanRule::Gpu(_) => Some("a rule on GPUs"),
         PlanRule::Secret(_) => Some("a secret"),
         PlanRule::Signing(_) => Some("a rule on signing"),
+        PlanRule::LabelledConnect(_) | PlanRule::LabelledRequest(_) => Some("a label"),
+        PlanRule::File(rule) if rule.origin.label.is_some() => Some("a label"),
+        PlanRule::File(rule) if !rule.origin.after.is_empty() => Some("a rule on files with `after`"),
         PlanRule::File(rule) if rule.presentation.is_some() => Some("a rule with `redacted` or `into`"),
         PlanRule::Limit(limit) if matches!(limit.parts().0.resource, Resource::Upload | Resource::Tokens) => {
             None
@@ -97,7 +100,7 @@ impl FileRule {
     /// Whether the two rules differ in nothing but their origins.
     pub fn means_the_same_as(&self, other: &Self) -> bool {
         let Self {
-            origin: _,
+            origin,
             effect,
             access,
             names_write,
@@ -109,6 +112,7 @@ impl FileRule {
             module,
             presentation,
         } = self;
+        origin.meaning() == other.origin.meaning() &&
         (effect, access, names_write, paths)
             == (&other.effect, &other.access, &other.names_write, &other.paths)
             && (except, unless, if_harmful) == (&other.except, &other.unless, &other.if_harmful)
@@ -118,6 +122,8 @@ impl FileRule {
     /// Whether this deny takes nothing that the deny `other` leaves, as far as their texts show.
     fn denies_no_more_than(&self, other: &Self) -> bool {
         other.effect == Effect::Deny
+            && other.origin.label == self.origin.label
+            && other.origin.after.is_subset(&self.origin.after)
             && other.access.contains(self.access)
             && is_subset(&self.paths, &other.paths)
             && is_subset(&other.except, &self.except)

@@ -9,6 +9,7 @@ mod commands;
 mod env;
 mod files;
 mod gpu;
+mod labels;
 mod limits;
 mod migration;
 mod network;
@@ -24,9 +25,9 @@ mod web;
 
 pub use aee_bpf::{Architecture, Instruction, verdict};
 pub use aee_vocabulary::{
-    AWS_DIRECTORY, AWS_VARIABLES, Anchor, Effect, Gpu, Host, LockKind, Login, MODEL_API_VERSIONS,
+    AWS_DIRECTORY, AWS_VARIABLES, Anchor, Effect, Gpu, Host, Labels, LockKind, Login, MODEL_API_VERSIONS,
     ModelApiKind, ModelEndpoint, ModelWork, NameFolding, Presentation, Protocol, Refresh, RegistryKind,
-    Service, SettingValue, Unless, WORKSPACE_FIELD,
+    Service, SettingValue, Unless, WORKSPACE_FIELD, spell_labels,
 };
 pub use cedar::{CONNECT_COVERS, CedarPolicy, MatchKey};
 pub use changes::{NeedsRestart, check_reloadable, stricter_on_writes};

@@ -8,12 +8,12 @@ use std::borrow::Cow::Borrowed;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Architecture, Asks, CommandRule, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource,
+    Architecture, Watchlist, CommandRule, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource,
     Seccomp, Secret, SigningRule,
 };
 
 /// Plans are written in this format. Each format is the one before it with more in it, and all are read.
-pub const FORMAT: u32 = 8;
+pub const FORMAT: u32 = 9;
 
 /// A compiled policy, which is all that the shim needs to run a sandbox.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,8 +72,8 @@ impl Plan {
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
-        let Network { connect, listen, inspect, stdio, routes, ask } = network;
-        let Asks { connect: asked_connect, inspect: asked_inspect, stdio: asked_stdio } = ask;
+        let Network { connect, listen, inspect, stdio, routes, ask, label_sources, held: _ } = network;
+        let Watchlist { connect: asked_connect, inspect: asked_inspect, stdio: asked_stdio } = ask;
 
         let mut all = Vec::new();
         all.extend(file_rules.iter().map(Borrowed).map(PlanRule::File));
@@ -86,6 +86,8 @@ impl Plan {
         all.extend(stdio.iter().map(Borrowed).map(PlanRule::Stdio));
         all.extend(asked_connect.iter().map(Borrowed).map(PlanRule::AskedConnect));
         all.extend(asked_inspect.iter().chain(asked_stdio).map(Borrowed).map(PlanRule::AskedRequest));
+        all.extend(label_sources.connect.iter().map(Borrowed).map(PlanRule::LabelledConnect));
+        all.extend(label_sources.requests().map(Borrowed).map(PlanRule::LabelledRequest));
         all.extend(routes.iter().map(Borrowed).map(PlanRule::Route));
         all.extend(secrets.iter().map(Borrowed).map(PlanRule::Secret));
         all.extend(signing.iter().map(Borrowed).map(PlanRule::Signing));
@@ -114,8 +116,8 @@ impl Plan {
         let Files { rules: file_rules, directories } = files;
         let Env { rules: env_rules, values } = env;
         let Seccomp { rules: syscall_rules, program: _ } = seccomp;
-        let Network { connect, listen, inspect, stdio, routes, ask } = network;
-        let Asks { connect: asked_connect, inspect: asked_inspect, stdio: asked_stdio } = ask;
+        let Network { connect, listen, inspect, stdio, routes, ask, label_sources, held: _ } = network;
+        let Watchlist { connect: asked_connect, inspect: asked_inspect, stdio: asked_stdio } = ask;
 
         self.format = FORMAT;
         self.files.rules.extend(file_rules);
@@ -131,6 +133,9 @@ impl Plan {
         self.network.ask.connect.extend(asked_connect);
         self.network.ask.inspect.extend(asked_inspect);
         self.network.ask.stdio.extend(asked_stdio);
+        self.network.label_sources.connect.extend(label_sources.connect);
+        self.network.label_sources.inspect.extend(label_sources.inspect);
+        self.network.label_sources.stdio.extend(label_sources.stdio);
         self.limits.extend(limits);
         self.gpu.extend(gpu);
         self.secrets.extend(secrets);

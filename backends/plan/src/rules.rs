@@ -24,6 +24,10 @@ pub enum PlanRule<'a> {
     /// An `ask` makes these requests wait. The same statement is also a `Request` or a `Stdio` that allows
     /// them.
     AskedRequest(Cow<'a, WebRule>),
+    /// These connections give a label.
+    LabelledConnect(Cow<'a, ConnectRule>),
+    /// These requests give a label. The source of a label on files is a `File`.
+    LabelledRequest(Cow<'a, WebRule>),
     Route(Cow<'a, Route>),
     Secret(Cow<'a, Secret>),
     Signing(Cow<'a, SigningRule>),
@@ -46,8 +50,8 @@ impl<'a> PlanRule<'a> {
             Self::Env(rule) => &rule.origin,
             Self::SetEnv(rule) => &rule.origin,
             Self::Syscall(rule) => &rule.origin,
-            Self::Connect(rule) | Self::AskedConnect(rule) => &rule.origin,
-            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) => &rule.origin,
+            Self::Connect(rule) | Self::AskedConnect(rule) | Self::LabelledConnect(rule) => &rule.origin,
+            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) | Self::LabelledRequest(rule) => &rule.origin,
             Self::Route(rule) => &rule.origin,
             Self::Secret(rule) => &rule.origin,
             Self::Signing(rule) => &rule.origin,
@@ -67,8 +71,8 @@ impl<'a> PlanRule<'a> {
             Self::Env(rule) => &mut rule.to_mut().origin,
             Self::SetEnv(rule) => &mut rule.to_mut().origin,
             Self::Syscall(rule) => &mut rule.to_mut().origin,
-            Self::Connect(rule) | Self::AskedConnect(rule) => &mut rule.to_mut().origin,
-            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) => {
+            Self::Connect(rule) | Self::AskedConnect(rule) | Self::LabelledConnect(rule) => &mut rule.to_mut().origin,
+            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) | Self::LabelledRequest(rule) => {
                 let rule = rule.to_mut();
                 rule.cedar.annotations.clear();
                 &mut rule.origin
@@ -81,7 +85,7 @@ impl<'a> PlanRule<'a> {
             Self::Gpu(rule) => &mut rule.to_mut().origin,
             Self::Limit(rule) => rule.to_mut().origin_mut(),
         };
-        *origin = Origin::default();
+        *origin = origin.meaning();
         Meaning(bare)
     }
 }

@@ -48,6 +48,14 @@ pub fn schema(network: &Network) -> String {
     if !inspected.is_empty() {
         schema.insert_str(schema.len() - "}\n".len(), &web::schema(&inspected));
     }
+    let connections = network.connect.iter().map(|rule| &rule.origin).chain(network.listen.iter().map(|rule| &rule.origin));
+    if connections.chain(inspected.iter().map(|rule| &rule.origin)).any(|origin| !origin.after.is_empty()) {
+        const LABELS: &str = "labels: Set<String>,";
+        schema = schema
+            .replacen("      port: Long,\n", &format!("      port: Long,\n      {LABELS}    // those that the sandbox holds\n"), 1)
+            .replacen("{ port: Long }", &format!("{{ {LABELS} port: Long }}"), 1)
+            .replacen("type Request = {\n", &format!("type Request = {{\n    {LABELS}\n"), 1);
+    }
     schema
 }
 
@@ -110,10 +118,15 @@ fn policy(origin: &Origin, effect: Effect, action: &str, when: &str, except: &[S
         .map_or_else(String::new, |reason| format!("@because({})\n", string_literal(reason)));
     let effect = if effect == Effect::Allow { "permit" } else { "forbid" };
     let unless = if except.is_empty() { String::new() } else { format!("\nunless {{ {} }}", any(except)) };
+    let labels = Vec::from_iter(origin.after.iter().map(|label| string_literal(label))).join(", ");
+    let after = match labels.is_empty() {
+        true => labels,
+        false => format!("\nwhen {{ context.labels.containsAll([{labels}]) }}"),
+    };
     let scope = format!("principal, action {action}, resource");
     CedarPolicy {
         annotations: format!("@rule({})\n{because}", string_literal(&origin.rule)),
-        statement: format!("{effect} ({scope})\nwhen {{ {when} }}{unless};\n"),
+        statement: format!("{effect} ({scope}){after}\nwhen {{ {when} }}{unless};\n"),
     }
 }
 

@@ -5,22 +5,29 @@
 //! no matching code with the reference evaluator, which then confirms each request.
 
 mod dead;
+mod labels;
 mod logic;
 mod redaction;
 mod requests;
 mod settings;
 mod space;
 
-use aee_lang::{Evaluator, Kind, Limit, Places, Policy, Rule, Unless};
+use std::collections::HashSet;
+
+use aee_lang::{Effect, Evaluator, Kind, LabelEvaluator, Labels, Limit, Places, Policy, Rule, Unless};
 
 pub use crate::dead::{DeadRule, dead_rules};
-use crate::logic::Budget;
+use crate::labels::Followed;
+pub use crate::labels::OpenGrant;
+use crate::logic::{Budget, BudgetExhausted};
 use crate::requests::WideningSearch;
 use crate::space::PolicyPair;
 
 /// One comparison may take this many steps, and `STEPS_PER_BYTE` more for each byte of the policies.
 const BASE_STEPS: u64 = 60_000_000;
 const STEPS_PER_BYTE: u64 = 1_000;
+/// The search for the labels that a sandbox can reach builds the spaces anew for each set of them.
+const LABEL_STEPS: u64 = 10 * BASE_STEPS;
 /// The search stops after this many widenings.
 pub const MAX_FOUND: usize = 1_000;
 
@@ -91,10 +98,79 @@ pub struct Widening<'a> {
     pub wider: Option<&'a Rule>,
     /// This rule of the narrower policy stood in its way.
     pub narrower: Option<&'a Rule>,
+    /// These requests come first, and give the labels under which it shows. Both policies allow them.
+    pub steps: Vec<String>,
 }
 
-/// Returns what `wider` permits and `narrower` does not, in the order of `wider`'s lines.
+/// Returns what `wider` permits and `narrower` does not, after any requests that both allow. Those with the fewest
+/// steps come first, and then they are in the order of `wider`'s lines.
 pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
+    let [insisting, mut other] = [narrower, wider].map(|policy| Followed::new(policy, &Labels::new()));
+    // Where an `optional` source is not enforced, it gives no label.
+    other.sources.retain(|source| !source.optional || narrower.label_sources.iter().any(|own| own.optional));
+    let Ok(states) = labels::reachable(&[insisting, other], places, &mut budget(&[narrower, wider], LABEL_STEPS)) else {
+        return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
+    };
+    let evaluator = (!wider.conditional.is_empty()).then(|| LabelEvaluator::new(wider, places.clone()));
+    let mut compared = HashSet::new();
+    let mut seen = HashSet::new();
+    let mut found = Vec::new();
+    for labels::LabelState { held: [narrow_labels, wide_labels], steps } in &states {
+        let [narrower, wider] = [narrower.holding(narrow_labels), wider.holding(wide_labels)];
+        if !compared.insert([narrower, wider].map(std::ptr::from_ref)) {
+            continue;
+        }
+        let mut new = fixed_widenings(narrower, wider, places);
+        new.retain(|one| !seen.contains(&(one.kind, one.subject.clone())));
+        seen.extend(new.iter().map(|one| (one.kind, one.subject.clone())));
+        let decide = evaluator.as_ref().filter(|_| !new.is_empty()).map(|evaluator| evaluator.holding(wide_labels));
+        for one in &mut new {
+            one.steps.clone_from(steps);
+            // The example may itself give a label that forbids it.
+            if let Some((decide, request)) = decide.as_ref().zip(requests::parse(&one.subject)) {
+                one.confirmed &= decide(&request).decision.effect == Effect::Allow;
+            }
+        }
+        found.append(&mut new);
+        if found.len() > MAX_FOUND || found.iter().any(|one| one.kind == WideningKind::TooComplex) {
+            break;
+        }
+    }
+    found
+}
+
+/// A search over labels took too much work, so nothing is known.
+#[derive(Debug)]
+pub struct TooComplex;
+
+/// The grants that are open to a sandbox after some requests.
+pub struct Reached<'a> {
+    pub steps: Vec<String>,
+    /// The rules that apply by then. Each grant has its index among them.
+    pub policy: &'a Policy,
+    pub open: Vec<OpenGrant>,
+}
+
+/// Returns what is open in each state in which a sandbox holds one of the `wanted` labels, the nearest first.
+pub fn after_gaining<'a>(policy: &'a Policy, wanted: &Labels, places: &Places) -> Result<Vec<Reached<'a>>, TooComplex> {
+    let followed = [Followed::new(policy, wanted)];
+    let mut budget = budget(&[policy], LABEL_STEPS);
+    let states = labels::reachable(&followed, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
+    let reached = |labels::LabelState { held: [held, _], steps }| {
+        let open = labels::open_grants(&followed[0], &held, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
+        Ok(Reached { steps, policy: policy.holding(&held), open })
+    };
+    states.into_iter().filter(|state| !state.held[0].is_disjoint(wanted)).map(reached).collect()
+}
+
+/// Returns the grants of `policy.holding(held)` that are open to a sandbox with just those labels.
+pub fn open_grants(policy: &Policy, held: &Labels, places: &Places) -> Result<Vec<OpenGrant>, TooComplex> {
+    let followed = Followed::new(policy, &Labels::new());
+    labels::open_grants(&followed, held, places, &mut budget(&[policy], BASE_STEPS)).map_err(|BudgetExhausted| TooComplex)
+}
+
+/// Compares the rules that apply without labels.
+fn fixed_widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
     let policies = [narrower, wider];
     let mut budget = budget(&[narrower, wider], BASE_STEPS);
     let pair = PolicyPair { policies, places };
@@ -131,6 +207,6 @@ impl<'a> Widening<'a> {
         wider: Option<&'a Rule>,
         narrower: Option<&'a Rule>,
     ) -> Self {
-        Self { kind, subject, confirmed: false, verdicts: None, wider, narrower }
+        Self { kind, subject, confirmed: false, verdicts: None, wider, narrower, steps: Vec::new() }
     }
 }

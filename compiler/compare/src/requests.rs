@@ -248,7 +248,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
                 let verdicts = Some([old.verdict(), new.verdict()]);
                 best = Some((
                     rank,
-                    Widening { kind, subject: phrase.clone(), confirmed, verdicts, wider, narrower },
+                    Widening { kind, subject: phrase.clone(), confirmed, verdicts, wider, narrower, steps: Vec::new() },
                 ));
             }
             if rank == (true, true) {

@@ -56,7 +56,7 @@ pub fn hold_within(
     // A name that could resolve to a denied address is no reason to refuse: the plan gains that deny.
     let can_be_added = |widening: &mut aee_compare::Widening<'_>| {
         widening.kind == WideningKind::Resolved
-            && widening.narrower.is_some_and(|rule| rule.effect == Effect::Deny)
+            && widening.narrower.is_some_and(|rule| rule.effect == Effect::Deny && rule.after.is_empty())
     };
     let denies: Vec<_> = difference
         .widenings
@@ -82,12 +82,12 @@ pub fn hold_within(
         }
     }
     let on_files = added.rules.iter().filter_map(as_file_deny).collect::<Vec<_>>();
-    added.rules = [on_files, denies].concat();
+    let added = added.with_rules([on_files, denies].concat());
     let mut added = aee_backends::lower(&added, Architecture::NATIVE)?;
     let existing = &launch.plan.files.rules;
     let is_alike = |a: &FileRule, b: &FileRule| {
         (a.effect, a.access, &a.paths, &a.except) == (b.effect, b.access, &b.paths, &b.except)
-            && (&a.unless, a.if_harmful) == (&b.unless, b.if_harmful)
+            && (&a.unless, a.if_harmful, a.origin.meaning()) == (&b.unless, b.if_harmful, b.origin.meaning())
     };
     added.files.rules.retain(|rule| !existing.iter().any(|known| is_alike(known, rule)));
     if !(added.files.rules.is_empty() && added.network.connect.is_empty()) {
@@ -104,7 +104,7 @@ fn with_link_targets(mut policy: Policy, reached: &[(usize, PathBuf)], host: &Ho
         patterns.extend(targets);
     };
     let mut positions = 0..;
-    for rule in &mut policy.rules {
+    for rule in policy.rules.iter_mut().chain(&mut policy.conditional).chain(&mut policy.label_sources) {
         match &mut rule.kind {
             Kind::Directories { paths, .. } => follow(paths),
             Kind::Files { paths, .. } | Kind::HarmfulWrites(paths) => {

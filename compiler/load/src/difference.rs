@@ -115,7 +115,8 @@ impl<'a> Difference<'a> {
     }
 
     fn sentence(&self, widening: &Widening<'_>) -> String {
-        format!("{} {}", widening.subject, self.describe(widening).1).trim_start().to_owned()
+        let after = if widening.steps.is_empty() { String::new() } else { format!(", {}", spell_steps(&widening.steps)) };
+        format!("{} {}{after}", widening.subject, self.describe(widening).1).trim_start().to_owned()
     }
 
     /// Quotes the rules behind a finding, the wider policy's first.
@@ -170,6 +171,9 @@ impl<'a> Difference<'a> {
             if !is_plain {
                 lines.push(format!("    {}", self.describe(widening).1));
             }
+            if !widening.steps.is_empty() {
+                lines.push(format!("    {}", spell_steps(&widening.steps)));
+            }
             lines.extend(self.causes(widening).iter().map(|cause| format!("    {cause}")));
             if unshown > 0 {
                 lines.push(format!("  {}", unshown_note(unshown)));
@@ -187,6 +191,7 @@ impl<'a> Difference<'a> {
                 (WideningKind::TooComplex, _) => {
                     "use fewer wildcards in this rule, and in those that overlap it"
                 }
+                (_, Some(_)) if !widening.steps.is_empty() => "add that restriction and its `label` here too, or narrow the rule",
                 (_, Some(_)) => "add that restriction here too, or narrow the rule",
                 _ => "remove or narrow the rule",
             };
@@ -223,6 +228,7 @@ impl<'a> Difference<'a> {
                 "kind": self.describe(widening).0,
                 "request": widening.verdicts.map(|_| &widening.subject),
                 "confirmed": widening.confirmed,
+                "steps": widening.steps,
                 "message": self.sentence(widening),
                 "old": old,
                 "new": new,
@@ -230,6 +236,10 @@ impl<'a> Difference<'a> {
         };
         self.widenings.iter().map(entry).collect()
     }
+}
+
+fn spell_steps(steps: &[String]) -> String {
+    format!("after {}", steps.join(", and then "))
 }
 
 fn unshown_note(count: usize) -> String {

@@ -2,6 +2,9 @@
 //!
 //! Only `allow` and `ask` rules are read, so a channel is listed even if a `deny` closes it.
 
+use std::collections::HashMap;
+
+use aee_compare::OpenGrant;
 use aee_lang::{
     Code, Diagnostic, Effect, Endpoint, FileAction, Host, Kind, Name, Policy, Protocol, Rule, Segment,
     Service, Url, Web,
@@ -10,6 +13,8 @@ use aee_lang::{
 /// One way out of the sandbox: one target of a rule.
 pub struct Channel<'a> {
     pub rule: &'a Rule,
+    /// The target's index among the rule's.
+    pub target: usize,
     /// Whether a stranger could collect what is sent.
     pub open: bool,
     /// The destination, as it is shown to people.
@@ -27,9 +32,29 @@ impl Channel<'_> {
     /// Whether the command can send any file through it while it runs. A writable path does not count, since
     /// a written file waits for someone to read it.
     pub fn is_wide(&self) -> bool {
-        let is_kept =
-            matches!(&self.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Write));
-        !is_kept && self.carries.starts_with("any ")
+        !self.is_file() && self.carries.starts_with("any ")
+    }
+
+    fn is_file(&self) -> bool {
+        matches!(&self.rule.kind, Kind::Files { actions, .. } if actions.contains(&FileAction::Write))
+    }
+
+    /// Whether the sender can put text of its own in it, if only in the name of a package or a repository.
+    pub fn carries_text(&self) -> bool {
+        self.is_wide() || self.open || self.narrower.is_some()
+    }
+
+    /// Returns the host, MCP server, port or socket at its far end.
+    pub fn name(&self) -> String {
+        let name = match &self.rule.kind {
+            Kind::Connect { endpoints, .. } => endpoints.list.get(self.target).map(|end| end.host.to_string()),
+            Kind::Web(web) => web.urls.list.get(self.target).map(|url| url.endpoint.host.to_string()),
+            Kind::Route(route) => Some(route.to.endpoint.host.to_string()),
+            Kind::Stdio(servers, _) => servers.get(self.target).cloned(),
+            Kind::Listen(ports) => ports.list.get(self.target).map(ToString::to_string),
+            _ => None,
+        };
+        name.unwrap_or_else(|| self.to.replace('"', ""))
     }
 }
 
@@ -43,15 +68,13 @@ const HTTPS_PORT: u16 = 443;
 pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
     let allows = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow);
     let all = allows.flat_map(|rule| {
-        let local = |to: String, carries, receiver| Channel {
-            rule,
-            open: false,
+        let local = |to: String, carries, receiver| Channel { rule, target: 0, open: false,
             to,
             carries,
             receiver,
             narrower: None,
         };
-        match &rule.kind {
+        let each: Vec<_> = match &rule.kind {
             Kind::Connect { protocol, endpoints } => {
                 endpoints.list.iter().map(|end| connect_channel(rule, *protocol, end)).collect()
             }
@@ -77,18 +100,27 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
                 .map(|path| local(path.to_string(), "any bytes", "the service behind the socket"))
                 .collect(),
             Kind::Files { actions, paths } if actions.contains(&FileAction::Write) => {
-                let kept = paths
-                    .list
-                    .iter()
-                    .map(ToString::to_string)
-                    .filter(|path| !path.starts_with("\"/dev/") && !path.starts_with("\"/proc"));
-                kept.map(|path| local(path, "any file", "whoever later reads, syncs or pushes it")).collect()
+                                let each = paths.list.iter().map(ToString::to_string);
+                each.map(|path| local(path, "any file", "whoever later reads, syncs or pushes it")).collect()
             }
             _ => Vec::new(),
-        }
+        };
+        each.into_iter().enumerate().map(|(target, channel)| Channel { target, ..channel })
     });
     // Under `ask` nothing leaves unless someone lets it.
-    all.map(|channel| Channel { open: channel.open && !channel.rule.asks, ..channel })
+    let is_kept = |channel: &Channel<'_>| !channel.is_file() || !["\"/dev/", "\"/proc"].iter().any(|top| channel.to.starts_with(top));
+    all.filter(is_kept).map(|channel| Channel { open: channel.open && !channel.rule.asks, ..channel })
+}
+
+/// Returns the channels of `policy` that are among its `open` grants, each with its grant.
+pub fn still_open<'a, 'g>(policy: &'a Policy, open: &'g [OpenGrant]) -> Vec<(Channel<'a>, &'g OpenGrant)> {
+    let key = |grant: &'g OpenGrant| Some(((std::ptr::from_ref(policy.rules.get(grant.rule)?), grant.target), grant));
+    let grants = HashMap::<_, _>::from_iter(open.iter().filter_map(key));
+    let with_grant = |channel: Channel<'a>| {
+        let grant = *grants.get(&(std::ptr::from_ref(channel.rule), channel.target))?;
+        Some((channel, grant))
+    };
+    channels(policy).filter_map(with_grant).collect()
 }
 
 /// Returns a warning for each statement that leaves a channel open and is not `trusted`.
@@ -118,9 +150,7 @@ fn connect_channel<'a>(
         Host::Subdomains(_) | Host::Any => "whoever holds a name that matches",
         Host::Block(block) if !block.network().is_loopback() => "whatever listens there",
         _ => {
-            return Channel {
-                rule,
-                open: false,
+            return Channel { rule, target: 0, open: false,
                 to,
                 carries,
                 receiver: "that service on this machine",
@@ -140,7 +170,7 @@ fn connect_channel<'a>(
             "if it speaks HTTP, name what is needed there instead, as in:\n  allow git fetch \"{origin}/OWNER/REPO\"\n  allow http GET \"{origin}/PATH/**\""
         ),
     };
-    Channel { rule, open: true, to, carries, receiver, narrower: Some(narrower) }
+    Channel { rule, target: 0, open: true, to, carries, receiver, narrower: Some(narrower) }
 }
 
 /// Returns the channel to one URL of a rule whose requests the gateway inspects.
@@ -150,7 +180,7 @@ fn inspected_channel<'a>(rule: &'a Rule, web: &Web, url: &Url) -> Channel<'a> {
         Some(stranger) => (true, stranger),
         None => (false, closed_receiver(web, url)),
     };
-    Channel { rule, open, to: url.to_string().replace('"', ""), carries, receiver, narrower }
+    Channel { rule, target: 0, open, to: url.to_string().replace('"', ""), carries, receiver, narrower }
 }
 
 /// Who can read what a channel carries, and any advice on how to narrow it.

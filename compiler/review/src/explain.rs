@@ -2,7 +2,7 @@
 
 use aee_lang::{AWS_DIRECTORY, AWS_VARIABLES};
 use aee_lang::{
-    Decision, Effect, FileAction, Kind, Name, Policy, Request, Rule, SecretSource, StandIn, Unless,
+    Decision, Effect, FileAction, Gain, Kind, Labels, Step, Name, Policy, Request, Rule, SecretSource, StandIn, Unless,
     WebRequest,
 };
 use aee_load::first_line;
@@ -81,6 +81,23 @@ pub fn reasons(policy: &Policy, request: &Request, decision: &Decision<'_>) -> V
         lines.push(format!("no rule allows it; to allow it, add:\n  {line}"));
     }
     lines
+}
+
+/// Spells the `after` that follows a request, with a space before it. It is empty if there are no labels.
+pub fn after(labels: &Labels) -> String {
+    if labels.is_empty() { String::new() } else { format!(" after {}", aee_lang::spell_labels(labels)) }
+}
+
+/// Quotes the source of each label that a request gives.
+pub fn gains(policy: &Policy, gains: &[Gain<'_>]) -> Vec<String> {
+    let lines = |Gain { label, source, is_certain }: &Gain<'_>| {
+        let verb = if *is_certain { "gives" } else { "may give" };
+        [
+            format!("{}: {}", policy.location(&source.origin), first_line(policy, source)),
+            format!("  it {verb} the label {label}, and is decided with that held"),
+        ]
+    };
+    gains.iter().flat_map(lines).collect()
 }
 
 /// Says how the files that `rule` grants appear inside, if not as they are.
@@ -162,7 +179,10 @@ fn describe_unless(unless: Unless) -> &'static str {
 }
 
 /// Returns the report of `aeepc explain --format json`.
-pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Value {
+pub fn json(policy: &Policy, request: &Request, held: &Labels, Step { decision, gains }: &Step<'_>) -> Value {
+    let gain = |gain: &Gain<'_>| {
+        json!({ "label": gain.label, "rule": policy.location(&gain.source.origin), "certain": gain.is_certain })
+    };
     let rule = |rule: &&Rule| {
         json!({
             "rule": policy.location(&rule.origin),
@@ -173,6 +193,8 @@ pub fn json(policy: &Policy, request: &Request, decision: &Decision<'_>) -> Valu
     };
     json!({
         "request": request.to_string(),
+        "after": held,
+        "gains": gains.iter().map(gain).collect::<Vec<_>>(),
         "verdict": decision.verdict(),
         "varies": decision.varies,
         "rules": decision.rules.iter().map(rule).collect::<Vec<_>>(),

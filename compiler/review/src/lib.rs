@@ -6,9 +6,11 @@ pub mod breadth;
 mod channels;
 pub mod explain;
 mod history;
+mod leaks;
 pub mod programs;
 mod review;
 
-pub use channels::{Channel, channels};
+pub use channels::{Channel, channels, still_open};
+pub use leaks::{BadSource, leaks};
 pub use history::DeniedFilesInGit;
 pub use review::review;

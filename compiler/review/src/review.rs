@@ -1,7 +1,9 @@
 //! Adds to a compiled policy the warnings of `aeepc check`, and the results of its `expect` lines.
 
+use std::collections::HashMap;
+
 use aee_compare::DeadRule;
-use aee_lang::{Code, Diagnostic, Effect, Evaluator, Places, Policy};
+use aee_lang::{Code, Diagnostic, Effect, LabelEvaluator, Places, Policy, Step};
 use aee_load::{Compiled, first_line};
 
 use crate::{breadth, channels, explain};
@@ -46,11 +48,14 @@ fn never_applies(policy: &Policy, DeadRule { rule, example, denial }: &DeadRule<
 }
 
 fn failed_expects(policy: &Policy, places: Places) -> Vec<Diagnostic> {
-    let evaluator = Evaluator::new(policy, places);
+    let evaluator = LabelEvaluator::new(policy, places);
+    let mut deciders = HashMap::new();
     let mut failures = Vec::new();
     for expect in &policy.expects {
+        let decide = deciders.entry(&expect.after).or_insert_with(|| evaluator.holding(&expect.after));
+        let after = explain::after(&expect.after);
         for request in &expect.requests {
-            let decision = evaluator.decide(request);
+            let Step { decision, gains } = decide(request);
             let expected = expect.effect.verdict(expect.asks);
             if decision.verdict() == expected && !decision.varies {
                 continue;
@@ -62,10 +67,11 @@ fn failed_expects(policy: &Policy, places: Places) -> Vec<Diagnostic> {
                 Effect::Deny => "is denied",
             };
             let mut help = explain::reasons(policy, request, &decision);
+            help.extend(explain::gains(policy, &gains));
             if expect.effect == Effect::Deny {
-                help.push(format!("to deny it, add:\n  deny {request}"));
+                help.push(format!("to deny it, add:\n  deny {request}{after}"));
             }
-            let message = format!("expected {expected}, but {request} {found}");
+            let message = format!("expected {expected}, but {request}{after} {found}");
             let failure =
                 Diagnostic::new(Code::ExpectFailed, expect.origin.span.clone(), message, help.join("\n"));
             failures.push(failure.in_source(expect.origin.source));

@@ -10,7 +10,7 @@ mod walk;
 
 use std::path::PathBuf;
 
-use aee_lang::{Anchor, Kind, Places, Policy, Rule};
+use aee_lang::{Anchor, Effect, Kind, Places, Policy, Rule};
 use aee_plan::Plan;
 
 use crate::arguments::{ExportArgs, Target};
@@ -50,6 +50,22 @@ pub fn convert(
     places: &Places,
 ) -> Result<(String, Losses), ExportError> {
     let mut recorder = LossRecorder { policy, losses: Losses::default() };
+    // Only the shim follows labels, so a container has from the start each `deny` that waits for one.
+    let denies = policy.conditional.iter().filter(|rule| rule.effect == Effect::Deny);
+    let strictest = policy.with_rules(policy.rules.iter().chain(denies).cloned().collect());
+    if args.to == Target::Oci {
+        for rule in &policy.conditional {
+            let (change, result) = match rule.asks {
+                true => (LossKind::PermitsMore, "nothing is asked"),
+                false => (LossKind::NotCarried, "it applies from the start"),
+            };
+            recorder.rule(rule, change, &format!("only the shim follows labels, so {result}"));
+        }
+        for rule in &policy.label_sources {
+            recorder.rule(rule, LossKind::PermitsMore, "files that are written carry no label to a later run");
+        }
+        recorder.policy = &strictest;
+    }
     let command = if args.command.is_empty() { &["sh".to_owned()] } else { args.command.as_slice() };
     let text = match args.to {
         Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, sources, command, &mut recorder)?),

@@ -2,6 +2,8 @@
 //!
 //! In these methods `what` describes the expected item in an error message, and `example` goes into its help.
 
+use aee_vocabulary::Labels;
+
 use super::placeholder;
 use crate::ast::{Item, ItemKind};
 use crate::diagnostic::{Code, Diagnostic, Source, Span, nearest};
@@ -20,6 +22,8 @@ pub struct Cursor<'a> {
     /// Mistakes that did not stop the reading of this statement.
     pub errors: Vec<Diagnostic>,
     pub warning: Option<Diagnostic>,
+    /// The labels after `after`, which any action can have. This is `None` where the statement takes none.
+    pub after: Option<Labels>,
 }
 
 impl<'a> Cursor<'a> {
@@ -32,7 +36,7 @@ impl<'a> Cursor<'a> {
             last_span: statement_span.clone(),
             statement_span,
             errors: Vec::new(),
-            warning: None,
+            warning: None, after: None,
         }
     }
 

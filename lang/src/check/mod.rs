@@ -8,6 +8,7 @@ mod beneath;
 mod command;
 mod cursor;
 pub mod import;
+mod label;
 mod limit;
 mod login;
 mod mcp;
@@ -25,6 +26,8 @@ mod signing;
 mod syscall_condition;
 mod target;
 mod web;
+
+use aee_vocabulary::Labels;
 
 use self::cursor::{Cursor, Result};
 use self::import::Import;
@@ -89,14 +92,24 @@ pub fn file(source: &Source, index: usize, arguments: &Arguments) -> CheckedFile
 
 /// Reads one request phrase, such as `read "./.env"`.
 pub fn request(source: &Source) -> std::result::Result<Vec<Request>, Vec<Diagnostic>> {
+    read_phrase(source, None).map(|(requests, _)| requests)
+}
+
+/// Reads a request phrase that may end in `after`, and also returns the labels there.
+pub fn request_after(source: &Source) -> std::result::Result<(Vec<Request>, Labels), Vec<Diagnostic>> {
+    read_phrase(source, Some(Labels::new()))
+}
+
+fn read_phrase(source: &Source, after: Option<Labels>) -> std::result::Result<(Vec<Request>, Labels), Vec<Diagnostic>> {
     let usage =
         || Diagnostic::new(Code::BadRequest, 0..0, "expected one request", "for example: read \"./.env\"");
     let [tokens] =
         <[_; 1]>::try_from(Vec::from_iter(lexer::statements(source).take(2))).map_err(|_| vec![usage()])?;
     let items = tokens.and_then(parser::parse).map_err(|error| vec![error])?;
     let mut c = Cursor::new(source, &items);
+    c.after = after;
     match request::read(&mut c) {
-        Ok(requests) if c.errors.is_empty() => return Ok(requests),
+        Ok(requests) if c.errors.is_empty() => return Ok((requests, c.after.unwrap_or_default())),
         Ok(_) => {}
         Err(error) => c.errors.push(error),
     }
@@ -154,10 +167,12 @@ impl CheckedFile {
         let origin = Origin { source, span: c.statement_span.clone() };
         let known = [
             "allow", "ask", "deny", "use", "private", "cache", "set", "limit", "secret", "route", "expect",
-            "param", "aee",
+            "label", "param", "aee",
         ];
         let word = c.keyword("a statement", &known)?;
         let effect = effect(word);
+        let label = (word == "label").then(|| label::declared_name(c)).transpose()?;
+        c.after = matches!(word, "deny" | "ask" | "expect").then(Labels::new);
         let (kinds, modifiers) = match word {
             "aee" => return version(c, first),
             "param" => return Ok(()),
@@ -169,7 +184,7 @@ impl CheckedFile {
                 self.expects.push(expectation(c, origin)?);
                 return Ok(());
             }
-            "allow" | "ask" | "deny" => access_rules(c, effect)?,
+            "allow" | "ask" | "deny" | "label" => access_rules(c, effect)?,
             "secret" => secret::read(c)?,
             _ => {
                 let (kind, modifiers) = declaration(c, word)?;
@@ -185,8 +200,14 @@ impl CheckedFile {
             let message = "only a command, or a request that goes through the gateway, can wait for approval";
             return Err(Diagnostic::new(Code::Unsupported, origin.span, message, help));
         }
+        if label.is_some() {
+            label::check_source(c, &kinds, &modifiers)?;
+        }
+        let after = label::condition(c, &kinds)?;
         for kind in kinds {
             let mut rule = Rule {
+                after: after.clone(),
+                label: label.clone(),
                 origin: origin.clone(),
                 effect,
                 asks,
@@ -211,7 +232,8 @@ impl CheckedFile {
 fn expectation(c: &mut Cursor<'_>, origin: Origin) -> Result<Expect> {
     let verdict = c.keyword("a verdict", &["allow", "ask", "deny"])?;
     let requests = request::read(c)?;
-    Ok(Expect { origin, effect: effect(verdict), asks: verdict == "ask", requests })
+    let after = c.after.take().unwrap_or_default();
+    Ok(Expect { origin, effect: effect(verdict), asks: verdict == "ask", requests, after })
 }
 
 /// Reads what follows `allow`, `ask` or `deny`. One statement can make several rules.
@@ -249,7 +271,7 @@ fn can_await_approval(kind: &Kind) -> bool {
 }
 
 fn effect(word: &str) -> Effect {
-    if word == "deny" { Effect::Deny } else { Effect::Allow }
+    if matches!(word, "deny" | "label") { Effect::Deny } else { Effect::Allow }
 }
 
 fn version(c: &mut Cursor<'_>, first: bool) -> Result<()> {

@@ -69,7 +69,7 @@ pub fn read_with<'a, T>(
             seen.push(word);
         }
         match word {
-            "except" if let Some(list @ ("by" | "files" | "locked" | "unless")) = before => {
+            "except" if let Some(list @ ("after" | "by" | "files" | "locked" | "unless")) = before => {
                 return Err(c.error(
                     Code::BadModifier,
                     format!("the list after `{list}` takes no `except`"),
@@ -81,6 +81,7 @@ pub fn read_with<'a, T>(
                 modifiers.because = Some(unescape(c.free_text("the reason", "because \"it holds keys\"")?))
             }
             "quiet" => modifiers.quiet = true,
+            "after" => c.after = Some(c.list(target::label_name).into_iter().collect()),
             _ if presentation::PRESENTATION_MODIFIERS.contains(&word) => {
                 presentation::presentation_modifier(c, word, modifiers.presentation.get_or_insert_default())?
             }
@@ -121,8 +122,9 @@ fn accepted_keyword(c: &mut Cursor<'_>, accepted: &[&str]) -> Result<&'static st
         return Err(c.error(Code::Syntax, "a comma or a modifier is missing before this", help));
     }
     let word = c.keyword("a modifier", MODIFIERS)?;
-    if !accepted.contains(&word) {
+    if !accepted.contains(&word) && (word != "after" || c.after.is_none()) {
         let help = match accepted {
+            _ if word == "after" => "only `deny`, `ask` and `expect` take it".to_owned(),
             [] => "remove it".to_owned(),
             _ => format!("remove it; this statement takes: {}", accepted.join(", ")),
         };

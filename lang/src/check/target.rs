@@ -239,3 +239,16 @@ pub fn secret_name(c: &mut Cursor<'_>) -> Result<String> {
     }
     Ok(name.to_owned())
 }
+
+/// A label's name is part of the name of an extended attribute.
+const MAX_LABEL_BYTES: usize = 64;
+
+pub fn label_name(c: &mut Cursor<'_>) -> Result<String> {
+    let name = c.word("a label's name", "private")?;
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    if is_plain && name.len() <= MAX_LABEL_BYTES && name != "on" && !crate::lexer::MODIFIERS.contains(&name) {
+        return Ok(name.to_owned());
+    }
+    let message = format!("a label's name is up to {MAX_LABEL_BYTES} letters, digits, `_` and `-`, and no keyword");
+    Err(c.error(Code::BadName, message, "for example: label private on read \"./customers\""))
+}

@@ -4,11 +4,13 @@
 //! These checks run on the whole policy, after every `use` has been expanded.
 
 mod agents;
+mod labels;
 mod logins;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use self::agents::{route_errors, statements_without_a_model, unknown_servers};
+pub use self::labels::{label_mistakes, unknown_label};
 use self::logins::{ModuleClashes, refreshes_without_a_rule};
 use crate::diagnostic::{Code, Diagnostic};
 use crate::eval::http_requests;

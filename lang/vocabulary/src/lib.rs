@@ -19,4 +19,4 @@ pub use model_apis::{MODEL_API_VERSIONS, ModelApiKind, ModelEndpoint, ModelWork}
 pub use registries::{NameFolding, RegistryKind, RegistryRow};
 pub use service_row::ServiceRow;
 pub use services::{METHODS, Service};
-pub use terms::{Anchor, Effect, Gpu, Host, Protocol, Unless};
+pub use terms::{Anchor, Effect, Gpu, Host, Labels, Protocol, Unless, spell_labels};

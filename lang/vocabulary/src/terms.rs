@@ -133,3 +133,11 @@ impl fmt::Display for Gpu {
         }
     }
 }
+
+/// The names of the labels that a sandbox holds, or that a rule waits for.
+pub type Labels = std::collections::BTreeSet<String>;
+
+/// Spells labels as they follow `after`.
+pub fn spell_labels(labels: &Labels) -> String {
+    Vec::from_iter(labels.iter().map(String::as_str)).join(", ")
+}

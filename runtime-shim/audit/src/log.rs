@@ -105,6 +105,8 @@ pub struct ExtraFields<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub program: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<u64>,

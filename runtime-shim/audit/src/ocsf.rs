@@ -120,6 +120,8 @@ pub enum ControlActivity {
     Restrain,
     /// Some programs or changes of files cannot be recorded.
     Gap,
+    /// The sandbox has gained a label.
+    Label,
     Pause,
     Resume,
     Kill,
@@ -140,6 +142,7 @@ impl ControlActivity {
         match self {
             Self::Restrain => "Restrain",
             Self::Gap => "Gap",
+            Self::Label => "Label",
             Self::Pause => "Pause",
             Self::Resume => "Resume",
             Self::Kill => "Kill",

@@ -39,11 +39,11 @@ use rustix::io::Errno;
 
 pub use crate::activity::{ActivityEvent, EntryType, FileChange, Gap, ProgramId, TimedEvent};
 pub use crate::coverage::Coverage;
-pub use crate::files::{FileSetup, RootSetup};
+pub use crate::files::{FileSetup, LabelSetup, RootSetup};
 pub use crate::filter::{BYPASSING, filter, filter_without_broker};
 pub use crate::host::{HostBroker, Routes, Serving};
-pub use crate::questions::{Asked, Denied, Obstacle, Question};
-pub use crate::reload::NewRules;
+pub use crate::questions::{Asked, Denied, LabelSource, Obstacle, Question, Unsettled};
+pub use crate::reload::{NewRules, hold_labels};
 pub use crate::service::{Service, Setup};
 pub use crate::started_command::{CommandAnswer, StartedCommand};
 

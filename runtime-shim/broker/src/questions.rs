@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use aee_confine::Channel;
 use aee_files::SettingsHistory;
 use aee_history::EntryKind;
-use aee_plan::Access;
+use aee_plan::{Access, Origin};
 use aee_sys::Call;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -55,6 +55,31 @@ pub enum Question {
     Settings { gitdir: OsString },
     /// Asks whether a program that a rule on commands names may run. The answer is a `CommandAnswer`.
     Command(StartedCommand),
+    /// Has the sandbox gain a label. The answer is a `Result` with what the caller is to be told.
+    Label(LabelSource),
+    /// Reports a write that was refused since the file cannot carry a mark. It is answered like `Denied`.
+    Unmarkable { path: OsString },
+}
+
+/// An access to a file that gives a label.
+#[derive(Serialize, Deserialize)]
+pub struct LabelSource {
+    pub label: String,
+    pub path: OsString,
+    pub access: Access,
+    /// The `label` statement that covers the file, or `None` if the file carries a mark.
+    pub rule: Option<Origin>,
+}
+
+/// Why not all that the sandbox's labels forbid could be cut.
+#[derive(Serialize, Deserialize)]
+pub enum Unsettled {
+    /// They forbid writing to this file, and the sandbox has it open.
+    OpenForWriting(OsString),
+    /// This file is open for writing, and cannot carry a mark.
+    Unmarkable(OsString),
+    /// Other calls kept the broker from looking at the files.
+    Busy,
 }
 
 /// Why an allowed call cannot be served in `landlock_only` mode.

@@ -17,7 +17,7 @@ pub use crate::command::{
 };
 pub use crate::directory::{Directory, InvalidName, check_name, fresh_name};
 pub use crate::listener::Listener;
-pub use crate::protocol::{
+pub use crate::protocol::{HeldLabel, 
     ApprovalScope, Port, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION, Waiting,
 };
 pub use crate::server::{

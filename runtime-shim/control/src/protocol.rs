@@ -150,6 +150,25 @@ pub struct Status {
     /// The labels of the layer's snapshots.
     #[serde(default)]
     pub snapshots: Vec<String>,
+    /// The labels that the sandbox holds, in the order in which it gained them.
+    #[serde(default)]
+    pub labels: Vec<HeldLabel>,
+}
+
+/// A label, and the access that gave it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HeldLabel {
+    pub name: String,
+    pub request: String,
+    /// The `label` statement as `file:line`, or `None` if the label comes from an earlier run.
+    pub rule: Option<String>,
+}
+
+impl std::fmt::Display for HeldLabel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let source = self.rule.as_deref().unwrap_or("from an earlier run");
+        write!(f, "label {}: by {} ({source})", self.name, self.request)
+    }
 }
 
 /// A port of the host's loopback that leads to a port of the sandbox's.

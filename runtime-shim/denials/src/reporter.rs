@@ -101,6 +101,14 @@ impl DenialReporter {
         );
     }
 
+    /// Reports a file access that the rules allow, and that was refused for this reason.
+    pub fn report_refusal(&self, path: &Path, access: Access, why: &str) {
+        let view = self.view();
+        let request = format!("{} {}", Vec::from(access).concat(), view.places.spell(path));
+        let message = format!("denied {request}: {why}");
+        self.report_file(&view, Denial { request, rule: None, message, would_allow: None }, path, access);
+    }
+
     /// Reports an access that no rule grants, unless it would also fail with no sandbox.
     fn report_not_granted(&self, path: &Path, access: Access) {
         let subject = if path.exists() { path } else { path.parent().unwrap_or(path) };

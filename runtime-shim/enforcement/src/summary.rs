@@ -8,8 +8,15 @@ const MAX_TARGETS_SHOWN: usize = 3;
 
 /// Returns the rule with its first few targets. `asks` says that it was written as an `ask`.
 pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
-    let start = |effect: Effect, action: &str| format!("{} {action}", effect.verdict(asks));
+    let label = rule.origin().label.as_ref();
+    let start = |effect: Effect, action: &str| match label {
+        Some(label) => format!("label {label} on {action}"),
+        None => format!("{} {action}", effect.verdict(asks)),
+    };
     match rule {
+        PlanRule::File(rule) if label.is_some() => {
+            brief(start(rule.effect, "read"), &rule.paths) + mark(" except ...", &rule.except)
+        }
         PlanRule::File(rule) => {
             let presentation = rule.presentation.as_deref();
             let into = presentation.and_then(|shown| shown.into.as_ref()).map(|into| format!(" into {into}"));
@@ -34,16 +41,16 @@ pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
         PlanRule::Syscall(rule) => {
             brief(start(rule.effect, "syscall"), &rule.calls) + mark(" when ...", &rule.when)
         }
-        PlanRule::Connect(rule) | PlanRule::AskedConnect(rule) => {
+        PlanRule::Connect(rule) | PlanRule::AskedConnect(rule) | PlanRule::LabelledConnect(rule) => {
             brief(start(rule.effect, rule.protocol.action()), &rule.endpoints)
                 + mark(" except ...", &rule.except)
         }
-        PlanRule::Request(rule) | PlanRule::AskedRequest(rule) => {
+        PlanRule::Request(rule) | PlanRule::AskedRequest(rule) | PlanRule::LabelledRequest(rule) if rule.servers.is_empty() => {
             let action = format!("{} {}", rule.service.action(), rule.verbs.join(", "));
             brief(start(rule.effect, action.trim_end()), rule.urls.iter().map(|url| &url.text))
                 + mark(" except ...", &rule.except)
         }
-        PlanRule::Stdio(rule) => {
+        PlanRule::Stdio(rule) | PlanRule::Request(rule) | PlanRule::AskedRequest(rule) | PlanRule::LabelledRequest(rule) => {
             let servers = brief(start(rule.effect, "mcp"), rule.servers.iter().map(|server| quote(server)));
             format!("{servers} {}", rule.verbs.concat())
         }

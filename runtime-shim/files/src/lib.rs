@@ -14,6 +14,7 @@ mod landlock_only;
 mod late_steps;
 mod layout;
 mod links;
+pub mod marks;
 mod mount_points;
 mod outside_programs;
 mod path_tree;
@@ -28,6 +29,7 @@ mod survey;
 mod system;
 #[cfg(test)]
 mod testing;
+mod tracked_sources;
 mod view;
 mod views;
 mod walk;
@@ -59,7 +61,7 @@ pub use crate::places::Places;
 use crate::reach::Reach;
 use crate::reload::Launch;
 pub use crate::reload::{Brokering, Obstacle, ReloadError, Replacement};
-pub use crate::rules::{Alias, Author, Denial, Position, Region, Regions, Rule, Rules, RulesUpdate, Scope};
+pub use crate::rules::{Alias, Author, Denial, HeldLabels, Position, Region, Regions, Rule, Rules, RulesUpdate, Scope};
 pub use crate::state::{
     StoreDirectories, control_directory, create_private, label, open_without_links, state_directory,
 };
@@ -178,10 +180,18 @@ pub fn resolve_files(
         }
     }
     let hidden = [&controls.hidden[..], &stores].concat();
-    let texts = with_controls(files, controls, &hidden)?;
-    let mut rules = Rules::new(texts, &places, &survey.granted, places.ignores_case())?;
-    let found = walk_rules(&rules, &survey.reach, has_listener)?;
-    rules.add_aliases(found.aliases.iter().filter(|alias| !alias.real.starts_with("/proc")).cloned());
+    let compile = |tracked_sources: Vec<FileRule>| {
+        let mut texts = with_controls(files, controls, &hidden)?;
+        texts.extend(tracked_sources.into_iter().map(|rule| (Author::TrackedSource, rule)));
+        let mut rules = Rules::new(texts, &places, &survey.granted, places.ignores_case())?;
+        let found = walk_rules(&rules, &survey.reach, has_listener)?;
+        rules.add_aliases(found.aliases.iter().filter(|alias| !alias.real.starts_with("/proc")).cloned());
+        Ok::<_, Error>((rules, found))
+    };
+    let compiled = compile(Vec::new())?;
+    let (tracked, tracked_notices): (Vec<_>, Vec<_>) = tracked_sources::find(&compiled.0, &places)?.into_iter().unzip();
+    let (rules, found) = if tracked.is_empty() { compiled } else { compile(tracked)? };
+    survey.notices.extend(tracked_notices);
     let is_inside_a_grant =
         |path: &Path| path.parent().is_some_and(|above| survey.reach.at(above) != Access::empty());
     let masked: Vec<_> =

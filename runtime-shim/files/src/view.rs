@@ -159,6 +159,7 @@ impl View {
         }
         let path = self.places.spell(path);
         match rule.author {
+            _ if rule.text.origin.label.is_some() => "do that outside the sandbox".to_owned(),
             Author::Controls => "keep it outside the workspace instead".to_owned(),
             Author::Lockfile => {
                 "change it outside the sandbox; inside, it can only gain packages that `transitive` or an approval allows".to_owned()
@@ -253,7 +254,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
     pub(crate) fn hiding_rules(&self) -> Vec<&Rule> {
         let position = self.rules.position(&self.places.workspace);
         let mut rules = self.rules.ahead(&position);
-        rules.retain(|rule| rule.text.access.contains(Access::READ));
+        rules.retain(|rule| rule.text.access.contains(Access::READ) && !rule.text.origin.involves_labels());
         rules
     }
 

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 
 use crate::event::Event;
 use crate::location::Site;
-use crate::lock;
+use crate::{labels, lock};
 use crate::question::Question;
 use crate::rules::{DENIED_BY_RELOAD, NetworkRules};
 
@@ -99,11 +99,51 @@ impl DialTarget {
         }
     }
 
+    /// Returns the same for one of its name's addresses.
+    fn dial_at(&self, address: &SocketAddr) -> Dial<'_> {
+        Dial { address: Some((address.ip(), Scope::of(address.ip(), false))), ..self.dial() }
+    }
+
     /// Decides the connection, records the verdict, and returns the addresses that may be dialled.
     ///
     /// A refusal is `PermissionDenied`. The list is empty only where the name is allowed, has no address
     /// here, and `proxied` says that a proxy will resolve it.
     pub async fn admit(&self, rules: &NetworkRules, proxied: bool) -> io::Result<Vec<SocketAddr>> {
+        let addresses = self.decide_and_resolve(rules, proxied).await?;
+        if !self.gain_labels(&addresses, rules).await? {
+            return Ok(addresses);
+        }
+        let newer = rules.newer();
+        let rules = newer.as_deref().unwrap_or(rules);
+        let dial = self.dial();
+        let stays_open = |dial| self.is_allowed_without_asking(dial, rules);
+        let at = |address| self.dial_at(address);
+        if stays_open(dial) && addresses.iter().map(at).all(stays_open) {
+            return Ok(addresses);
+        }
+        // The new rules word the denial, or ask. The name may now resolve to an address that gives another label.
+        let addresses = self.decide_and_resolve(rules, proxied).await?;
+        self.gain_labels(&addresses, rules).await.map(|_| addresses)
+    }
+
+    /// Has the sandbox gain each label that a connection to one of `addresses` gives. Returns whether there was any.
+    async fn gain_labels(&self, addresses: &[SocketAddr], rules: &NetworkRules) -> io::Result<bool> {
+        let dial = self.dial();
+        let at = |address| self.dial_at(address);
+        let mut has_gained = false;
+        while let Some(source) = ([dial].into_iter().chain(addresses.iter().map(at)))
+            .find_map(|dial| rules.new_source_for(dial, addresses.is_empty()))
+        {
+            if let Err(why) = labels::await_gain(rules.supervisor.labeller(), source, dial.to_string()).await {
+                rules.supervisor.record(&Event::Refused(dial, &why.to_string()));
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+            }
+            has_gained = true;
+        }
+        Ok(has_gained)
+    }
+
+    async fn decide_and_resolve(&self, rules: &NetworkRules, proxied: bool) -> io::Result<Vec<SocketAddr>> {
         let dial = self.dial();
         let port = self.dialled.port();
         let table = if self.inspected { &rules.inspected_table } else { &rules.connect_table };

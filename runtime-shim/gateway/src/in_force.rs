@@ -33,6 +33,8 @@ impl LoadedPolicy {
 pub struct Lease {
     close_signal: CloseSignal,
     is_renewed: Box<dyn Fn(&LoadedPolicy) -> bool + Send + Sync>,
+    /// A policy for one request must last as long as that, or no label would reach its leases.
+    _granted_by: Arc<PolicyInForce>,
 }
 
 impl Lease {
@@ -47,6 +49,9 @@ pub struct PolicyInForce {
     current: Mutex<LoadedPolicy>,
     leases: Mutex<Vec<Weak<Lease>>>,
     replaced: Notify,
+    /// The policies that were put in force for one approved request each, with their whole plans. A reload leaves
+    /// them alone, but a label holds for them too.
+    for_one_request: Mutex<Vec<(Weak<Self>, Arc<Plan>)>>,
 }
 
 impl CurrentRules for PolicyInForce {
@@ -70,7 +75,7 @@ impl PolicyInForce {
         Arc::new_cyclic(|own: &Weak<Self>| {
             let rules = NetworkRules::new(plan, inspector.is_some(), supervisor, own.clone(), before);
             let first = LoadedPolicy { rules: Arc::new(rules), inspector: inspector.map(Arc::new) };
-            Self { current: Mutex::new(first), leases: Mutex::default(), replaced: Notify::new() }
+            Self { current: Mutex::new(first), leases: Mutex::default(), replaced: Notify::new(), for_one_request: Mutex::default() }
         })
     }
 
@@ -92,6 +97,12 @@ impl PolicyInForce {
                 let _ = lease.close_signal.set(());
             }
         }
+        if old.rules.held != new.rules.held {
+            let approved = lock(&self.for_one_request).clone();
+            for (in_force, plan) in approved.iter().filter_map(|(own, plan)| Some((own.upgrade()?, plan))) {
+                in_force.replace(&plan.holding(&new.rules.held));
+            }
+        }
     }
 }
 
@@ -103,10 +114,14 @@ impl TaskContext {
 
     /// Returns a context in which `plan` is in force, for one request or connection that was approved. It shares
     /// the run's limits and secrets.
-    pub fn under_own_plan(&self, plan: &Plan) -> Self {
+    pub fn under_own_plan(&self, whole: &Arc<Plan>) -> Self {
         let LoadedPolicy { rules, inspector } = self.in_force.current();
+        let plan = &whole.holding(&rules.held);
         let inspector = inspector.map(|inspector| inspector.renewed(plan));
         let in_force = PolicyInForce::after(Some(&rules), plan, inspector, Arc::clone(&rules.supervisor));
+        let mut approved = lock(&self.in_force.for_one_request);
+        approved.retain(|(own, _)| own.strong_count() > 0);
+        approved.push((Arc::downgrade(&in_force), Arc::clone(whole)));
         Self { policy: in_force.current(), in_force, ..self.clone() }
     }
 
@@ -133,7 +148,7 @@ impl TaskContext {
             return None;
         }
         let lease =
-            Arc::new(Lease { close_signal: Arc::clone(close_signal), is_renewed: Box::new(is_renewed) });
+            Arc::new(Lease { close_signal: Arc::clone(close_signal), is_renewed: Box::new(is_renewed), _granted_by: Arc::clone(&self.in_force) });
         let mut leases = lock(&self.in_force.leases);
         if leases.len() == leases.capacity() {
             leases.retain(|lease| lease.strong_count() > 0);

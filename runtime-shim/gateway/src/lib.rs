@@ -22,6 +22,7 @@ mod in_force;
 mod inbound;
 mod inspect;
 mod json;
+mod labels;
 mod location;
 mod names;
 mod pipe;
@@ -59,6 +60,7 @@ pub use crate::event::{
 use crate::in_force::{LoadedPolicy, PolicyInForce};
 pub use crate::inbound::InboundPort;
 pub use crate::inspect::verify::{ClientConfigs, TlsSetupError, configs as tls_client_configs};
+pub use crate::labels::{Labeller, NotGained};
 pub use crate::protocols::{Inspection, Lockfile, Lockfiles, McpRelay, McpServer, RewriteRefused};
 pub use crate::proxy::{Proxy, proxy_variables};
 pub use crate::question::Question;
@@ -106,6 +108,11 @@ pub trait Supervisor: Send + Sync {
 
     fn recording(&self) -> Recording {
         Recording::Off
+    }
+
+    /// Returns what gives the sandbox its labels, if its policy has any.
+    fn labeller(&self) -> Option<&Arc<dyn Labeller>> {
+        None
     }
 
     fn approvals(&self) -> &Approvals;
@@ -183,7 +190,8 @@ impl Gateway {
             .build()?;
         let (closing, closed) = watch::channel(false);
         let (busy, mut idle) = mpsc::channel(1);
-        if inspection.is_none() && !plan.network.inspect.is_empty() {
+        let inspects = !plan.network.inspect.is_empty() || !plan.network.label_sources.inspect.is_empty();
+if inspection.is_none() && inspects {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
         let inspector = inspection.map(|inspection| inspection.into_inspector(plan));

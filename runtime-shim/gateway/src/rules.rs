@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use aee_plan::{Dial, Origin, Plan, Resource, Route, Table, Verdict};
+use aee_plan::{Dial, Labels, Origin, Plan, Resource, Route, Table, Verdict};
 use tokio::sync::SetOnce;
 
-use crate::Supervisor;
+use crate::{Supervisor, labels};
 use crate::names::NameTable;
 use crate::proxy::Proxy;
 use crate::refusal::Refusal;
@@ -28,6 +28,10 @@ pub struct NetworkRules {
     pub inspected_table: LazyLock<Table, Box<dyn FnOnce() -> Table + Send>>,
     /// The `ask connect` rules, which are compiled as denials.
     pub ask_table: Table,
+    /// The `connect` sources of each label, which are compiled as denials.
+    source_tables: Vec<Table>,
+    /// The labels under which these rules apply.
+    pub held: Labels,
     /// The rule that opens each port of `allow listen`.
     pub listening: BTreeMap<u16, Origin>,
     pub upload: Arc<Upload>,
@@ -52,11 +56,17 @@ impl NetworkRules {
         let (upload, names): (Arc<Upload>, _) =
             before.map(|old| (Arc::clone(&old.upload), Arc::clone(&old.names))).unwrap_or_default();
         upload.set(plan.limit(Resource::Upload));
+        let mut sources = BTreeMap::<_, Vec<_>>::new();
+        for source in &network.label_sources.connect {
+            sources.entry(&source.origin.label).or_default().push(source.clone());
+        }
 
         Self {
             connect_table: Table::new(network.connect.clone()),
             inspected_table: LazyLock::new(Box::new(|| Table::new(gates))),
             ask_table: Table::new(network.ask.connect.clone()),
+            source_tables: sources.into_values().map(Table::new).collect(),
+            held: network.held.clone(),
             listening: network.listening().into_iter().map(|(port, origin)| (port, origin.clone())).collect(),
             proxy: before.map_or_else(|| Arc::new(Proxy::from_env()), |old| Arc::clone(&old.proxy)),
             upload,
@@ -81,6 +91,16 @@ impl NetworkRules {
         if let Verdict::Denied(origin) = self.ask_table.decide(dial) { Some(origin) } else { None }
     }
 
+    /// Returns a source by which the connection would give the sandbox a new label. If its address will never be
+    /// known, each source on addresses counts.
+    pub fn new_source_for(&self, dial: Dial<'_>, is_unresolved: bool) -> Option<&Origin> {
+        let matching = self.source_tables.iter().filter_map(|table| match table.decide(dial) {
+            Verdict::Denied(source) => Some(source),
+            _ => table.needing_address(dial).filter(|_| is_unresolved),
+        });
+        matching.into_iter().find(|source| labels::is_new(self.supervisor.labeller(), source))
+    }
+
     /// Charges `bytes` and a body's known size to `limit upload`, both or neither. What is refused must not
     /// be sent.
     pub fn charge_upload(&self, bytes: usize, body: Option<u64>) -> Result<(), Refusal> {
@@ -88,7 +108,7 @@ impl NetworkRules {
     }
 }
 
-pub const DENIED_BY_RELOAD: &str = "the policy was reloaded while it waited, and no longer allows it";
+pub const DENIED_BY_RELOAD: &str = "the policy was reloaded while it waited, or the sandbox gained a label, and it is no longer allowed";
 
 /// This is set when a connection must end. All the leases on one connection share it.
 pub type CloseSignal = Arc<SetOnce<()>>;

@@ -200,7 +200,7 @@ async fn check_server_name(
 /// Returns the event that refuses the TLS server name `asked`, or `None` if it may pass.
 ///
 /// A client that dialled a name must ask for that name. A rule on an address opens it under any name, except
-/// one that some `deny` or `ask` rule is about.
+/// one that some `deny`, `ask` or `label` is about.
 fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, policy: &'a LoadedPolicy) -> Option<Event<'a>> {
     let LoadedPolicy { rules, inspector } = policy;
     let wrong = Event::WrongServerName(dial, Some(asked));
@@ -212,5 +212,5 @@ fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, policy: &'a LoadedPol
     }
     let mut inspected_rules = inspector.iter().flat_map(|inspector| inspector.rule_kinds_at(named));
     let is_held = rules.ask_rule_for(named).is_some() && rules.ask_rule_for(dial).is_none();
-    (is_held || inspected_rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
+    (is_held || rules.new_source_for(named, false).is_some() || inspected_rules.any(|rule| rule.effect == Effect::Deny)).then_some(wrong)
 }

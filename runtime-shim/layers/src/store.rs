@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use aee_plan::Labels;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +63,9 @@ pub struct LayerStack {
     /// The layers of its snapshots that this name has applied itself, which `outdated` accounts for.
     #[serde(default)]
     pub(crate) accounted: BTreeSet<String>,
+    /// The labels that its sandboxes have gained. A fork has them too, and no rollback takes one away.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     /// The bases of the paths that a partial `apply` has changed on the host.
     pub(crate) applied: Bases,
     /// The journal of an apply that is under way, or was interrupted.

@@ -44,6 +44,8 @@ pub enum Event {
     NewDefinition,
     /// The sandbox got a signature for git.
     Signature,
+    /// The sandbox gained a label.
+    Label,
     Denial,
     Ask,
     Answer(Answer),
@@ -165,6 +167,7 @@ impl Record {
             name if name == ControlActivity::Approve.name() => Event::Answer(Answer::Approved),
             name if name == ControlActivity::Reject.name() => Event::Answer(Answer::Rejected),
             name if name == ControlActivity::Withdraw.name() => Event::Answer(Answer::Withdrawn),
+            name if name == ControlActivity::Label.name() => Event::Label,
             "" if self.is_denied() => Event::Denial,
             "Exec" => Event::Order(OrderKind::Exec),
             "Snapshot" => Event::Order(OrderKind::Snapshot),
@@ -317,6 +320,7 @@ pub struct AeeFields {
     pub directories: Directories,
     pub policy_hash: Option<String>,
     pub secret: Option<String>,
+    pub label: String,
     pub id: Option<u64>,
     pub by: Option<Caller>,
     pub model: Option<String>,

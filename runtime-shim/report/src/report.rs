@@ -11,7 +11,7 @@ use crate::gaps::{Chain, Gap, Losses, UnreadLines};
 use crate::models::Models;
 use crate::network::{Destination, Network};
 use crate::processes::{Processes, Program};
-use crate::record::{Event, OrderKind, Record};
+use crate::record::{AeeFields, Event, OrderKind, Record};
 use crate::rollbacks::FileJournal;
 use crate::run::Run;
 use crate::tally::Tally;
@@ -27,6 +27,7 @@ pub struct Report {
     pub(crate) other_runs: Vec<Run>,
     pub(crate) chain: Chain,
     pub(crate) gaps: Vec<Gap>,
+    pub(crate) labels: Vec<GainedLabel>,
     pub(crate) denials: Vec<Denial>,
     pub(crate) approvals: Vec<Approval>,
     pub(crate) snapshots: Vec<Order>,
@@ -50,8 +51,25 @@ pub struct Report {
     pub(crate) timeline: Vec<Moment>,
 }
 
+/// A label, and the access that gave it.
+#[derive(Serialize)]
+pub(crate) struct GainedLabel {
+    pub name: String,
+    pub request: String,
+    /// The `label` statement, or `default` for a label from an earlier run.
+    pub rule: String,
+}
+
+impl GainedLabel {
+    pub fn cause(&self) -> String {
+        let source = if self.rule == "default" { "from an earlier run" } else { &self.rule };
+        format!("{} ({source})", self.request)
+    }
+}
+
 #[derive(Default)]
 pub struct ReportBuilder {
+    labels: Vec<GainedLabel>,
     losses: Losses,
     decisions: Decisions,
     models: Models,
@@ -85,6 +103,10 @@ impl ReportBuilder {
             }
             Event::McpRequest => self.mcp_requests.add(&record.aee().request),
             Event::Signature => self.signatures.add(&record.aee().request),
+            Event::Label => {
+                let AeeFields { label, request, rule, .. } = record.aee();
+                self.labels.push(GainedLabel { name: label.clone(), request: request.clone(), rule: rule.clone() });
+            }
             Event::Denial => {
                 is_notable = self.decisions.add_denial(record);
                 self.copies.add_denial(record);
@@ -112,7 +134,7 @@ impl ReportBuilder {
         verification: &Verification,
     ) -> Report {
         let Self {
-            losses,
+ labels,           losses,
             decisions,
             models,
             network,
@@ -134,6 +156,7 @@ impl ReportBuilder {
             log,
             run,
             other_runs,
+labels,
             denials,
             approvals,
             snapshots,

@@ -126,6 +126,9 @@ impl Report {
         screen.fact("Tool calls", self.models.tool_calls.describe(MAX_NAMED));
         screen.fact("MCP", self.mcp_requests.describe(MAX_NAMED));
         screen.fact("Signatures", self.signatures.describe(MAX_NAMED));
+        for label in self.labels.iter().take(MAX_NAMED) {
+            screen.fact("Label", field(&format!("{}, by {}", label.name, label.cause())));
+        }
         screen.fact("Denials", number(self.denial_count()));
         screen.fact("Chain", &self.chain.message);
         screen.fact("Last hash", self.chain.last_hash.as_deref().unwrap_or_default());

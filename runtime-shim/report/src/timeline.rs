@@ -178,6 +178,7 @@ impl Moment {
             Event::ConnectionEnd => return None,
             Event::Request | Event::McpRequest | Event::Signature => (MomentKind::Request, request.clone()),
             Event::NewDefinition => (MomentKind::Request, format!("{request} has appeared")),
+            Event::Label => (MomentKind::Order, message.clone()),
             Event::Response => describe_response(record),
             Event::Denial => {
                 let kind = if is_notable { MomentKind::Denial } else { MomentKind::RepeatedDenial };

@@ -8,8 +8,10 @@
 //! `run` puts the steps in order, and is the place to start reading.
 
 mod commands;
+mod errands;
 mod error;
 mod finish;
+mod label_gate;
 mod network;
 mod options;
 mod prepare;
@@ -18,7 +20,7 @@ mod run;
 mod serve;
 mod signing;
 mod spawn;
-mod turns;
+
 mod unkept;
 mod workspace;
 

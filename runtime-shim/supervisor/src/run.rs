@@ -10,6 +10,7 @@ use aee_enforcement::Host;
 use aee_layers::{Layered, Protection, Store};
 use aee_otlp::Exporter;
 use aee_output::say;
+use aee_plan::Labels;
 use aee_sys::{ErasingAllocator, Signals};
 use rustix::process::{Signal, kill_current_process_group};
 
@@ -74,7 +75,8 @@ fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
     let options = run.options;
     let server = options.server.as_deref();
     let terminal = aee_terminal::describe().filter(|_| server.is_none() && options.stay.is_none());
-    let mut prepared = Prepared::new(options, workspace, terminal)?;
+    let layer_labels = run.layered.map(|layered| layered.live().held_labels().clone()).unwrap_or_default();
+    let mut prepared = Prepared::new(options, workspace, terminal, &layer_labels)?;
     for notice in prepared.notices.drain(..).chain(mcp::notice(&options.plan.network, server)) {
         say(notice);
     }
@@ -186,7 +188,7 @@ pub fn rehearse(options: &Options) -> Rehearsal {
         }
         chosen => chosen,
     };
-    match workspace.and_then(|workspace| Prepared::new(options, workspace, None)) {
+    match workspace.and_then(|workspace| Prepared::new(options, workspace, None, &Labels::new())) {
         Ok(mut prepared) => {
             let built = Spawned::new(&mut prepared, options).map(drop);
             notices.extend(prepared.notices);

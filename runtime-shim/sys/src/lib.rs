@@ -7,6 +7,7 @@ mod erase;
 #[cfg(feature = "nvml")]
 mod gpu;
 mod ipc;
+mod lease;
 mod metadata;
 mod notify;
 mod probe;
@@ -22,6 +23,7 @@ pub use erase::{ErasingAllocator, erase_environment};
 #[cfg(feature = "nvml")]
 pub use gpu::cap_gpu_memory;
 pub use ipc::{IpcKind, open_message_queue, unlink_message_queue};
+pub use lease::demand_no_writer;
 pub use metadata::{stat_bytes, statfs_bytes, statx_bytes};
 pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};

@@ -77,7 +77,8 @@ pub fn summary(item: &Item<'_>, name_width: usize, width: usize) -> Vec<Line<'st
                     Line::raw(clip(&format!("{name:name_width$}  silent, as after Ctrl-Z"), width))
                 }
             };
-            [first.bold()].into_iter().chain(limit_lines(limits, width)).collect()
+            let labels = item.sandbox.labels.iter().map(|label| Line::raw(clip(&format!("{LIMITS_INDENT}{label}"), width)));
+            [first.bold()].into_iter().chain(limit_lines(limits, width)).chain(labels).collect()
         }
     }
 }
@@ -129,6 +130,7 @@ pub fn detail(item: &Item<'_>, width: usize) -> Vec<Line<'static>> {
             lines.extend(plain(&format!("PID {pid}, in {workspace}")));
             lines
                 .extend(limits.iter().flat_map(|limit| plain(&format!("{} ({})", usage(limit), limit.rule))));
+            lines.extend(item.sandbox.labels.iter().flat_map(|label| plain(&label.to_string())));
             lines
         }
         ItemKind::Denial(denial) => [bold(&denial.request), plain(&denial.message)].concat(),

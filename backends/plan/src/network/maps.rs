@@ -71,12 +71,12 @@ impl Maps {
         for rule in network.gates() {
             builder.add_rule(&rule)?;
         }
-        for rule in &network.ask.connect {
+        for rule in network.ask.connect.iter().chain(&network.label_sources.connect) {
             for endpoint in &rule.endpoints {
                 builder.mark_for_gateway(rule.protocol, endpoint, rule.effect);
             }
         }
-        for rule in network.inspect.iter().chain(&network.ask.inspect) {
+        for rule in network.inspect.iter().chain(&network.ask.inspect).chain(&network.label_sources.inspect) {
             for url in rule.urls.iter().chain(&rule.files) {
                 builder.mark_for_gateway(Protocol::Tcp, &url.endpoint, rule.effect);
             }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::maps::{Maps, Mark, PortSpan, TooLarge};
 pub use self::table::{Caller, Dial, Scope, Table, Verdict};
-use crate::{Effect, Host, Origin, Protocol, WebRule};
+use crate::{Effect, Host, Labels, Origin, Protocol, WebRule};
 
 /// `localhost` in a rule stands for these addresses.
 pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -39,28 +39,40 @@ pub struct Network {
     pub stdio: Vec<WebRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<crate::Route>,
-    #[serde(default, skip_serializing_if = "Asks::is_empty")]
-    pub ask: Asks,
+        /// What one of these matches waits for approval. Each is also among the other rules as an allow.
+    #[serde(default, skip_serializing_if = "Watchlist::is_empty")]
+
+    pub ask: Watchlist,
+    /// What one of these matches gives the sandbox a label.
+    #[serde(default, skip_serializing_if = "Watchlist::is_empty")]
+    pub label_sources: Watchlist,
+    /// The labels for which `Plan::holding` has chosen these rules.
+    #[serde(skip)]
+    pub held: Labels,
 }
 
-/// The `ask` rules, each in the form of a deny: what one matches waits for approval. Each is also among the
-/// other rules as an allow.
+/// Rules that pick out requests for something other than a denial. Each has the form of a deny, so that doubt
+/// counts as a match.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Asks {
+pub struct Watchlist {
     pub connect: Vec<ConnectRule>,
     pub inspect: Vec<WebRule>,
     pub stdio: Vec<WebRule>,
 }
 
-impl Asks {
+impl Watchlist {
     pub fn is_empty(&self) -> bool {
         self.origins().next().is_none()
     }
 
     pub fn origins(&self) -> impl Iterator<Item = &Origin> {
-        let inspected = self.inspect.iter().chain(&self.stdio).map(|rule| &rule.origin);
-        self.connect.iter().map(|rule| &rule.origin).chain(inspected)
+        self.connect.iter().map(|rule| &rule.origin).chain(self.requests().map(|rule| &rule.origin))
+    }
+
+    /// Returns the rules on inspected requests, of either transport.
+    pub fn requests(&self) -> impl Iterator<Item = &WebRule> {
+        self.inspect.iter().chain(&self.stdio)
     }
 }
 

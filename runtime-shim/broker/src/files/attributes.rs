@@ -5,7 +5,7 @@
 use std::path::PathBuf;
 use std::sync::PoisonError;
 
-use aee_files::facts;
+use aee_files::{facts, marks};
 use aee_plan::Access;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
@@ -164,6 +164,7 @@ fn permit(
 ) -> Result<(), EarlyExit> {
     let file = found.existing_file()?;
     match (file.facts.kind, attribute) {
+        (_, Attribute::Extended(name, None)) if marks::is_mark(name.as_os_str()) => return Err(Errno::PERM.into()),
         (FileType::Directory, Attribute::Length(_)) => return Err(Errno::ISDIR.into()),
         (kind, Attribute::Length(_)) if !kind.is_file() => return Err(Errno::INVAL.into()),
         (_, Attribute::Length(_)) => {

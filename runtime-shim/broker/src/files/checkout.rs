@@ -17,7 +17,6 @@ use rustix::process::{Resource, getrlimit};
 
 use super::decide::Decider;
 use super::paths::{FileHandle, ResolvedPath};
-use super::staging::put_copy;
 use crate::lock;
 use crate::procfs::{procfs_field, read_thread_file};
 
@@ -147,7 +146,7 @@ impl Decider<'_> {
                 return Ok(());
             }
             StepKind::RemovedProtected(file, bytes) => {
-                put_copy(&file, &bytes, (directory, name), RenameFlags::NOREPLACE)?;
+                self.files.put_copy(&file, &bytes, (directory, name), RenameFlags::NOREPLACE)?;
                 file
             }
             StepKind::Removed(file)
@@ -157,7 +156,7 @@ impl Decider<'_> {
                 match file.facts.kind {
                     FileType::Directory => fs::mkdirat(directory, name, Mode::from_raw_mode(file.facts.mode)),
                     FileType::Symlink => fs::symlinkat(self.files.content(&file)?.1, directory, name),
-                    _ => put_copy(
+                    _ => self.files.put_copy(
                         &file,
                         &self.files.content(&file)?.1,
                         (directory, name),

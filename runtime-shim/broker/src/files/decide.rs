@@ -3,7 +3,7 @@
 //! A handler holds a lock while it decides, so it never waits for the supervisor. It stops with what it
 //! needs, and is run again from the start once that is known.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::path::{Path, PathBuf};
 
 use aee_files::{Denial, Region, Rules};
@@ -15,22 +15,25 @@ use serde::de::DeserializeOwned;
 use super::FileBroker;
 use super::paths::{FileHandle, ResolvedPath};
 use super::procfs::is_machine_setting;
-use crate::caller::read_link;
+use crate::caller::{Caller, read_link};
 use crate::lock;
 use crate::procfs::procfs_root;
-use crate::questions::{Denied, Question, SupervisorError, ask};
+use crate::questions::{Denied, LabelSource, Question, SupervisorError, ask};
 
 /// A handler is run this often at most. A caller that keeps changing what it names then gets `EAGAIN`.
 const MAX_ATTEMPTS: usize = 256;
 /// The most reports that are remembered. Further ones are passed to the supervisor each time.
 const MAX_REMEMBERED: usize = 10_000;
 
-/// Why a handler returned without an answer. The first two fail the call, and the others run the handler
+/// Why a handler returned without an answer. The first three fail the call, and the others run the handler
 /// again.
 pub enum EarlyExit {
     Fail(Errno),
     /// The call fails, and the denial is reported.
     Denied(Errno, Box<Denied>),
+    /// The call fails, since the file at this path would have to carry a mark and cannot.
+    Unmarkable(PathBuf),
+    NeedsLabel(Box<LabelSource>),
     NeedsAliases,
     NeedsHardLinks,
     /// The supervisor must answer this question, which is sent with this content.
@@ -45,6 +48,16 @@ impl From<Errno> for EarlyExit {
     }
 }
 
+/// Whose access is judged.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Waiting(&'a Caller<'a>),
+    /// This thread of this program may have ended.
+    Gone { thread: u32, program: &'a str },
+    /// The tracer holds this process. A gain needs the tracer's own thread, so here a source is refused.
+    Stopped(u32),
+}
+
 /// The context in which one call is judged. It keeps the supervisor's answers across the handler's attempts.
 pub struct Decider<'a> {
     pub files: &'a FileBroker,
@@ -55,18 +68,22 @@ pub struct Decider<'a> {
     answers: HashMap<(String, Vec<u8>), Result<serde_json::Value, SupervisorError>>,
     /// While the move of a directory is judged, this holds its new path and its old one.
     pub moving: RefCell<Option<(PathBuf, PathBuf)>>,
+    /// The caller only asks whether it could, so no source of a label counts.
+    pub only_asks: Cell<bool>,
 }
 
 impl FileBroker {
-    /// Runs `handler` until it has all that it needs, and reports a denial. Pass the name of the thread's
-    /// program as `program` if the thread may have ended.
+        /// Runs `handler` until it has all that it needs, and reports a denial.
     pub(super) fn decide<T>(
         &self,
-        thread: u32,
-        program: Option<&str>,
+        subject: Subject<'_>,
         handler: impl Fn(&Decider<'_>) -> Result<T, EarlyExit>,
     ) -> Result<T, Errno> {
-        let program = program.map_or_else(OnceCell::new, |name| name.to_owned().into());
+        let (thread, program) = match subject {
+            Subject::Waiting(caller) => (caller.call.thread, OnceCell::new()),
+            Subject::Gone { thread, program } => (thread, program.to_owned().into()),
+            Subject::Stopped(process) => (process, OnceCell::new()),
+        };
         let mut decider = Decider {
             files: self,
             rules: self.other_names.rules(),
@@ -74,6 +91,7 @@ impl FileBroker {
             program,
             answers: HashMap::default(),
             moving: RefCell::default(),
+ only_asks: Cell::default(),
         };
         for _ in 0..MAX_ATTEMPTS {
             match handler(&decider) {
@@ -86,6 +104,14 @@ impl FileBroker {
                     self.report(*denied);
                     return Err(errno);
                 }
+                Err(EarlyExit::Unmarkable(path)) => {
+                    self.notify_supervisor(Question::Unmarkable { path: path.into() });
+                    return Err(Errno::ACCESS);
+                }
+                Err(EarlyExit::NeedsLabel(source)) => match subject {
+                    Subject::Waiting(caller) => self.gain(*source, caller)?,
+                    Subject::Gone { .. } | Subject::Stopped(_) => return Err(Errno::ACCESS),
+                },
                 Err(EarlyExit::NeedsAliases) => {
                     self.other_names.find_aliases(&self.supervisor, || drop(self.lock_names_exclusive()))?
                 }
@@ -209,13 +235,13 @@ impl Decider<'_> {
             return Ok(Vec::new());
         }
         self.await_aliases(path, access)?;
-        Ok(self.applicable_denials(path, access))
+        self.without_sources(self.applicable_denials(path, access), path, access)
     }
 
     /// Exits with `NeedsAliases` if the verdict may depend on links that have not been searched for yet.
     /// After a reload every verdict may, since the sandbox went on making links while the supervisor looked.
     pub fn await_aliases(&self, path: &Path, access: Access) -> Result<(), EarlyExit> {
-        if self.rules.generation != self.files.other_names.generation() {
+        if !self.files.other_names.are_current(&self.rules) {
             return Err(EarlyExit::Retry);
         }
         let depends = (self.files.coverage.scope.by_wildcard.contains(access) || self.rules.generation > 0)
@@ -231,7 +257,8 @@ impl Decider<'_> {
                 && denial.name == path
                 && self.is_in_a_new_directory(denial, path);
             let cannot_harm = denial.rule.text.if_harmful && denial.git_file().is_none();
-            !is_new && !cannot_harm
+            let gives_nothing = self.only_asks.get() && denial.rule.text.origin.label.is_some();
+            !is_new && !cannot_harm && !gives_nothing
         });
         denials
     }
@@ -255,6 +282,7 @@ impl Decider<'_> {
         for spelling in found.spellings.iter().filter(|spelling| self.is_host_path(spelling)) {
             denials.extend(self.applicable_denials(spelling, access));
         }
+        let denials = self.without_sources(denials, &found.path, access)?;
         // A write that is excused replaces the file, so its other names do not matter.
         if let Some(file) = found.file.as_ref().filter(|_| denials.is_empty()) {
             for name in self.denied_names(&found.path, &file.facts, found.is_deleted, access)? {
@@ -285,13 +313,18 @@ impl Decider<'_> {
         denials.first().map_or(Ok(()), |denial| Err(self.refusal(&found.path, access, denial, None)))
     }
 
-    pub fn refusal(
-        &self,
-        path: &Path,
-        access: Access,
-        denial: &Denial<'_>,
-        why: Option<String>,
-    ) -> EarlyExit {
+    /// Returns the exit for a denial. If the rule is a source, the sandbox gains its label, and the call goes on.
+    pub fn refusal(&self, path: &Path, access: Access, denial: &Denial<'_>, why: Option<String>) -> EarlyExit {
+        let origin = &denial.rule.text.origin;
+        match origin.label.clone() {
+            Some(label) if !self.rules.labels().is_some_and(|labels| labels.settled.contains(&label)) => {
+                EarlyExit::NeedsLabel(Box::new(LabelSource { label, path: path.into(), access, rule: Some(origin.clone()) }))
+            }
+            _ => self.denied(path, access, denial, why),
+        }
+    }
+
+    pub fn denied(&self, path: &Path, access: Access, denial: &Denial<'_>, why: Option<String>) -> EarlyExit {
         let rule = Some((denial.rule.id, denial.name.clone().into()));
         EarlyExit::Denied(
             Errno::ACCESS,

@@ -9,6 +9,7 @@ mod checkout;
 mod decide;
 mod domains;
 mod excuses;
+mod labels;
 mod moves;
 mod names;
 mod open;
@@ -25,6 +26,7 @@ mod sockets;
 mod staging;
 mod umask;
 mod walk;
+mod writers;
 
 use std::io;
 use std::ops::Range;
@@ -43,9 +45,11 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use self::checkout::Checkouts;
-use self::decide::{Decider, EarlyExit};
+use self::decide::{Decider, EarlyExit, Subject};
 use self::domains::LandlockDomains;
 use self::excuses::Creations;
+pub use self::labels::LabelSetup;
+use self::writers::Writers;
 use self::other_names::OtherNames;
 use self::paths::LastComponent;
 pub use self::root::listings::LISTINGS;
@@ -84,6 +88,7 @@ pub struct FileSetup {
     pub sockets: Vec<PathBuf>,
     /// The root to show the sandbox, in `landlock_only` mode.
     pub root: Option<RootSetup>,
+    pub labels: LabelSetup,
 }
 
 /// Serves the calls on files. All workers share it.
@@ -112,6 +117,8 @@ pub struct FileBroker {
     /// The standard streams may be opened again in the mode that they have, wherever their files are.
     streams: Vec<(FileId, Access)>,
     other_names: OtherNames,
+    /// This is locked while the labels settle, and while a file is readied for a writer.
+    writers: Mutex<Writers>,
     creations: Mutex<Creations>,
     staging: Staging,
     checkouts: Checkouts,
@@ -158,7 +165,11 @@ impl FileBroker {
         let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(stream).to_vec();
         let landlock_only = setup.root.take().map(|root| VirtualRoot::new(root, Arc::clone(traced)));
         let top = landlock_only.as_ref().map_or("/".into(), |root| root.table.real("/".as_ref()));
+        if !setup.labels.declared.is_empty() {
+            setup.rules.set_labels(setup.labels.at_launch.clone());
+        }
         Ok(Self {
+            writers: Mutex::default(),
             other_names: OtherNames::new(setup.rules.clone()),
             setup,
             coverage,
@@ -224,7 +235,7 @@ impl FileBroker {
         };
         self.publish_finished();
         Some(
-            self.decide(caller.call.thread, None, |decider| {
+            self.decide(Subject::Waiting(caller), |decider| {
                 handler(&Request { decider, caller, worker, name })
             }),
         )

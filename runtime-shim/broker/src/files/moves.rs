@@ -16,7 +16,6 @@ use super::decide::{Decider, EarlyExit};
 use super::excuses::FileChange;
 use super::paths::{FileHandle, ResolvedPath};
 use super::resolve::list;
-use super::staging::put_copy;
 use crate::caller::read_link;
 use crate::lock;
 use crate::questions::Question;
@@ -142,6 +141,7 @@ impl Decider<'_> {
             let there = new.path.join(&rest);
             self.permit_change(&here, &self.name_denials(&here.path, Access::WRITE)?, FileChange::Departure)?;
             self.permit_departure_of_link(here.existing_file()?, &here.path)?;
+            self.keep_labels_of(&here)?;
             arrivals.push((here, ResolvedPath { path: there, ..ResolvedPath::default() }));
         }
         self.moving.replace(Some((new.path.clone(), old.path.clone())));
@@ -169,7 +169,7 @@ impl Decider<'_> {
         for (here, bytes) in copies {
             // The sandbox may hold a descriptor that writes to the file that was judged.
             let entry = here.directory_entry()?;
-            put_copy(here.existing_file()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
+            self.files.put_copy(here.existing_file()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
         }
         Ok(aliases)
     }
@@ -259,7 +259,7 @@ impl Decider<'_> {
                 }
                 // The sandbox may hold a descriptor that writes to it.
                 let entry = found.directory_entry()?;
-                put_copy(
+                self.files.put_copy(
                     found.existing_file()?,
                     &bytes,
                     (&entry.directory, &entry.name),

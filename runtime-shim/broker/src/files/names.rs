@@ -179,6 +179,7 @@ pub fn link(request: &Request<'_>) -> Outcome {
         decider.refuse_if_denied(&old, Access::WRITE, &decider.denials(&old, Access::WRITE)?)?;
     }
     decider.demand_own_lock(&old)?;
+    decider.keep_labels_of(&old)?;
     if !denials.is_empty() {
         decider.refuse_if_denied(&old, Access::READ, &decider.denials(&old, Access::READ)?)?;
         return decider.publish(file, &new, &denials, RenameFlags::NOREPLACE).and(SUCCESS);
@@ -243,6 +244,9 @@ pub fn remove(request: &Request<'_>) -> Outcome {
     decider.demand_own_lock(&found)?;
     if denials.is_empty() {
         decider.permit_departure_of_link(file, &found.path)?;
+    }
+    if file.facts.names > 1 || !file.facts.kind.is_file() {
+        decider.keep_labels_of(&found)?;
     }
     if !file.facts.kind.is_dir() {
         decider.record_ref_removal(&found.path)?;
@@ -334,6 +338,8 @@ fn judge_and_rename(
         decider.end_checkout(&old.path);
         return Err(Errno::ACCESS.into());
     }
+    decider.keep_labels_of(old)?;
+    decider.keep_labels_of(new)?;
     if !arriving.is_empty() && !file.facts.kind.is_dir() {
         decider.publish(file, new, &arriving, flags)?;
         decider.end_checkout(&old.path);

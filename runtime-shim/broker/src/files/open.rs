@@ -217,7 +217,12 @@ impl Request<'_> {
             .ends_with(path.file_name().unwrap_or_default().as_encoded_bytes());
         let is_moved =
             files.landlock_only.as_ref().is_some_and(|root| root.is_pinned(&path) || !ends_in_a_name);
-        if is_moved || !decider.name_denials(&path, Access::READ)?.is_empty() {
+        let is_free = || match decider.name_denials(&path, Access::READ) {
+            // A source that is missing gives no label.
+            Err(EarlyExit::NeedsLabel(_)) => Ok(false),
+            denials => denials.map(|denials| denials.is_empty()),
+        };
+        if is_moved || !is_free()? {
             return Ok(None);
         }
         let open = || files.open_path(&text, opening.broker_flags());
@@ -228,7 +233,10 @@ impl Request<'_> {
             Ok(file) if is_steady || file.facts.kind == FileType::Fifo => {
                 let has_denied_name = decider.is_host_path(&path)
                     && !decider.denied_names(&path, &file.facts, false, Access::READ)?.is_empty();
-                Ok((!has_denied_name && !is_of_procfs(&file)).then_some(file.fd))
+                if has_denied_name || is_of_procfs(&file) {
+                    return Ok(None);
+                }
+                decider.heed_marks(&path, &file, Access::READ).map(|()| Some(file.fd))
             }
             Err(errno @ Errno::INTR) => Err(errno.into()),
             Err(errno @ Errno::NOENT) if is_steady => Err(errno.into()),
@@ -263,6 +271,9 @@ impl Request<'_> {
                 return CONTINUE_CALL;
             }
         }
+        if opening.reads() {
+            decider.heed_marks(&found.path, file, Access::READ)?;
+        }
         let mut flags = opening.broker_flags() - OFlags::CREATE - OFlags::PATH;
         flags.set(OFlags::TRUNC, flags.contains(OFlags::TRUNC) && file.facts.kind.is_file());
         // A file that is cut short must not have become protected meanwhile. Any other open may wait for
@@ -291,6 +302,9 @@ impl Request<'_> {
         let opened = decider.run_as_caller(&found.path, || worker.interruptibly(open))?;
         if by_name.is_some() && facts(&opened, "")?.id != found.existing_file()?.facts.id {
             return Err(EarlyExit::Retry);
+        }
+        if opening.writes() {
+            decider.note_writer(&found.path, &opened)?;
         }
         if opening.writes() && file.facts.kind.is_file() {
             decider.log_update(found);
@@ -356,6 +370,9 @@ impl Request<'_> {
                 Err(EarlyExit::Denied(..)) => false,
                 denials => denials?.iter().all(is_own),
             };
+            if is_readable {
+                decider.heed_marks(&other.path, file, Access::READ)?;
+            }
             opened = is_readable.then(|| files.reopen(file, OFlags::RDONLY).ok()).flatten();
         }
         let shown =
@@ -396,7 +413,7 @@ impl Request<'_> {
         }
         decider.note_made(found, false);
         decider.log_creation(&found.path, FileType::RegularFile);
-        self.give(file, opening).inspect_err(|_| {
+        decider.note_writer(&found.path, &file).and_then(|()| self.give(file, opening)).inspect_err(|_| {
             if fs::unlinkat(&entry.directory, &entry.name, fs::AtFlags::empty()).is_ok() {
                 decider.log_deletion(&found.path, FileType::RegularFile);
             }
@@ -413,10 +430,9 @@ impl Request<'_> {
             &decider.name_denials(&found.path.join(ANY_ENTRY), Access::WRITE)?,
         )?;
         let create = || openat(&directory.fd, ".", opening.broker_flags(), opening.mode);
-        self.give(
-            self.files().umasks.apply(decider.thread, || decider.run_as_caller(&found.path, create))??,
-            opening,
-        )
+        let file = self.files().umasks.apply(decider.thread, || decider.run_as_caller(&found.path, create))??;
+        decider.note_writer(&found.path, &file)?;
+        self.give(file, opening)
     }
 
     /// Gives the caller the file. The kernel refuses to run a file that anyone has open for writing, so the

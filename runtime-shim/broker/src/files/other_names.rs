@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::Duration;
 
 use aee_confine::Channel;
-use aee_files::{Alias, FileFacts, FileId, Rules, RulesUpdate, facts};
+use aee_files::{Alias, FileFacts, FileId, HeldLabels, Rules, RulesUpdate, facts};
 use aee_plan::Access;
 use foldhash::HashMap;
 use rustix::io::Errno;
@@ -26,6 +26,8 @@ pub struct OtherNames {
     rules: RwLock<Rules>,
     /// The generation of `rules`, for a check that takes no lock.
     generation: AtomicUsize,
+    /// The same for the version of their labels.
+    labels_version: AtomicUsize,
     /// This is locked during a walk, so that calls that need one share it.
     walk: Mutex<()>,
     hard_links: Mutex<HardLinks>,
@@ -45,6 +47,7 @@ impl OtherNames {
     pub fn new(rules: Rules) -> Self {
         Self {
             generation: rules.generation.into(),
+            labels_version: labels_version(&rules).into(),
             rules: RwLock::new(rules),
             walk: Mutex::default(),
             hard_links: Mutex::default(),
@@ -55,7 +58,26 @@ impl OtherNames {
         self.rules.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub fn generation(&self) -> usize {
+    /// Whether neither a reload nor a label has come since `rules` were taken.
+    pub fn are_current(&self, rules: &Rules) -> bool {
+        rules.generation == self.generation() && labels_version(rules) == self.labels_version.load(Ordering::SeqCst)
+    }
+
+    pub fn change_labels(&self, change: impl FnOnce(&mut HeldLabels)) {
+        let mut rules = self.rules.write().unwrap_or_else(PoisonError::into_inner);
+        let mut labels = rules.labels().map(|labels| HeldLabels::clone(labels)).unwrap_or_default();
+        change(&mut labels);
+        labels.version += 1;
+        self.labels_version.store(labels.version, Ordering::SeqCst);
+        rules.set_labels(labels);
+    }
+
+    /// Has the files with several names looked at again, since more rules apply.
+    pub fn forget_hard_links(&self) {
+        *lock(&self.hard_links) = HardLinks::default();
+    }
+
+    fn generation(&self) -> usize {
         self.generation.load(Ordering::SeqCst)
     }
 
@@ -79,7 +101,7 @@ impl OtherNames {
             // come after the walk, and the files that those rules cleared must be looked at again.
             if generation > 0 {
                 await_calls();
-                *lock(&self.hard_links) = HardLinks::default();
+                self.forget_hard_links();
             }
             let found: Vec<(OsString, OsString)> = walk(supervisor, &Question::Aliases { generation })?;
             let mut rules = self.rules.write().unwrap_or_else(PoisonError::into_inner);
@@ -129,6 +151,10 @@ impl OtherNames {
             self.note_link(file);
         }
     }
+}
+
+fn labels_version(rules: &Rules) -> usize {
+    rules.labels().map_or(0, |labels| labels.version)
 }
 
 fn walk<T: serde::de::DeserializeOwned>(supervisor: &Channel, question: &Question) -> Result<Vec<T>, Errno> {

@@ -10,7 +10,7 @@ use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use super::decide::EarlyExit;
+use super::decide::{EarlyExit, Subject};
 use super::paths::{LastComponent, ResolvedPath};
 use super::resolve::ANY_ENTRY;
 use super::{CONTINUE_CALL, FileBroker, Outcome, Request, SUCCESS};
@@ -34,19 +34,18 @@ impl Request<'_> {
     }
 
     pub(super) fn demand_executable(&self, found: &ResolvedPath) -> Result<(), EarlyExit> {
-        if found.file.is_none()
-            || !self.files().coverage.scope.execs
-            || !self.decider.is_host_path(&found.path)
-        {
-            return Ok(());
+        let Some(file) = found.file.as_ref().filter(|_| self.files().coverage.scope.execs) else { return Ok(()) };
+        if self.decider.is_host_path(&found.path) {
+            self.decider.refuse_if_denied(found, Access::EXEC, &self.decider.denials(found, Access::EXEC)?)?;
         }
-        self.decider.refuse_if_denied(found, Access::EXEC, &self.decider.denials(found, Access::EXEC)?)
+        self.decider.heed_marks(&found.path, file, Access::EXEC)
     }
 }
 
 /// Serves `access` and its variants. No denial is reported, since the caller only asks.
 pub fn access(request: &Request<'_>) -> Outcome {
     let decider = request.decider;
+    decider.only_asks.set(true);
     let position = if request.name == "access" { 1 } else { 2 };
     let asked = fs::Access::from_bits_retain(request.caller.arg(position) as u32);
     let files = request.files();
@@ -123,7 +122,7 @@ impl FileBroker {
             return true;
         }
         let id = process.as_raw_pid().cast_unsigned();
-        let judged = self.decide(id, None, |decider| {
+        let judged = self.decide(Subject::Stopped(id), |decider| {
             let program = fs::openat(procfs_root()?, format!("{id}/exe"), O_PATH_FLAGS, fs::Mode::empty())?;
             let program = self.by_descriptor(program, ResolvedPath::default())?;
             let maps = read_thread_file(id, "maps")?;
@@ -142,7 +141,7 @@ impl FileBroker {
                     decider.refuse_if_denied(found, Access::EXEC, &decider.denials(found, Access::EXEC)?)?;
                 }
             }
-            Ok(())
+            decider.heed_marks(&program.path, program.existing_file()?, Access::EXEC)
         });
         judged.is_ok()
     }

@@ -20,7 +20,7 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::decide::{Decider, EarlyExit};
+use super::decide::{Decider, EarlyExit, Subject};
 use super::excuses::FileChange;
 use super::open::OpenArguments;
 use super::paths::{FileHandle, ResolvedPath};
@@ -195,7 +195,7 @@ impl FileBroker {
         if !self.take_staged(staged) {
             return Ok(());
         }
-        let published = self.decide(staged.thread, Some(&staged.program), |decider| {
+        let published = self.decide(Subject::Gone { thread: staged.thread, program: &staged.program }, |decider| {
             let _names = self.lock_names_exclusive();
             let source = FileHandle::new(staged.content.fd.try_clone().map_err(errno)?)?;
             let found = self.find_plain(&staged.path)?;
@@ -241,7 +241,7 @@ impl Decider<'_> {
             }
             self.record_ref_write(&to.path)?;
             self.run_as_caller(&to.path, || {
-                put_copy(source, &bytes, (&entry.directory, &entry.name), flags)
+                self.files.put_copy(source, &bytes, (&entry.directory, &entry.name), flags)
             })?;
             self.note_made(to, true);
             match to.file {
@@ -253,8 +253,18 @@ impl Decider<'_> {
     }
 }
 
-/// Makes a file with these bytes, and the mode and times of `like`. It appears at the name atomically.
-pub fn put_copy(
+
+pub fn times_of(file: impl AsFd) -> Result<Timestamps, Errno> {
+    let found = fs::fstat(file)?;
+    let time = |tv_sec, nanoseconds: u64| Timespec { tv_sec, tv_nsec: nanoseconds.cast_signed() };
+    Ok(Timestamps {
+        last_access: time(found.st_atime, found.st_atime_nsec),
+        last_modification: time(found.st_mtime, found.st_mtime_nsec),
+    })
+}
+impl FileBroker {
+/// Makes a file with these bytes, and the mode, times and marks of `like`. It appears at the name atomically.
+pub(super) fn put_copy(&self,
     like: &FileHandle,
     bytes: &[u8],
     (directory, name): (&OwnedFd, &OsStr),
@@ -262,9 +272,11 @@ pub fn put_copy(
 ) -> Result<(), Errno> {
     let draft = format!(".aee-{:016x}", RandomState::new().hash_one(()));
     let create = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut file = File::from(fs::openat(directory, &draft, create, Mode::RUSR)?);
+    let mut file = File::from(fs::openat(directory, &draft, create, Mode::RUSR | Mode::WUSR)?);
     let mut fill = || {
         file.write_all(bytes).map_err(errno)?;
+        let labels = self.marks_of(like)?.into_iter().chain(self.held_labels()).collect();
+        self.mark(&FileHandle::new(file.try_clone().map_err(errno)?.into())?, &labels)?;
         fs::fchmod(&file, Mode::from_raw_mode(like.facts.mode & ACCESSPERMS))?;
         fs::futimens(&file, &times_of(&like.fd)?)?;
         match fs::renameat_with(directory, &draft, directory, name, flags) {
@@ -278,11 +290,4 @@ pub fn put_copy(
     fill().inspect_err(|_| _ = fs::unlinkat(directory, &draft, AtFlags::empty()))
 }
 
-pub fn times_of(file: impl AsFd) -> Result<Timestamps, Errno> {
-    let found = fs::fstat(file)?;
-    let time = |tv_sec, nanoseconds: u64| Timespec { tv_sec, tv_nsec: nanoseconds.cast_signed() };
-    Ok(Timestamps {
-        last_access: time(found.st_atime, found.st_atime_nsec),
-        last_modification: time(found.st_mtime, found.st_mtime_nsec),
-    })
 }

@@ -200,10 +200,14 @@ impl aee_confine::Broker for Service {
     fn replace_rules(&mut self, stream: OwnedFd) {
         let Some((dispatcher, tracer)) = &mut self.running else { return };
         // The supervisor ends the sandbox if it gets no answer.
-        let _ = crate::reload::receive(stream, |update| match (update, &dispatcher.files) {
-            (Update::Files(update), Some(files)) => files.replace_rules(update),
-            (Update::Files(_), None) => {}
-            (Update::Commands(rules), _) => tracer.commands.rules = rules,
+        let _ = crate::reload::receive(stream, |update| {
+            match (update, &dispatcher.files) {
+                (Update::Labels(held), Some(files)) => return files.hold_labels(held),
+                (Update::Files(update), Some(files)) => files.replace_rules(update),
+                (Update::Files(_) | Update::Labels(_), None) => {}
+                (Update::Commands(rules), _) => tracer.commands.rules = rules,
+            }
+            Ok(())
         });
     }
 

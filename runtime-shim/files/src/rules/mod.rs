@@ -3,6 +3,7 @@
 //! The decision is a pure function of a path and an access. It never looks at the disk. What it must know of
 //! links, it is told as aliases: the other names that a path has.
 
+mod labels;
 mod matcher;
 mod regions;
 mod scope;
@@ -18,6 +19,7 @@ use aee_plan::{Access, Effect, FileRule, Pattern, StandIn, Unless};
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+pub use self::labels::HeldLabels;
 pub(crate) use self::matcher::{MatchProgress, Matcher};
 pub use self::regions::{Region, Regions};
 pub use self::scope::Scope;
@@ -49,6 +51,8 @@ pub enum Author {
     Controls,
     /// The shim made it, to protect the lockfile of a `locked` rule.
     Lockfile,
+    /// The shim made it, since git's objects hold a file that is the source of a label.
+    TrackedSource,
 }
 
 impl Rule {
@@ -87,6 +91,7 @@ pub struct Rules {
     /// Whether it has been told of the links that wildcards match too. Finding those takes a walk of the
     /// grants.
     pub knows_all_aliases: bool,
+    labels: Option<Arc<HeldLabels>>,
 }
 
 #[derive(Clone, Default)]
@@ -193,7 +198,7 @@ impl Rules {
             compiled: Arc::new(CompiledRules { rules, narrowings, grants, private_tops }),
             aliases: Arc::default(),
             generation: 0,
-            knows_all_aliases: false,
+            knows_all_aliases: false, labels: None,
         })
     }
 
@@ -267,7 +272,7 @@ impl Rules {
                 progress.covering.iter().filter_map(|(id, below)| Some((self.all().get(*id)?, *below)))
             {
                 let lost = rule.text.access & access;
-                if lost == Access::empty()
+                if lost == Access::empty() || !self.applies(rule)
                     || (rule.text.effect == Effect::Allow
                         && self.granted_otherwise(position, path).contains(lost))
                 {

@@ -19,6 +19,7 @@ use super::head::RequestHead;
 use super::operation::Operation;
 use super::protocol::{Handler, ParsedRequest, Rebuilt, Rewrite, Sending};
 use crate::event::{Event, Seen};
+use crate::labels;
 use crate::question::Question;
 use crate::refusal::Refusal;
 use crate::remedy::Remedy;
@@ -39,6 +40,8 @@ pub struct Approval<'a> {
     pub rewrite: Rewrite<'a>,
     /// The request may go only once this has been approved.
     pub question: Option<Question>,
+    /// The sources by which it would give the sandbox new labels, each with the operation that it matches.
+    pub new_sources: Vec<(&'a Origin, String)>,
 }
 
 /// The decision on one request, while it is being made.
@@ -59,6 +62,7 @@ pub struct Admission<'a, 'request> {
     handler: Option<(Arc<dyn Handler>, Operation)>,
     /// The operations that an `ask` rule holds, each with that rule.
     held: Vec<(Operation, &'a Origin)>,
+    new_sources: Vec<(&'a Origin, String)>,
     /// The operations of every reading, while a policy is being learnt.
     seen: Option<Vec<(Service, String, Option<String>)>>,
 }
@@ -85,6 +89,7 @@ impl<'a, 'request> Admission<'a, 'request> {
             first_denial: None,
             handler: None,
             held: Vec::new(),
+ new_sources: Vec::new(),
             seen: connection.rules.supervisor.is_learning().then(Vec::new),
         };
         let http = &admission.http;
@@ -106,6 +111,8 @@ impl<'a, 'request> Admission<'a, 'request> {
         let mut not_allowed = None;
         for operation in operations {
             self.held.extend(self.held_by_ask_rule(self.head, &operation)?);
+            let is_opaque = self.head.websocket || matches!(sending, Sending::Unreadable(_) | Sending::Refused(_));
+            self.new_sources.extend(self.new_sources_of(self.head, &operation, is_opaque));
             if let Some(seen) = &mut self.seen {
                 seen.push((operation.service, operation.target.to_string(), operation.name.clone()));
             }
@@ -149,6 +156,10 @@ impl<'a, 'request> Admission<'a, 'request> {
             approval.handler = Some(handler);
         }
         self.ask(&mut approval)?;
+        let routed = approval.rewrite.route.iter().map(|route| (&route.head, &route.operation));
+        let layers = routed.chain([(self.head, &self.http)]);
+        let above = Vec::from_iter(layers.flat_map(|(head, operation)| self.new_sources_of(head, operation, false)));
+        approval.new_sources = [std::mem::take(&mut self.new_sources), above].concat();
         if let Some(operations) = &self.seen {
             let RequestHead { location, headers, .. } = self.head;
             let site = &location.site.to_string();
@@ -236,6 +247,20 @@ impl<'a, 'request> Admission<'a, 'request> {
         }
     }
 
+    /// Returns the sources by which the operation would give new labels. If it `is_opaque`, more may be asked than
+    /// it shows, so every source on its target counts.
+    fn new_sources_of(&self, head: &RequestHead, operation: &Operation, is_opaque: bool) -> Vec<(&'a Origin, String)> {
+        let Connection { inspector, target, rules, .. } = self.connection;
+        let sources = &inspector.source_authorizer;
+        let mut matching = sources.matching_sources(&self.facts(head, operation), target.caller.as_ref());
+        if is_opaque {
+            let named = sources.rules_naming(operation.service, &operation.target);
+            matching.extend(named.into_iter().map(|rule| &rule.origin));
+        }
+        matching.retain(|source| labels::is_new(rules.supervisor.labeller(), source));
+        matching.into_iter().map(|source| (source, operation.to_string())).collect()
+    }
+
     /// Whether a `deny` or an `ask` of one of these services names the operation's target.
     fn may_be_denied(&self, services: &[Service], operation: &Operation) -> bool {
         let inspector = &self.connection.inspector;
@@ -321,7 +346,7 @@ fn approve<'a>(
         dialect,
         handler: None,
         rewrite: Rewrite::default(),
-        question: None,
+        question: None, new_sources: Vec::new(),
     })
 }
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use aee_plan::path_variants::{Match, PathVariants};
-use aee_plan::{CONNECT_COVERS, Caller, Effect, MatchKey, Origin, Segment, Service, Url, WebRule};
+use aee_plan::{CONNECT_COVERS, Caller, Effect, Labels, MatchKey, Origin, Segment, Service, Url, WebRule};
 use cedar_policy::{
     Context, Decision, Entities, Entity, EntityId, EntityUid, Policy, PolicyId, PolicySet, Request,
     RestrictedExpression as Expression,
@@ -42,6 +42,8 @@ pub struct Authorizer {
     rules: Vec<CompiledRule>,
     workspace: String,
     home: String,
+    /// The labels that the sandbox holds, for Cedar's context.
+    labels: Labels,
     pub index: RuleIndex,
     policy_sets: Cache<Vec<usize>, Arc<PolicySet>>,
     /// Cedar is a function of its input, so the same query needs evaluating only once.
@@ -104,6 +106,7 @@ impl Authorizer {
             rules,
             workspace,
             home,
+            labels: Labels::new(),
             index,
             policy_sets: Cache::default(),
             answers: Cache::with_extra_capacity(count),
@@ -111,9 +114,23 @@ impl Authorizer {
         }
     }
 
-    /// Returns an authorizer for other rules, with the same workspace and home.
-    pub fn with_rules(&self, rules: Vec<WebRule>) -> Self {
-        Self::new(rules, self.workspace.clone(), self.home.clone())
+        /// Returns an authorizer for other rules and labels, with the same workspace and home.
+    pub fn with_rules(&self, rules: Vec<WebRule>, labels: &Labels) -> Self {
+        Self { labels: labels.clone(), ..Self::new(rules, self.workspace.clone(), self.home.clone()) }
+    }
+
+    /// Returns each source that the operation matches, where this authorizer has the sources of labels. If Cedar
+    /// fails, all that name its URL count.
+    pub fn matching_sources(&self, facts: &RequestFacts<'_>, caller: Option<&Caller>) -> Vec<&Origin> {
+        if self.rules.is_empty() || facts.operation.matched.contains(&MatchKey::Listing) {
+            return Vec::new();
+        }
+        let query = self.query(facts, caller, false);
+        let positions = match query.rules.is_empty() {
+            true => Vec::new(),
+            false => self.answer(&query).map_or(query.rules, |(_, reasons)| reasons),
+        };
+        self.rules_at_positions(positions).map(|rule| &rule.origin).collect()
     }
 
     /// Returns the rule that holds the operation, where this authorizer has the `ask` rules. A handshake or a
@@ -154,6 +171,29 @@ impl Authorizer {
         caller: Option<&Caller>,
         connect_allowed: bool,
     ) -> Ruling<'_> {
+        let query = self.query(facts, caller, connect_allowed);
+        let (allowed, reasons) = match self.answer(&query) {
+            Ok(answer) => answer,
+            Err(error) => return Ruling::Failed(error),
+        };
+        let mut reasons: Vec<_> = self.rules_at_positions(&reasons).collect();
+        reasons.sort_by_key(|rule| (rule.with.is_none(), rule.service == Service::Http));
+        match reasons.first() {
+            _ if allowed => Ruling::Allowed(reasons),
+            Some(rule) => Ruling::Denied(rule),
+            None => Ruling::Default(
+                self.rules_at_positions(&query.rules)
+                    .filter(|rule| rule.effect == Effect::Allow && rule.service == facts.operation.service)
+                    .collect(),
+            ),
+        }
+    }
+
+    fn answer(&self, query: &CedarQuery) -> Result<(bool, Vec<usize>), EvaluationError> {
+        self.answers.get(query).map_or_else(|| self.evaluate(query), Ok)
+    }
+
+    fn query(&self, facts: &RequestFacts<'_>, caller: Option<&Caller>, connect_allowed: bool) -> CedarQuery {
         let RequestFacts { head, operation, .. } = facts;
         let mut query = CedarQuery {
             service: Some(operation.service),
@@ -203,23 +243,8 @@ impl Authorizer {
             query.record_match(|| key.clone(), Match::Surely);
         }
 
-        query.values.extend(values);
-        let (allowed, reasons) = match self.answers.get(&query).map_or_else(|| self.evaluate(&query), Ok) {
-            Ok(answer) => answer,
-            Err(error) => return Ruling::Failed(error),
-        };
-        let mut reasons: Vec<_> = self.rules_at_positions(&reasons).collect();
-        reasons.sort_by_key(|rule| (rule.with.is_none(), rule.service == Service::Http));
-        match reasons.first() {
-            _ if allowed => Ruling::Allowed(reasons),
-            Some(rule) => Ruling::Denied(rule),
-            None => Ruling::Default(
-                rules
-                    .into_iter()
-                    .filter(|rule| rule.effect == Effect::Allow && rule.service == operation.service)
-                    .collect(),
-            ),
-        }
+                query.values.extend(values);
+        query
     }
 
     pub fn rules_at_positions(
@@ -301,7 +326,7 @@ impl Authorizer {
             .and_then(|service| base.actions.get(&service))
             .ok_or_else(|| EvaluationError::new("there is no such action"))?;
         let request =
-            Request::new(base.sandbox.clone(), action.clone(), base.network.clone(), query.context()?, None)
+            Request::new(base.sandbox.clone(), action.clone(), base.network.clone(), query.context(&self.labels)?, None)
                 .map_err(EvaluationError::new)?;
         let answer = cedar_policy::Authorizer::new().is_authorized(&request, &policies, &base.entities);
         if let Some(error) = answer.diagnostics().errors().next() {
@@ -360,7 +385,7 @@ impl CedarQuery {
     }
 
     /// Builds Cedar's context by hand, because some keys are escapes in Cedar's JSON.
-    fn context(&self) -> Result<Context, EvaluationError> {
+    fn context(&self, labels: &Labels) -> Result<Context, EvaluationError> {
         let set = |keys: &BTreeSet<MatchKey>| {
             Expression::new_set(keys.iter().map(MatchKey::to_string).map(Expression::new_string))
         };
@@ -379,6 +404,7 @@ impl CedarQuery {
             ("operation", Expression::new_string(self.operation.clone())),
             ("opening", Expression::new_bool(self.opening)),
             ("connect_allowed", Expression::new_bool(self.connect_allowed)),
+            ("labels", Expression::new_set(labels.iter().cloned().map(Expression::new_string))),
             ("surely", set(&self.surely)),
             ("possibly", set(&self.possibly)),
             ("strings", record("strings")?),

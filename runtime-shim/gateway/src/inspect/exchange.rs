@@ -1,8 +1,10 @@
 //! Handles one request and its reply. The request is read, decided, approved if it must be, and only then
 //! sent.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use aee_plan::Origin;
 use http::header::{self, HeaderValue};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
@@ -21,12 +23,14 @@ use super::reading::admit;
 use super::{Connection, renewal, undecided};
 use crate::dial::Standing;
 use crate::event::{Event, RequestDecision};
-use crate::lock;
+use crate::{labels, lock};
 use crate::question::Question;
 use crate::refusal::Refusal;
 use crate::remedy::connect_remedy;
 use crate::rules::DENIED_BY_RELOAD;
 
+/// The reply to a request that gives a label says so in this header.
+const LABEL_HEADER: &str = "aee-label";
 /// A denial shows this much of a path that cannot be read.
 const SHOWN_PATH_CHARS: usize = 300;
 
@@ -52,22 +56,85 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         Err(refusal) => return refuse_head(connection, &parts, refusal),
     };
     let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| head.websocket);
-    let mut with_answer = None;
-    let denial = match admit_or_ask(connection, &head, &mut request_body, &mut with_answer).await {
-        Ok((connection, approval)) => {
-            match forward(connection, &head, approval, &mut request_body, upgrade).await {
-                Ok(response) => return response,
-                Err(denial) => denial,
-            }
+        let mut exchange = Exchange { parts, head, request_body, upgrade, approved: None, told: Vec::new() };
+    let mut connection = Arc::clone(connection);
+    let mut response = loop {
+        match exchange.attempt(&connection).await {
+            ControlFlow::Break(response) => break response,
+            ControlFlow::Continue(with_labels) => connection = with_labels,
         }
-        Err(denial) => denial,
     };
-    let response =
-        deny(connection, &parts, &head.location.to_string(), &denial, is_chatter(connection, &head));
-    if denial.dialect.needs_body_drained() {
-        request_body.discard().await;
+    for text in exchange.told.iter().filter(|text| !text.is_empty()) {
+        if let Ok(value) = HeaderValue::from_str(&aee_plan::printable(text)) {
+            response.headers_mut().append(LABEL_HEADER, value);
+        }
     }
     response
+}
+
+/// A request whose head has been read.
+struct Exchange {
+    parts: Parts,
+    head: Arc<RequestHead>,
+    request_body: RequestBody,
+    upgrade: Option<OnUpgrade>,
+    /// The `ask` rule under which it has been approved.
+    approved: Option<Origin>,
+    /// What the agent is told of each label that the request has given.
+    told: Vec<String>,
+}
+
+/// The reply, or the connection under which the request is to be decided again, since it has given a label.
+type Attempt = ControlFlow<Response<Body>, Arc<Connection>>;
+
+impl Exchange {
+    async fn attempt(&mut self, connection: &Arc<Connection>) -> Attempt {
+        let mut with_answer = None;
+        let admitted = admit_or_ask(connection, &self.head, &mut self.request_body, &mut with_answer).await;
+        let denial = match admitted {
+            Ok((connection, approval)) => match self.forward(connection, approval).await {
+                Ok(attempt) => return attempt,
+                Err(denial) => denial,
+            },
+            Err(denial) => denial,
+        };
+        let url = self.head.location.to_string();
+        let response = deny(connection, &self.parts, &url, &denial, is_chatter(connection, &self.head));
+        if denial.dialect.needs_body_drained() {
+            self.request_body.discard().await;
+        }
+        ControlFlow::Break(response)
+    }
+
+    /// Sends a request that the rules allow, once any `ask` rule has been answered and it gives no new label.
+    async fn forward<'a>(&mut self, connection: &'a Arc<Connection>, approval: Approval<'a>) -> Result<Attempt, Denial<'a>> {
+        let Self { head, request_body, upgrade, approved, told, .. } = self;
+        let supervisor = &connection.rules.supervisor;
+        let denial = |refusal| {
+            let request = approval.operations.first().map_or_else(String::new, |(first, _)| first.to_string());
+            Denial::from_refusal(&request, refusal, &approval.dialect)
+        };
+        if let Some(question) = approval.question.clone().filter(|question| approved.as_ref() != Some(&question.rule)) {
+            let rule =
+                approval.operations.iter().filter_map(|(_, rule)| *rule).find(|rule| **rule == question.rule);
+            *approved = Some(question.rule.clone());
+            let question = Question { body: body_excerpt(head, request_body).await, ..question };
+            let answer = supervisor.approvals().wait(question, |event| supervisor.record(event)).await;
+            answer.map_err(|why| Denial { rule, ..denial(Refusal::forbidden(why)) })?;
+        }
+        for (source, request) in &approval.new_sources {
+            let gained = labels::await_gain(supervisor.labeller(), source, request.clone()).await;
+            told.push(gained.map_err(|why| denial(Refusal::forbidden(why)))?);
+        }
+        if !approval.new_sources.is_empty() {
+            return Ok(ControlFlow::Continue(connection.refreshed().map_or_else(|| Arc::clone(connection), Arc::new)));
+        }
+        let lease = renewal::lease(connection, head, &approval)
+            .ok_or_else(|| denial(Refusal::forbidden(DENIED_BY_RELOAD)))?;
+        let forwarding = Forwarding { connection, head, approval: &approval, lease: &lease };
+        let response = forwarding.send(request_body, upgrade.take()).await.map_err(denial)?;
+        Ok(ControlFlow::Break(response.map(|body| body::keeping_alive(body, lease))))
+    }
 }
 
 /// Checks the head, and decompresses the body if a protocol asks for that.
@@ -110,33 +177,6 @@ async fn admit_or_ask<'a>(
         }
         Err(why) => Err(Denial { why: format!(": {why}"), ..denial }),
     }
-}
-
-/// Sends a request that the rules allow, once any `ask` rule has been answered, and returns the server's reply.
-async fn forward<'a>(
-    connection: &'a Arc<Connection>,
-    head: &Arc<RequestHead>,
-    approval: Approval<'a>,
-    request_body: &mut RequestBody,
-    upgrade: Option<OnUpgrade>,
-) -> Result<Response<Body>, Denial<'a>> {
-    let denial = |refusal| {
-        let request = approval.operations.first().map_or_else(String::new, |(first, _)| first.to_string());
-        Denial::from_refusal(&request, refusal, &approval.dialect)
-    };
-    if let Some(question) = approval.question.clone() {
-        let supervisor = &connection.rules.supervisor;
-        let rule =
-            approval.operations.iter().filter_map(|(_, rule)| *rule).find(|rule| **rule == question.rule);
-        let question = Question { body: body_excerpt(head, request_body).await, ..question };
-        let answer = supervisor.approvals().wait(question, |event| supervisor.record(event)).await;
-        answer.map_err(|why| Denial { rule, ..denial(Refusal::forbidden(why)) })?;
-    }
-    let lease = renewal::lease(connection, head, &approval)
-        .ok_or_else(|| denial(Refusal::forbidden(DENIED_BY_RELOAD)))?;
-    let forwarding = Forwarding { connection, head, approval: &approval, lease: &lease };
-    let response = forwarding.send(request_body, upgrade).await.map_err(denial)?;
-    Ok(response.map(|body| body::keeping_alive(body, lease)))
 }
 
 fn refuse_head(connection: &Connection, parts: &Parts, refusal: Refusal) -> Response<Body> {

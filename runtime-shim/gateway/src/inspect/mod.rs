@@ -77,6 +77,8 @@ pub struct Inspector {
     pub authorizer: Authorizer,
     /// The `ask` rules, which are compiled as denials. What this authorizer denies waits for approval.
     pub ask_authorizer: Authorizer,
+    /// The sources of labels, which are compiled as denials too.
+    pub source_authorizer: Authorizer,
     /// The protocols are asked about a request in this order.
     pub protocols: Vec<Arc<dyn Protocol>>,
     pub tickets: Arc<Tickets>,
@@ -96,13 +98,13 @@ impl Inspector {
         protocols: Vec<Arc<dyn Protocol>>,
     ) -> Self {
         let InspectorSettings { authority, secrets, definitions, workspace, home } = settings;
-        let authorizer = Authorizer::new(network.inspect.clone(), workspace, home);
+        let [authorizer, ask_authorizer, source_authorizer] = authorizers(&Authorizer::new(Vec::new(), workspace, home), network);
         Self {
             authority: Arc::new(authority),
             secrets,
             definitions,
             protocols,
-            ask_authorizer: authorizer.with_rules(network.ask.inspect.clone()),
+            ask_authorizer, source_authorizer,
             authorizer,
             tickets: Arc::default(),
 
@@ -118,6 +120,7 @@ impl Inspector {
         let network = &plan.network;
         // The upstreams hold this inspector, which could otherwise never be freed.
         self.upstreams.clear();
+        let [authorizer, ask_authorizer, source_authorizer] = authorizers(&self.authorizer, network);
         let reloaded =
             |protocol: &Arc<dyn Protocol>| protocol.reloaded(plan).unwrap_or_else(|| Arc::clone(protocol));
         Self {
@@ -125,8 +128,7 @@ impl Inspector {
             secrets: Arc::clone(&self.secrets),
             definitions: Arc::clone(&self.definitions),
             protocols: self.protocols.iter().map(reloaded).collect(),
-            authorizer: self.authorizer.with_rules(network.inspect.clone()),
-            ask_authorizer: self.authorizer.with_rules(network.ask.inspect.clone()),
+authorizer, ask_authorizer, source_authorizer,
             tickets: Arc::clone(&self.tickets),
 
             routes: network.routes.clone(),
@@ -139,6 +141,11 @@ impl Inspector {
     fn upstream(self: &Arc<Self>, rules: &Arc<NetworkRules>, site: &Site) -> Arc<Upstream> {
         let open = || Arc::new(Upstream::new(rules, self, &Arc::new(DialTarget::inspected(site))));
         self.upstreams.get(site).unwrap_or_else(|| self.upstreams.insert(site.clone(), open()))
+    }
+
+    /// Returns the rules that decide, those that ask, and those that give labels.
+    pub fn authorizers(&self) -> [&Authorizer; 3] {
+        [&self.authorizer, &self.ask_authorizer, &self.source_authorizer]
     }
 
     /// Returns the rules that make this host and port inspected.
@@ -156,11 +163,16 @@ impl Inspector {
         dial: Dial<'a>,
         find: fn(&RuleIndex, Dial<'_>) -> BTreeSet<usize>,
     ) -> impl Iterator<Item = &'a WebRule> {
-        let candidates = [&self.authorizer, &self.ask_authorizer]
-            .into_iter()
+        let candidates = self.authorizers().into_iter()
             .flat_map(move |authorizer| authorizer.rules_at_positions(find(&authorizer.index, dial)));
         candidates.filter(move |rule| applies_to_host(rule, dial))
     }
+}
+
+/// Makes the authorizers that [`Inspector::authorizers`] lists.
+fn authorizers(template: &Authorizer, network: &aee_plan::Network) -> [Authorizer; 3] {
+    [&network.inspect, &network.ask.inspect, &network.label_sources.inspect]
+        .map(|rules| template.with_rules(rules.clone(), &network.held))
 }
 
 fn applies_to_host(rule: &WebRule, dial: Dial<'_>) -> bool {

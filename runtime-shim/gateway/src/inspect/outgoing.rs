@@ -83,10 +83,10 @@ pub async fn forward_original(
     request(head, &head.method, &target, headers, body)
 }
 
-/// Returns the query parameters that the deciding rule, a `deny` or an `ask` has read. One that the query
+/// Returns the query parameters that the deciding rule, a `deny`, an `ask` or a `label` has read. One that the query
 /// lacks is left out if a rule reads it in the body.
 fn contested(connection: &Connection, head: &RequestHead, deciding: Option<&Origin>) -> Vec<String> {
-    let authorizers = [&connection.inspector.authorizer, &connection.inspector.ask_authorizer];
+    let authorizers = connection.inspector.authorizers();
     let mut rules = Vec::from_iter(
         authorizers.iter().flat_map(|authorizer| authorizer.rules_naming(Service::Http, &head.location)),
     );

@@ -93,6 +93,16 @@ impl LiveState {
         self.locked.stack.snapshots.keys().cloned().collect()
     }
 
+    /// Returns the labels of the policy language that this name's sandboxes have gained.
+    pub fn held_labels(&self) -> &aee_plan::Labels {
+        &self.locked.stack.labels
+    }
+
+    pub fn add_held_label(&mut self, label: &str) -> Result<()> {
+        self.locked.stack.labels.insert(label.to_owned());
+        self.locked.save()
+    }
+
     /// The last of the name's layers must be the one that takes the run's writes.
     pub(crate) fn new(locked: LockedName, index: Option<OpenIndex>) -> Self {
         let chain = locked.stack.layers.split_last().map(|(_, below)| below.to_vec()).unwrap_or_default();

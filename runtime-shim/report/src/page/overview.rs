@@ -66,6 +66,7 @@ impl Report {
                     }
                 }
                 (self.tiles())
+                (self.labels_card())
                 (self.denials_card())
                 (self.approvals_card())
                 div.pair {
@@ -122,6 +123,17 @@ impl Report {
                         (note(&format!("First at {}: ", offset(self.run.first_time, denial.first_time))))
                         code { (clip(&denial.message, MAX_COMMAND_CHARS)) }
                     }
+                }
+            }
+        })
+    }
+
+    fn labels_card(&self) -> Markup {
+        card("Labels", &self.labels, |label| {
+            html! {
+                div.row.stacked {
+                    span.tag.warn { (label.name) }
+                    span.main { (code(&label.cause())) }
                 }
             }
         })

@@ -31,11 +31,10 @@ impl NamedPrograms {
         path: Option<&OsString>,
         notices: &mut Vec<String>,
     ) -> Self {
-        let lists = network
-            .connect
-            .iter()
-            .map(|rule| (&rule.origin, &rule.by))
-            .chain(network.inspect.iter().map(|rule| (&rule.origin, &rule.by)));
+                let sources = &network.label_sources;
+        let of_connections = network.connect.iter().chain(&sources.connect).map(|rule| (&rule.origin, &rule.by));
+        let of_requests = network.inspect.iter().chain(&sources.inspect).map(|rule| (&rule.origin, &rule.by));
+        let lists = of_connections.chain(of_requests);
         let mut programs = BTreeMap::new();
         for (origin, name) in lists.flat_map(|(origin, names)| names.iter().map(move |name| (origin, name))) {
             programs.entry(name.clone()).or_insert_with(|| {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use aee_broker::Routes;
 use aee_confine::Channel;
 use aee_direct::Flows;
-use aee_gateway::{Approvals, Event, Recording};
+use aee_gateway::{Approvals, Event, Labeller, Recording};
 use aee_plan::{Caller, Protocol};
 use rustix::io::Errno;
 use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
@@ -40,6 +40,7 @@ pub struct GatewayLink {
     /// This is `None` if no rule has a `by`.
     pub callers: Mutex<Option<CallerFinder>>,
     pub recorder: Arc<Recorder>,
+    pub labeller: Option<Arc<dyn Labeller>>,
 }
 
 impl aee_gateway::Supervisor for GatewayLink {
@@ -65,6 +66,10 @@ impl aee_gateway::Supervisor for GatewayLink {
 
     fn recording(&self) -> Recording {
         self.recorder.recording
+    }
+
+    fn labeller(&self) -> Option<&Arc<dyn Labeller>> {
+        self.labeller.as_ref()
     }
 
     fn approvals(&self) -> &Approvals {
@@ -108,7 +113,7 @@ impl aee_gateway::Supervisor for GatewayLink {
 
     fn before_turn(&self) -> Option<Box<dyn FnOnce() + Send>> {
         let turns = self.recorder.turns.get()?.clone();
-        Some(Box::new(move || turns.announce()))
+        Some(Box::new(move || _ = turns.send(())))
     }
 
     fn inbound_socket(&self, address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {

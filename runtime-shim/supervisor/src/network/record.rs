@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use aee_audit::{Action, Audit, ControlActivity, Decision, InspectedRequest};
 use aee_gateway::{
-    Approvals, Event, Question, Recording, RequestDecision, RequestOutcome, USUAL_APPROVAL_TIMEOUT,
+    Approvals, Event, Labeller, Question, Recording, RequestDecision, RequestOutcome, USUAL_APPROVAL_TIMEOUT,
     connect_remedy,
 };
 use aee_history::History;
@@ -16,7 +16,8 @@ use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
 
 use crate::options::{Learner, Options};
-use crate::turns::TurnAnnouncer;
+use crate::errands::ErrandSender;
+use crate::label_gate::LabelGate;
 
 const SSH_PORT: u16 = 22;
 const HTTPS_PORT: u16 = 443;
@@ -39,14 +40,16 @@ pub struct Recorder {
     pub asks_when_undecided: bool,
     pub learner: Option<Arc<dyn Learner>>,
     /// Under `--snapshot-turns`, this tells the main loop of each turn.
-    pub turns: OnceLock<TurnAnnouncer>,
+    pub turns: OnceLock<Arc<ErrandSender<(), ()>>>,
+    /// This is `None` if the policy has no labels.
+    pub label_gate: Option<Arc<LabelGate>>,
     history: Option<Arc<History>>,
     /// The sandbox's name.
     name: String,
 }
 
 impl Recorder {
-    pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>) -> Self {
+    pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>, label_gate: Option<Arc<LabelGate>>) -> Self {
         let is_rehearsal = options.probe.is_some();
         let recording = match audit.log {
             None => Recording::Off,
@@ -65,12 +68,16 @@ impl Recorder {
             approvals: Arc::new(Approvals::new(options.approval_timeout)),
             asks_when_undecided: options.ask,
             learner: options.learner.clone(),
-            turns: OnceLock::new(),
+            turns: OnceLock::new(), label_gate,
             history,
             name: name.to_owned(),
         };
         recorder.set_rules(&options.plan.network);
         recorder
+    }
+
+    pub fn labeller(&self) -> Option<Arc<dyn Labeller>> {
+        self.label_gate.clone().map(|gate| gate as _)
     }
 
     /// Bases the hints in later denials on these rules.

@@ -71,6 +71,10 @@ impl Prepared {
         // The log has only the changes that the broker makes.
         let records_activity = options.has_log();
         scope.writes |= records_activity;
+        // Any file may carry a label from an earlier run, and any that is written may have to carry one.
+        if !self.labels.declared.is_empty() {
+            (scope.reads, scope.writes, scope.execs) = (true, true, true);
+        }
         // Landlock would let the command open what a mount should cover, so the broker decides that too.
         for (_, surplus) in self.landlock_only_mode.iter().flat_map(|mode| &mode.root.covered) {
             scope.reads |= surplus.contains(Access::READ);
@@ -155,6 +159,7 @@ impl Prepared {
             } else {
                 Vec::new()
             },
+            labels: self.labels.clone(),
             root: self.landlock_only_mode.as_ref().map(LandlockOnlyMode::root_setup),
         };
         let coverage = self.host.coverage;

@@ -6,6 +6,7 @@
 mod brokering;
 mod inspection;
 mod installed_programs;
+mod labels;
 mod landlock_only;
 mod launcher;
 mod presentation;
@@ -17,10 +18,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use aee_broker::LabelSetup;
 use aee_confine::{Context, Filters, Limits, Mediation, MountKind, MountStep, Network, Sandbox, Terminal};
 use aee_enforcement::Host;
 use aee_files::{Controls, Kernel, Places, Regions, ResolvedFiles, Unenforced, View};
-use aee_plan::{Access, Effect, Endpoint, Maps, Plan, Resource};
+use aee_plan::{Access, Effect, Endpoint, Labels, Maps, Plan, Resource};
 use aee_quota::{Gpus, Quotas};
 use rustix::fs::FileType;
 
@@ -53,6 +55,7 @@ pub struct Prepared {
     pub ebpf: Option<AttachedEbpf>,
     /// This is set once it is settled that there will be no namespaces.
     pub landlock_only_mode: Option<LandlockOnlyMode>,
+    pub labels: LabelSetup,
     pub quotas: Quotas,
     pub view: Arc<View>,
     /// These are the regions of the mode that was chosen last.
@@ -62,7 +65,8 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    pub fn new(options: &Options, workspace: PathBuf, terminal: Option<Terminal>) -> Result<Self, Error> {
+    /// `layer_labels` are the labels that the sandbox's layer has from earlier runs.
+    pub fn new(options: &Options, workspace: PathBuf, terminal: Option<Terminal>, layer_labels: &Labels) -> Result<Self, Error> {
         refuse_directory_streams()?;
         let plan = &options.plan;
         let mut host = Host::probe();
@@ -89,7 +93,8 @@ impl Prepared {
             return Err(Error::Refused(format!("the sandbox could take no command: {why}")));
         }
         let mut quotas = Quotas::new(plan, options.direct, options.best_effort, launcher.is_ok());
-        let (network, mut gateway_setup, ebpf) = open_network(options, &mut host, &mut quotas)?;
+        let held_labels = labels::at_launch(options, layer_labels);
+        let (network, mut gateway_setup, ebpf) = open_network(options, &held_labels.held, &mut host, &mut quotas)?;
 
         let mut environment = environment(options, &places);
         let mut controls = controls(options, &quotas)?;
@@ -121,6 +126,8 @@ impl Prepared {
         host.unenforced.extend(gpus.unmet.into_iter().map(|(origin, reason)| Unenforced { origin, reason }));
         host.unenforced.extend(unenforced);
         host.unenforced.extend(signing::unenforced_denies(&plan.signing, &view));
+        host.unenforced.extend(labels::unenforced(plan, &view, host.has_listener));
+        let labels = labels::setup(plan, held_labels, &steps);
 
         let sandbox = Sandbox {
             limits: limits(plan, &mut quotas, steps.len())?,
@@ -147,7 +154,7 @@ impl Prepared {
             gateway_setup,
             signing_agent,
             ebpf,
-            landlock_only_mode: None,
+            landlock_only_mode: None, labels,
             quotas,
             view,
             regions,
@@ -179,14 +186,15 @@ fn refuse_directory_streams() -> Result<(), Error> {
 /// Opens the `listen` ports or, in direct mode, attaches the eBPF programs.
 fn open_network(
     options: &Options,
+    held: &Labels,
     host: &mut Host,
     quotas: &mut Quotas,
 ) -> Result<(Network, GatewaySetup, Option<AttachedEbpf>), Error> {
-    let plan = &options.plan;
+    let plan = &options.plan.holding(held);
     let may_move = options.stay.is_some() && !options.direct;
     let listening = GatewaySetup::listen(plan.network.listening(), may_move, &mut host.unenforced);
     if !options.direct {
-        return Ok((Network::Own(plan.network.host_loopback()), listening, None));
+        return Ok((Network::Own(options.plan.network.host_loopback()), listening, None));
     }
     let maps = Maps::new(plan)
         .map_err(|error| Error::Refused(format!("--network direct cannot hold this policy: {error}")))?;

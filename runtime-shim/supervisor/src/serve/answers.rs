@@ -8,15 +8,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use aee_broker::{Asked, Question};
+use aee_broker::{Asked, LabelSource, Question};
 use aee_confine::Channel;
 use aee_denials::{DenialReporter, Tracer};
+use aee_files::marks::UNMARKABLE;
 use aee_files::{Alias, Views};
 use aee_gateway::{Lockfiles, RewriteRefused};
 use aee_history::History;
 use aee_output::Notices;
+use aee_plan::Access;
 
 use super::command_rules::CommandJudge;
+use crate::label_gate::{Cause, LabelGate};
 use crate::network::history_error_notice;
 
 /// Why a question has no answer, or why the answer is no. It travels to the broker as a plain string.
@@ -38,6 +41,7 @@ pub struct Answerer {
     pub history: Option<Arc<History>>,
     pub lockfiles: Arc<Lockfiles>,
     pub commands: Arc<CommandJudge>,
+    pub label_gate: Option<Arc<LabelGate>>,
     pub notices: Notices,
 }
 
@@ -63,6 +67,15 @@ impl Answerer {
             }
         };
         std::thread::Builder::new().name("answers".into()).spawn(serve).map(drop)
+    }
+
+    fn gain_label(&self, LabelSource { label, path, access, rule }: &LabelSource) -> Result<String, AnswerError> {
+        let request = format!("{} {}", Vec::from(*access).concat(), self.views.launch().places.spell(path.as_ref()));
+        let gate = self.label_gate.as_ref().ok_or_else(|| AnswerError(String::new()))?;
+        gate.pass(Cause { label: label.clone(), request: request.clone(), rule: rule.clone() }).map_err(|why| {
+            self.denials.report_refusal(path.as_ref(), *access, &why.to_string());
+            AnswerError(format!("denied {request}: {why}"))
+        })
     }
 
     /// Answers one question. That may take long, since it may walk the workspace, run git, or write to a log
@@ -124,6 +137,10 @@ impl Answerer {
                 asked.answer(&self.denials.report_impossible(call, path.as_ref(), *obstacle))
             }
             Question::Command(command) => asked.answer(&self.commands.decide(command, asked)),
+            Question::Label(source) => asked.answer(&self.gain_label(source)),
+            Question::Unmarkable { path } => {
+                asked.answer(&self.denials.report_refusal(path.as_ref(), Access::WRITE, UNMARKABLE))
+            }
             Question::Denied(denied) => asked.answer(&self.denials.report_broker_denial(denied)),
         }
     }

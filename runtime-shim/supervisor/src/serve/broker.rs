@@ -76,6 +76,7 @@ impl BrokerLink {
             history: history.clone(),
             lockfiles,
             commands: Arc::clone(&commands),
+            label_gate: recorder.label_gate.clone(),
             notices: Notices::default(),
         };
         Ok(Self {

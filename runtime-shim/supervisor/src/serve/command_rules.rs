@@ -4,13 +4,13 @@
 //! so a reload also decides again those that wait for approval.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use aee_audit::{Action, Decision, hash, redact_command};
 use aee_broker::{Asked, CommandAnswer, NewRules, StartedCommand};
 use aee_confine::Channel;
 use aee_gateway::{Event, Interruption, Secrets};
-use aee_plan::{CommandRule, Invocation, Origin, command_verdict, printable, quote};
+use aee_plan::{CommandRule, Invocation, Labels, Origin, command_verdict, printable, quote};
 
 use crate::network::Recorder;
 
@@ -22,7 +22,8 @@ const MAX_SHOWN_BYTES: usize = 16 << 10;
 
 /// The rules on commands that are in force. Any thread may use it.
 pub struct CommandJudge {
-    rules: Mutex<Arc<[CommandRule]>>,
+    /// All of the policy's rules, and the labels that decide which of them apply.
+    policy: Mutex<(Vec<CommandRule>, Labels)>,
     recorder: Arc<Recorder>,
     secrets: Arc<Secrets>,
     /// Each decision holds this for reading until it is recorded.
@@ -31,19 +32,28 @@ pub struct CommandJudge {
 
 impl CommandJudge {
     pub fn new(rules: &[CommandRule], recorder: Arc<Recorder>, secrets: Arc<Secrets>) -> Self {
-        Self { rules: Mutex::new(rules.into()), recorder, secrets, is_finished: RwLock::new(false) }
+        Self { policy: Mutex::new((rules.into(), Labels::new())), recorder, secrets, is_finished: RwLock::new(false) }
     }
 
-    fn rules(&self) -> Arc<[CommandRule]> {
-        Arc::clone(&self.rules.lock().unwrap_or_else(PoisonError::into_inner))
+        fn policy(&self) -> MutexGuard<'_, (Vec<CommandRule>, Labels)> {
+        self.policy.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns the rules that apply.
+    fn rules(&self) -> Vec<CommandRule> {
+        let (rules, held) = &*self.policy();
+        rules.iter().filter(|rule| rule.origin.after.is_subset(held)).cloned().collect()
+    }
+
+    pub fn hold_labels(&self, held: Labels) {
+        self.policy().1 = held;
     }
 
     /// Returns once each later program is decided by `rules`. After an error the sandbox must be ended.
     pub fn replace_rules(&self, rules: &[CommandRule], init: &Channel) -> io::Result<()> {
-        if *self.rules() == *rules {
+        if std::mem::replace(&mut self.policy().0, rules.into()) == rules {
             return Ok(());
         }
-        *self.rules.lock().unwrap_or_else(PoisonError::into_inner) = rules.into();
         NewRules::encode_commands(rules)?.send(init)
     }
 

@@ -28,6 +28,8 @@ pub struct Ready {
     pub owner: bool,
     /// A model turn waits for its snapshot.
     pub turn: bool,
+    /// An access to a source waits for its label.
+    pub label: bool,
 }
 
 /// The descriptors of one `poll` call, in a group for each part.
@@ -65,6 +67,7 @@ impl Session<'_> {
         let launcher = polled.add_readable(self.commands.awaited_launcher());
         let owner = polled.add_readable(self.lifetime.owner());
         let turn = polled.add_readable(self.turns.as_ref().map(AsFd::as_fd));
+        let label = polled.add_readable(self.waiting_gains().map(AsFd::as_fd));
         let wait = tick.into_iter().chain(self.lifetime.time_left(self.commands.idle_time())).min();
         let timeout = wait.and_then(|tick| Timespec::try_from(tick).ok());
         rustix::io::retry_on_intr(|| poll(&mut polled.0, timeout.as_ref())).step("wait for events")?;
@@ -79,6 +82,7 @@ impl Session<'_> {
             launcher: polled.is_ready(launcher),
             owner: polled.is_ready(owner),
             turn: polled.is_ready(turn),
+ label: polled.is_ready(label),
         })
     }
 }

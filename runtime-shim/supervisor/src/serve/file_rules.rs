@@ -149,7 +149,7 @@ impl Session<'_> {
         };
         let carry_over = |Rule { author, text, .. }: &Rule| match author {
             Author::Policy => None,
-            Author::Controls => Some((*author, text.clone())),
+            Author::Controls | Author::TrackedSource => Some((*author, text.clone())),
             Author::Lockfile => {
                 let origin = moved_to(&text.origin).unwrap_or_else(|| text.origin.clone());
                 Some((*author, FileRule { origin, ..text.clone() }))

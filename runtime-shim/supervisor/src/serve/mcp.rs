@@ -59,7 +59,7 @@ impl Server {
             name: name.to_owned(),
             workspace: inspection.workspace.clone(),
             home: inspection.home.clone(),
-            definitions: Arc::clone(&inspection.definitions),
+            definitions: Arc::clone(&inspection.definitions), labeller: recorder.labeller(),
         };
         let client = (
             io::stdin().as_fd().try_clone_to_owned()?.into(),

@@ -14,6 +14,7 @@ mod events;
 mod exec;
 mod file_rules;
 mod job_control;
+mod labels;
 mod launch;
 mod lifetime;
 mod limits;
@@ -46,6 +47,7 @@ use rustix::process::{Pid, Signal};
 use self::broker::BrokerLink;
 pub use self::job_control::CAUGHT_SIGNALS;
 use self::job_control::Job;
+use self::labels::SandboxLabels;
 use self::lifetime::Lifetime;
 use self::limits::LimitMonitor;
 use self::networking::Networking;
@@ -58,7 +60,8 @@ use crate::options::Options;
 use crate::prepare::Prepared;
 use crate::signing::RunningAgent;
 use crate::spawn::{Init, Spawned};
-use crate::turns::Turns;
+use crate::errands::Errands;
+use crate::label_gate::LabelGate;
 use crate::unkept::Unkept;
 
 /// `ps` shows how many CPUs a sandbox used over this long.
@@ -92,7 +95,8 @@ pub struct Session<'a> {
     commands: Commands,
     lifetime: Lifetime,
     /// Under `--snapshot-turns`, the model turns that wait for a snapshot.
-    turns: Option<Turns>,
+    turns: Option<Errands<(), ()>>,
+    labels: Option<SandboxLabels>,
     unkept: Unkept,
     init_pid: Pid,
     /// Dropping this ends whatever still runs inside.
@@ -135,14 +139,19 @@ impl<'a> Session<'a> {
             LimitMonitor::start(&mut prepared.quotas, &init, holds, commands.launcher_pid(), run.audit)
                 .step("watch the limits")?;
         let history = prepared.host.coverage.scope.history.then(|| history(&views));
-        let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone()));
+        let inherited = prepared.labels.at_launch.held.clone();
+        let gate = (!prepared.labels.declared.is_empty()).then(|| LabelGate::new(prepared.labels.at_launch.settled.clone()));
+        let labels = gate.transpose().step("follow the sandbox's labels")?;
+        let labels = labels.map(|(gate, waiting)| SandboxLabels { gate, waiting: Some(waiting), held: Vec::new() });
+        let gate = labels.as_ref().map(|labels| Arc::clone(&labels.gate));
+        let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone(), gate));
         if run.listener.is_none() {
             recorder.approvals.close();
         }
         let turns =
-            run.options.snapshots_turns.then(Turns::new).transpose().step("follow the model's turns")?;
+            run.options.snapshots_turns.then(Errands::new).transpose().step("follow the model's turns")?;
         let turns = turns.map(|(turns, announcer)| {
-            recorder.turns.get_or_init(|| announcer);
+            recorder.turns.get_or_init(|| Arc::new(announcer));
             turns
         });
         let inspection = prepared.gateway_setup.inspection.as_ref();
@@ -158,10 +167,7 @@ impl<'a> Session<'a> {
             .step("start writing the log")?;
         broker.prepare_for_commands(plan).step("answer the broker")?;
         let sources = PolicyFiles::open(&run.options.controls, run.layered.is_some());
-        control.send(&Order::Start, &[]).step("start the command")?;
-        // This comes last because reading the mount table would contend with init's mounting.
-        prepared.quotas.cgroups.sweep();
-        Ok(Self {
+        let mut session = Self {
             run,
             prepared,
             policy: PolicyInForce { plan: Cow::Borrowed(plan), sources, added: Vec::new() },
@@ -175,10 +181,18 @@ impl<'a> Session<'a> {
             commands,
             lifetime,
             turns,
+            labels,
             unkept,
             init_pid: init.pid,
             init: Some(init),
-        })
+        };
+        if !session.announce_inherited_labels(inherited) {
+            return Err(Error::Refused("not starting".to_owned()));
+        }
+        session.control.send(&Order::Start, &[]).step("start the command")?;
+        // This comes last because reading the mount table would contend with init's mounting.
+        session.prepared.quotas.cgroups.sweep();
+        Ok(session)
     }
 
     /// Returns when nothing runs inside any longer, and all that the command wrote has been passed on.
@@ -215,6 +229,9 @@ impl<'a> Session<'a> {
             }
             if ready.launcher {
                 self.greet_launcher();
+            }
+            if ready.label {
+                self.gain_labels();
             }
             if ready.turn {
                 self.snapshot_turn();
@@ -260,7 +277,8 @@ impl<'a> Session<'a> {
     }
 
     fn start_gateway(&mut self) -> Result<(), Failure> {
-        self.network.start_gateway(&self.policy.plan, self.init_pid).step("start the gateway")
+        let plan = self.policy.plan.holding(&self.held_labels());
+self.network.start_gateway(&plan, self.init_pid).step("start the gateway")
     }
 
     /// Sends an order to init. A failure is ignored: if init is gone, its last report is waiting and says
@@ -272,6 +290,10 @@ impl<'a> Session<'a> {
     /// Ends each part, once nothing inside is left running.
     fn close(mut self) {
         self.turns = None;
+        // The labels stay, for the rules of a gateway that starts only now. No further one can be gained.
+        if let Some(labels) = &mut self.labels {
+            labels.waiting = None;
+        }
         self.broker.stop_on_host();
         self.network.recorder.approvals.close();
         self.broker.commands.finish();

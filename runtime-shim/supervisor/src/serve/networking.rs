@@ -37,7 +37,7 @@ impl Networking {
         socket_requests: Channel,
         pipes: Vec<OwnedFd>,
     ) -> Result<Self, Failure> {
-        let rules = &options.plan.network;
+        let rules = &options.plan.holding(&prepared.labels.at_launch.held).network;
         let inspection = prepared.gateway_setup.inspection.as_ref();
         let mcp_server = options
             .server

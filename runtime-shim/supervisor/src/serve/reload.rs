@@ -165,11 +165,12 @@ impl Session<'_> {
         self.prepared.host.probe_tracing(&plan);
         self.broker.prepare_for_commands(&plan).step("answer the broker")?;
         let additions = self.open_additions(&plan, diagnostics)?;
+        let applying = plan.holding(&self.held_labels());
         let network = &mut self.network;
         let running = network.gateway.as_ref().ok_or(ReloadError::NoGateway)?;
         let mut written_maps = None;
         if let Some(ebpf) = &mut network.ebpf {
-            let maps = Maps::new(&plan)?;
+            let maps = Maps::new(&applying)?;
             ebpf.rules.write(&maps)?;
             written_maps = Some((ebpf, maps));
         }
@@ -184,12 +185,12 @@ impl Session<'_> {
         }
 
         if let Some(server) = &network.mcp_server {
-            server.relay.reload(&plan.network);
+            server.relay.reload(&applying.network);
         }
         let switched =
-            written_maps.map_or(Ok(()), |(ebpf, maps)| ebpf.switch(maps, &plan.network, self.init_pid));
+            written_maps.map_or(Ok(()), |(ebpf, maps)| ebpf.switch(maps, &applying.network, self.init_pid));
         network.host_ports.extend(additions.host_ports());
-        let swapped = switched.map_err(io::Error::other).and_then(|()| running.reload(&plan, additions));
+        let swapped = switched.map_err(io::Error::other).and_then(|()| running.reload(&applying, additions));
         let swapped = swapped.and_then(|()| self.replace_file_rules(file_rules));
         let swapped =
             swapped.and_then(|()| self.broker.commands.replace_rules(&plan.commands, &self.control));
@@ -218,8 +219,10 @@ impl Session<'_> {
     /// Opens the new `listen` ports and finds the programs that `by` names. Fails if a rule would go
     /// unenforced.
     fn open_additions(&mut self, plan: &Plan, diagnostics: &mut String) -> Result<GatewaySetup, ReloadError> {
-        let open: BTreeSet<u16> = self.policy.plan.network.listening().into_keys().collect();
-        let mut ports = plan.network.listening();
+        let held = self.held_labels();
+        let open: BTreeSet<u16> = self.policy.plan.holding(&held).network.listening().into_keys().collect();
+        let applying = plan.holding(&held);
+        let mut ports = applying.network.listening();
         ports.retain(|port, _| !open.contains(port) && self.network.ebpf.is_none());
         let host = &mut self.prepared.host;
         host.unenforced.clear();

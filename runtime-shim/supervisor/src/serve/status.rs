@@ -38,6 +38,7 @@ impl Session<'_> {
             denials: self.run.audit.denials.all().into_iter().map(recent_denial).collect(),
             waiting: self.waiting_requests(),
             ports: self.ports(),
+            labels: self.labels.as_ref().map(|labels| labels.held.clone()).unwrap_or_default(),
             commands: self.commands.running(),
             snapshots: self.run.layered.map(|layered| layered.live().labels()).unwrap_or_default(),
         })
@@ -48,7 +49,8 @@ impl Session<'_> {
             Some(_) => Some(inside),
             None => self.network.host_ports.get(&inside).copied(),
         };
-        let listening = self.policy.plan.network.listening().into_keys();
+        let plan = self.policy.plan.holding(&self.held_labels());
+let listening = plan.network.listening().into_keys();
         listening.filter_map(|inside| Some(Port { inside, host: on_host(inside)? })).collect()
     }
 

@@ -111,6 +111,8 @@ class Status:
     ports: dict[int, int]
     """The host's port for each port of an `allow listen`."""
     snapshots: list[str]
+    labels: dict[str, str]
+    """The request that gave each label which the sandbox holds."""
     limits: list[Limit]
     waiting: list[WaitingRequest]
 
@@ -118,6 +120,7 @@ class Status:
 def status_from_json(message: Json) -> Status:
     nested = {
         "ports": {port["inside"]: port["host"] for port in message["ports"]},
+        "labels": {label["name"]: label["request"] for label in message["labels"]},
         "limits": [from_json(Limit, limit) for limit in message["limits"]],
         "waiting": [from_json(WaitingRequest, request) for request in message["waiting"]],
     }

@@ -24,7 +24,7 @@ use crate::inspect::dialect::Dialect;
 use crate::inspect::operation::Operation;
 use crate::location::Location;
 use crate::protocols::rpc::{self, Message, MessageOutline, RpcFault};
-use crate::{Approvals, Definitions, Event, Question, STACK_BYTES, lock};
+use crate::{Approvals, Definitions, Event, Labeller, Question, STACK_BYTES, labels, lock};
 
 /// This many errors can wait for a server that is not reading. Further ones are dropped.
 const MAX_QUEUED_ERRORS: usize = 256;
@@ -39,6 +39,7 @@ pub struct McpServer {
     pub workspace: String,
     pub home: String,
     pub definitions: Arc<Definitions>,
+    pub labeller: Option<Arc<dyn Labeller>>,
 }
 
 /// A running relay between an MCP client and a confined server.
@@ -52,13 +53,23 @@ struct ServerRules {
     server: Operation,
     authorizer: Authorizer,
     ask_authorizer: Authorizer,
+    source_authorizer: Authorizer,
     record: RecordEvent,
     definitions: Arc<Definitions>,
+}
+
+/// What the rules make of a client's message that they do not deny.
+enum Standing<'a> {
+    Passes,
+    Waits(Box<Question>),
+    /// This source matches this operation, and the sandbox has yet to gain its label.
+    GivesLabel(&'a Origin, String),
 }
 
 struct StdioRelay {
     rules: Arc<Mutex<Arc<ServerRules>>>,
     approvals: Arc<Approvals>,
+    labeller: Option<Arc<dyn Labeller>>,
     /// This is `None` once the client has no more to send.
     to_server: Mutex<Option<File>>,
     to_client: Mutex<File>,
@@ -68,7 +79,7 @@ impl McpRelay {
     /// Starts the relay's threads. Each pair of files is the stream that is read, and the one that is
     /// written. If the definitions are being pinned, a client of our own takes the place of `client`.
     pub fn start(
-        McpServer { name, workspace, home, definitions }: McpServer,
+        McpServer { name, workspace, home, definitions, labeller }: McpServer,
         network: &Network,
         client: (File, File),
         (from_server, to_server): (File, File),
@@ -86,6 +97,7 @@ impl McpRelay {
         let stdio = Arc::new(StdioRelay {
             rules: Arc::clone(&rules),
             approvals,
+            labeller,
             to_server: Mutex::new(Some(to_server)),
             to_client: Mutex::new(to_client),
         });
@@ -125,6 +137,22 @@ impl StdioRelay {
         Arc::clone(&lock(&self.rules))
     }
 
+    /// Decides a client's message, and again after each label that it gives. Returns the question, if it must be
+    /// approved first; such a request is not recorded yet.
+    fn request(&self, bytes: &[u8], is_approved: bool) -> Result<Option<Question>, RefusedMessage> {
+        let labeller = self.labeller.as_ref();
+        loop {
+            let rules = self.rules();
+            match rules.request(bytes, is_approved, labeller)? {
+                Standing::Passes => return Ok(None),
+                Standing::Waits(question) => return Ok(Some(*question)),
+                Standing::GivesLabel(source, request) => {
+                    labels::gain(labeller, source, &request).map_err(|why| rules.deny(&request, Some(source), &why.to_string()))?;
+                }
+            }
+        }
+    }
+
     fn serve_client(&self, stream: File) {
         // A request that waits for approval has a thread of its own, so that others pass it.
         std::thread::scope(|waiting| {
@@ -133,7 +161,7 @@ impl StdioRelay {
                 let rules = self.rules();
                 let mut held = None;
                 let passed = rules.pass(line, "client", |bytes| {
-                    held = rules.request(bytes, false)?;
+                    held = self.request(bytes, false)?;
                     Ok(FilterOutcome::Unchanged)
                 });
                 match (passed, held) {
@@ -192,7 +220,7 @@ impl StdioRelay {
         let answer = answer.ok_or(Bounce::Nothing)?;
         let rules = self.rules();
         rules.pass(Line::Whole(message), "client", |bytes| match answer {
-            Ok(()) => rules.request(bytes, true).map(|_| FilterOutcome::Unchanged),
+            Ok(()) => self.request(bytes, true).map(|_| FilterOutcome::Unchanged),
             Err(why) => Err(rules.deny(&request, Some(&rule), &why.to_string())),
         })
     }
@@ -240,21 +268,20 @@ impl ServerRules {
         (record, definitions): (RecordEvent, Arc<Definitions>),
     ) -> Self {
         let is_own = |rule: &&WebRule| server.server().is_some_and(|name| rule.servers.contains(name));
-        let [authorizer, ask_authorizer] = [&network.stdio, &network.ask.stdio]
-            .map(|rules| template.with_rules(rules.iter().filter(is_own).cloned().collect()));
-        Self { server, authorizer, ask_authorizer, record, definitions }
+        let [authorizer, ask_authorizer, source_authorizer] = [&network.stdio, &network.ask.stdio, &network.label_sources.stdio]
+            .map(|rules| template.with_rules(rules.iter().filter(is_own).cloned().collect(), &network.held));
+        Self { server, authorizer, ask_authorizer, source_authorizer, record, definitions }
     }
 
-    /// Decides a client's message. Returns the question, if it must be approved first; such a request is not
-    /// recorded yet.
-    fn request(&self, bytes: &[u8], is_approved: bool) -> Result<Option<Question>, RefusedMessage> {
+    /// Decides a client's message, and records it unless it waits or gives a label.
+    fn request(&self, bytes: &[u8], is_approved: bool, labeller: Option<&Arc<dyn Labeller>>) -> Result<Standing<'_>, RefusedMessage> {
         let refuse = |fault| self.refuse("client", fault);
         let message = rpc::read(bytes).map_err(refuse)?;
         let is_request = matches!(message, Message::Call { id: Some(_), .. });
         let operations = requests::operations(self, message).map_err(refuse)?;
         // A message that asks for nothing is recorded only if it is denied.
         if !is_request && self.decide(&self.server).is_ok() {
-            return Ok(None);
+            return Ok(Standing::Passes);
         }
         if let Some((operation, why)) = listing::first_changed(self, &operations) {
             return Err(self.deny(&operation.to_string(), None, why));
@@ -269,11 +296,15 @@ impl ServerRules {
                     .map(|rule| (operation.clone(), rule)),
             );
         }
-        match question_about(&held, None).map_err(|why| deny(&why.to_string()))? {
-            Some(question) if operations.iter().all(|operation| self.decide(operation).is_ok()) => {
-                Ok(Some(question))
-            }
-            _ => self.admit(&operations).map(|()| None),
+                let is_allowed = || operations.iter().all(|operation| self.decide(operation).is_ok());
+        let new_source = operations.iter().find_map(|operation| {
+            let matching = self.source_authorizer.matching_sources(&RequestFacts { head: None, body: None, operation }, None);
+            Some((matching.into_iter().find(|source| labels::is_new(labeller, source))?, operation))
+        });
+        match (question_about(&held, None).map_err(|why| deny(&why.to_string()))?, new_source) {
+            (Some(question), _) if is_allowed() => Ok(Standing::Waits(Box::new(question))),
+            (_, Some((source, operation))) if is_allowed() => Ok(Standing::GivesLabel(source, operation.to_string())),
+            _ => self.admit(&operations).map(|()| Standing::Passes),
         }
     }
 

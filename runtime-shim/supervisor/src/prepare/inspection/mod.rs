@@ -75,7 +75,7 @@ pub fn prepare(
 /// Whether the run has an inspected rule, or is of a kind that gains rules as it goes.
 fn expects_inspection(options: &Options) -> bool {
     let network = &options.plan.network;
-    let has_rule = !network.inspect.is_empty() || !network.ask.inspect.is_empty();
+    let has_rule = !network.inspect.is_empty() || !network.label_sources.inspect.is_empty();
     has_rule || options.ask || options.name.is_some() || options.stay.is_some() || options.learner.is_some()
 }
 
