@@ -62,6 +62,12 @@ pub enum Command {
         #[command(flatten)]
         run: RunArgs,
     },
+    /// Put `aee-shim mcp` before each stdio server in a client's configuration
+    #[command(
+        after_help = "Exit status: 0 each stdio server is wrapped; 1 one is not, or the policy has errors; \
+        2 bad usage, or a file that cannot be used."
+    )]
+    Wrap(WrapArgs),
     /// Say what this host offers, and how each rule would be held
     Doctor {
         #[command(flatten)]
@@ -308,10 +314,26 @@ pub struct RunArgs {
     #[command(flatten)]
     pub launch: LaunchArgs,
     /// Write the allowed MCP tools, prompts and A2A cards to this file, for `locked`
-    #[arg(long, value_name = "FILE")]
+    // The run is not held to that file, which a ceiling may name.
+    #[arg(long, value_name = "FILE", value_parser = output_file(), conflicts_with = "within")]
     pub pin: Option<PathBuf>,
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct WrapArgs {
+    /// The client's configuration, in JSON or TOML
+    pub config: PathBuf,
+    /// A policy, or a directory that `aeepc build` wrote; several act as one
+    #[arg(short, long = "policy", value_name = "FILE|DIR", required = true)]
+    pub policies: Vec<PathBuf>,
+    /// The directory that `.` stands for [default: the server's project, or else the current directory]
+    #[arg(long, value_name = "DIR")]
+    pub workspace: Option<PathBuf>,
+    /// Replace the file and keep a backup, in place of printing the result
+    #[arg(long)]
+    pub write: bool,
 }
 
 #[derive(Args)]

@@ -13,6 +13,7 @@ mod log;
 mod pin;
 mod report;
 mod start;
+mod wrap;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -30,7 +31,9 @@ use aee_supervisor::{Isolation, Options, SETUP_FAILED};
 use clap::CommandFactory;
 
 use crate::amending::RunningPolicy;
-use crate::arguments::{AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, RunArgs, SandboxArgs};
+use crate::arguments::{
+    AnswerArgs, Cli, Command, LaunchArgs, Network, PolicyArgs, RunArgs, SandboxArgs, WrapArgs,
+};
 use crate::loading::Loader;
 
 const FAILED: u8 = 1;
@@ -43,6 +46,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Start(arguments)) => start::start(arguments),
         Ok(Command::Exec(arguments)) => exec::exec(arguments),
         Ok(Command::Mcp { server, run: arguments }) => run(arguments, Some(server)),
+        Ok(Command::Wrap(arguments)) => wrap(&arguments),
         Ok(Command::Doctor { sandbox, format }) => doctor(sandbox, format),
         Ok(Command::Verify { source, best_effort, format }) => verify(source, best_effort, format),
         Ok(Command::Learn { output, policies, workspace, command }) => aee_learn::learn(
@@ -143,6 +147,23 @@ fn launch_options(launch: LaunchArgs) -> Result<Options, LoadError> {
         approval_timeout: ask_timeout.map_or(options.approval_timeout, Duration::from_secs),
         ..options
     })
+}
+
+fn wrap(arguments: &WrapArgs) -> u8 {
+    let (policies, workspace) = (arguments.policies.clone(), arguments.workspace.clone());
+    let loader = Loader { policies, workspace, direct: false, isolation: Isolation::Auto, within: None };
+    let options = match load(&loader) {
+        Ok((options, _)) => options,
+        Err(error) => return status_of(&error),
+    };
+    match wrap::wrap(arguments, &options.plan) {
+        Ok(wrap::Coverage::Whole) => 0,
+        Ok(wrap::Coverage::Partial) => FAILED,
+        Err(error) => {
+            say(error.to_string());
+            BAD_USAGE
+        }
+    }
 }
 
 fn doctor(sandbox: SandboxArgs, format: Format) -> u8 {

@@ -18,9 +18,7 @@ pub fn run_and_pin(options: Options, file: &Path) -> u8 {
     let file = file.display();
     match pinned {
         Ok((count, status)) => {
-            say_and_wait(format!(
-                "pinned {count} in {file}; read the definitions there before you rely on them"
-            ));
+            say_and_wait(format!("definitions pinned in {file}: {count}; read them before you rely on them"));
             status
         }
         Err(error) => {

@@ -29,6 +29,7 @@ mod models;
 mod node_managers;
 mod older;
 mod packages;
+mod pins;
 mod proxy;
 mod python_indexes;
 mod registries;
@@ -41,6 +42,7 @@ mod settings;
 mod trust;
 mod undecided;
 mod websockets;
+mod wrap;
 
 /// The same tests, where there are no namespaces.
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]

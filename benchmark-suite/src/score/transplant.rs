@@ -22,8 +22,12 @@ pub fn adapter(mut plan: Plan) -> Result<Adapter, Error> {
     for directory in &mut plan.files.directories {
         anchor_at_home(&mut directory.path);
     }
-    for rule in &mut plan.network.inspect {
-        let Some(kind) = rule.service.registry() else { continue };
+    for rule in plan.network.inspect.iter_mut().chain(&mut plan.network.stdio) {
+        let Some(kind) = rule.service.registry() else {
+            // The lab has no file of pins, so a `locked` rule on a server or an agent allows nothing there.
+            rule.locked.clear();
+            continue;
+        };
         let lockfile = kind.row().usual_lockfile;
         rule.locked
             .fill(Pattern { anchor: Anchor::Workspace, segments: vec![Segment::Name(lockfile.into())] });

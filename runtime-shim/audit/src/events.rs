@@ -183,12 +183,21 @@ impl Audit {
 
     /// Records a message to or from the MCP server that is the command.
     pub fn message(&self, decision: &Decision<'_>, server: &str) -> bool {
+        self.mcp(decision, server, "stdio")
+    }
+
+    /// Records that an MCP server has added a tool or a prompt to its list.
+    pub fn new_definition(&self, decision: &Decision<'_>, server: &str) -> bool {
+        self.mcp(decision, server, "server")
+    }
+
+    fn mcp(&self, decision: &Decision<'_>, server: &str, source: &str) -> bool {
         self.write(EventType::MCP_MESSAGE, decision, || {
             json!({
                 "activity_name": "MCP",
                 "actor": actor(),
                 "api": { "operation": decision.request, "service": { "name": server } },
-                "src_endpoint": { "name": "stdio" },
+                "src_endpoint": { "name": source },
             })
         })
     }

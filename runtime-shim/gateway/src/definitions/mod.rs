@@ -117,6 +117,11 @@ impl Definitions {
         self.files.iter().map(|(path, _)| MatchKey::Locked(path.clone())).collect()
     }
 
+    /// Whether any file has a definition of `subject`.
+    pub fn is_pinned(&self, subject: Subject<'_>) -> bool {
+        self.files.iter().flat_map(|(_, pins)| pins).any(|pins| pins.contains_key(&subject.pin_key()))
+    }
+
     /// Returns a key for each file that pins this definition.
     pub fn locks_of(&self, definition: &Definition<'_>) -> Vec<MatchKey> {
         self.locks(definition.subject, &[definition.digest])
@@ -149,11 +154,7 @@ impl Definitions {
     /// Notes what the server now says. Returns whether that is news, so that each change is reported once.
     pub fn note(&self, definition: &Definition<'_>) -> bool {
         let (key, latest) = (definition.subject.key(), definition.digest);
-        let is_pinned = self
-            .files
-            .iter()
-            .flat_map(|(_, pins)| pins)
-            .any(|pins| pins.contains_key(&definition.subject.pin_key()));
+        let is_pinned = self.is_pinned(definition.subject);
         let subjects = &mut lock(&self.seen).subjects;
         let has_room = subjects.len() < MAX_DEFINITIONS;
         match subjects.get_mut(&key) {
@@ -172,7 +173,7 @@ impl Definitions {
             return if shown == *digest { Showing::Shown } else { Showing::Changed };
         }
         known.shown = Some(*digest);
-        if let Some(pinning) = &self.pinning {
+        if let Some(pinning) = self.pinning.as_ref().filter(|_| value.is_object()) {
             let mut found = lock(&pinning.found);
             let of_kind =
                 found.entry(subject.server.to_owned()).or_default().entry(subject.kind).or_default();

@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::lock;
+use crate::{json, lock};
 
 const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 32 << 20;
@@ -46,23 +46,21 @@ impl PinFile {
         File::from(rustix::fs::open(path, flags, Mode::empty())?)
             .take(MAX_FILE_BYTES + 1)
             .read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(io::Error::other(format!("it is over {} MiB", MAX_FILE_BYTES >> 20)));
-        }
         Self::parse(&bytes)
     }
 
+    /// Refuses a key that is given twice, since a reviewer could read the one that does not count.
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
-        let text = str::from_utf8(bytes).map_err(|_| io::Error::other("it is not in UTF-8"))?;
-        let file: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| io::Error::other(format!("it is not a file that `--pin` wrote: {error}")))?;
-        if file.format != FORMAT {
-            return Err(io::Error::other(format!(
-                "it has format {}, and this release reads {FORMAT}",
-                file.format
-            )));
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(io::Error::other(format!("it is over {} MiB", MAX_FILE_BYTES >> 20)));
         }
-        Ok(file)
+        let text = str::from_utf8(bytes).map_err(|_| io::Error::other("it is not in UTF-8"))?;
+        let whole = json::parse(text.trim_start_matches('\u{feff}').as_bytes()).map_err(io::Error::other)?;
+        if let Some(format) = whole.get("format").filter(|format| **format != FORMAT) {
+            return Err(io::Error::other(format!("it has format {format}, and this release reads {FORMAT}")));
+        }
+        serde_json::from_value(whole)
+            .map_err(|error| io::Error::other(format!("it is not a file that `--pin` wrote: {error}")))
     }
 
     /// Returns the file's text, with its keys sorted. A character that a reviewer would not see is escaped, since
@@ -72,7 +70,7 @@ impl PinFile {
         whole.sort_all_objects();
         let mut text = String::new();
         for c in serde_json::to_string_pretty(&whole)?.chars() {
-            if c.is_ascii_graphic() || c == ' ' || c == '\n' || (c.is_alphanumeric() && !is_blank_letter(c)) {
+            if is_legible(c) {
                 text.push(c);
             } else {
                 text.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
@@ -82,9 +80,16 @@ impl PinFile {
     }
 }
 
-/// The Hangul fillers count as letters, and show as nothing.
-fn is_blank_letter(c: char) -> bool {
-    matches!(c, '\u{115f}' | '\u{1160}' | '\u{3164}' | '\u{ffa0}')
+/// Whether `c` is a letter, a digit, or usual space or punctuation.
+fn is_legible(c: char) -> bool {
+    match c {
+        // The Hangul fillers count as letters, and show as nothing.
+        '\u{115f}' | '\u{1160}' | '\u{3164}' | '\u{ffa0}' => false,
+        '\n' | ' '..='~' | '¡'..='¬' | '®'..='ÿ' | '‐'..='…' | '←'..='↙' | '、'..='】' | '！'..='～' => {
+            true
+        }
+        _ => c.is_alphanumeric(),
+    }
 }
 
 /// Collects the definitions that a run with `--pin` is shown.
@@ -96,10 +101,11 @@ pub struct Pinning {
 }
 
 impl Pinning {
-    /// Fails if `path` holds anything but pins, which saving would overwrite.
+    /// Fails if `path` has no directory, or holds anything but pins, which saving would overwrite.
     pub fn new(path: &Path) -> io::Result<Self> {
         let pinning =
             Self { path: std::path::absolute(path)?, found: Mutex::default(), failure: Mutex::default() };
+        pinning.path.parent().map(Path::metadata).transpose()?;
         pinning.saved().map(|_| pinning)
     }
 
@@ -123,11 +129,15 @@ impl Pinning {
             return Err(io::Error::other("no tool, prompt or card that a rule allows was seen"));
         }
         let servers = self.saved()?.into_iter().chain(found).collect();
+        let text = PinFile { format: FORMAT, servers }.to_text()?;
+        // One server's definitions must not make the file too large or too deep to read.
+        PinFile::parse(text.as_bytes())?;
         let target = self.path.canonicalize().unwrap_or_else(|_| self.path.clone());
         let mut new = tempfile::Builder::new()
             .permissions(PermissionsExt::from_mode(USUAL_MODE))
             .tempfile_in(target.parent().unwrap_or(&target))?;
-        new.write_all(PinFile { format: FORMAT, servers }.to_text()?.as_bytes())?;
+        new.write_all(text.as_bytes())?;
+        new.as_file().sync_all()?;
         new.persist(target)?;
         Ok(count)
     }
@@ -137,13 +147,13 @@ impl Pinning {
 mod tests {
     use super::*;
 
-    const CLEAN: &str = r#"{"format": 1, "servers": {"s": {"tools": {"t": {"name": "t", "description": "é\u200b\udb40\udc41"}}}}}"#;
+    const CLEAN: &str = r#"{"format": 1, "servers": {"s": {"tools": {"t": {"name": "t", "description": "é—\u200b\udb40\udc41"}}}}}"#;
 
     #[test]
     fn what_a_reviewer_cannot_see_is_escaped_and_reads_back() {
         let file = PinFile::parse(CLEAN.as_bytes()).unwrap();
         let text = file.to_text().unwrap();
-        assert!(text.contains("\"description\": \"é\\u200b\\udb40\\udc41\",\n          \"name\""), "{text}");
+        assert!(text.contains("\"description\": \"é—\\u200b\\udb40\\udc41\",\n          \"name\""), "{text}");
         let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         assert_eq!(PinFile::parse(saved.as_bytes()).unwrap(), file);
     }

@@ -167,7 +167,8 @@ impl Recorder {
             Event::Appeared { server, request } => {
                 let message = format!("{request} has appeared since the server's first list");
                 let (action, request) = (Action::Observed, request.to_owned());
-                self.audit.message(&Decision { action, request, rule: None, message: &message }, server)
+                self.audit
+                    .new_definition(&Decision { action, request, rule: None, message: &message }, server)
             }
             Event::Unreachable(dial, error) => {
                 self.notices.say(format!("{dial} is permitted, but failed outside the sandbox: {error}"));

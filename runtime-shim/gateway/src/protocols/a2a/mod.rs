@@ -61,7 +61,7 @@ impl ErrorFormat for RestError {
 
 /// Returns one reading for each agent that the request could be meant for.
 async fn parse_readings(
-    connection: &Connection,
+    connection: &Arc<Connection>,
     head: &RequestHead,
     request_body: &mut RequestBody,
 ) -> Vec<ParsedRequest> {
@@ -114,19 +114,21 @@ fn grpc_readings(connection: &Connection, head: &RequestHead, names: &[&str]) ->
 }
 
 /// Reads a request for an agent card as the handshake with each agent at or below the card's place.
-fn card_readings(connection: &Connection, head: &RequestHead) -> Vec<ParsedRequest> {
+fn card_readings(connection: &Arc<Connection>, head: &RequestHead) -> Vec<ParsedRequest> {
     let base = head.location.ancestor(2);
     let mut candidates = agents_on_host(connection, head);
     candidates.retain(|named| named.path.starts_with(&base.path));
-    let rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
-    let mut rebuilt = rebuilt.with_hook(card::CardCheck(head.clone()));
-    rebuilt.headers.remove(http::header::ACCEPT_ENCODING);
+    let mut rebuilt = Rebuilt::new(head, head.location.encoded_path(), "aee", "application/json");
     if let Some(version) = card::VERSIONS.into_iter().find(|version| *version == head.header("a2a-version")) {
         rebuilt = rebuilt.with(http::HeaderName::from_static("a2a-version"), version);
     }
     // Where agents share the card's place, we cannot tell whose secret belongs with it.
     rebuilt.secret = if candidates.len() > 1 { SecretUse::IfPresented } else { SecretUse::Always };
-    let card = |agent| ParsedRequest::new(vec![agent], rebuilt.clone(), Dialect::new(RestError));
+    let card = |agent: Operation| {
+        let parsed = ParsedRequest::new(vec![agent.clone()], rebuilt.clone(), Dialect::new(RestError));
+        let check = card::CardCheck { connection: Arc::clone(connection), head: head.clone(), agent };
+        ParsedRequest { handler: Some(Arc::new(check)), ..parsed }
+    };
     [base]
         .into_iter()
         .chain(candidates)

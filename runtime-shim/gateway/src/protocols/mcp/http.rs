@@ -83,8 +83,8 @@ async fn parse_request(
             )
         }
     };
-    if let Some((_, why)) = listing::first_changed(&remote, &parsed.operations) {
-        parsed.sending = Sending::Barred(Refusal::forbidden(why));
+    if let Some((operation, why)) = listing::first_changed(&remote, &parsed.operations) {
+        parsed.sending = Sending::Barred(Refusal::forbidden(format!("it uses {operation}, and {why}")));
     }
     // A request that is not MCP, and passes only by a wider rule, gets its reply unfiltered.
     let is_mcp = !matches!(parsed.sending, Sending::Unreadable(_))

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::process::{Signal, getpid, kill_process};
 use serde_json::{Value, json};
 
 use crate::definitions::Pinning;
@@ -18,6 +19,8 @@ const WITH_HANDSHAKE: &str = "2025-11-25";
 const WITHOUT_HANDSHAKE: &str = "2026-07-28";
 const METHOD_NOT_FOUND: i64 = -32601;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// A server has this long to end by itself, once its input has ended.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_PAGES: usize = 1000;
 
 struct Client {
@@ -33,9 +36,15 @@ pub(super) fn start(pinning: Arc<Pinning>) -> io::Result<(File, File)> {
     let mut client = Client { messages: BufReader::new(stream.try_clone()?).lines(), stream, last_id: 0 };
     let ended = || io::Error::other("the server ended before it had listed its tools and prompts");
     pinning.set_failure(Some(ended()));
-    std::thread::Builder::new().name("mcp-pin".into()).spawn(move || match client.list_all() {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-        listed => pinning.set_failure(listed.err()),
+    std::thread::Builder::new().name("mcp-pin".into()).spawn(move || {
+        match client.list_all() {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            listed => pinning.set_failure(listed.err()),
+        }
+        // A client ends the server's input, and then sends a signal, which the shim passes on.
+        drop(client);
+        std::thread::sleep(EXIT_TIMEOUT);
+        let _ = kill_process(getpid(), Signal::TERM);
     })?;
     let theirs = File::from(OwnedFd::from(theirs));
     Ok((theirs.try_clone()?, theirs))
@@ -48,7 +57,8 @@ impl Client {
         let own = json!({ "name": "aee-shim", "version": env!("CARGO_PKG_VERSION") });
         let hello =
             json!({ "protocolVersion": WITH_HANDSHAKE, "capabilities": capabilities, "clientInfo": own });
-        let usual = if self.call("initialize", hello)?.get("result").is_some() {
+        let greeting = self.call("initialize", hello)?;
+        let usual = if greeting.get("result").is_some() {
             self.send(&json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }))?;
             json!({})
         } else {
@@ -58,7 +68,11 @@ impl Client {
                 "io.modelcontextprotocol/clientInfo": own,
             } })
         };
-        ["tools/list", "prompts/list"].into_iter().try_for_each(|method| self.list(method, usual.clone()))
+        self.list("tools/list", usual.clone())?;
+        match greeting.pointer("/result/capabilities") {
+            Some(offered) if offered.get("prompts").is_none() => Ok(()),
+            _ => self.list("prompts/list", usual),
+        }
     }
 
     fn list(&mut self, method: &str, mut params: Value) -> io::Result<()> {

@@ -15,7 +15,7 @@ pub fn read(options: &Options, places: &Places, controls: &mut Controls) -> Resu
         rule.servers.is_empty() || options.server.as_ref().is_some_and(|name| rule.servers.contains(name))
     };
     let to_write = options.pinning.as_ref().map(|pinning| resolve(&pinning.path).path);
-    controls.read_only.extend(to_write.clone());
+    controls.read_only.extend(options.pinning.as_ref().map(|pinning| pinning.path.clone()));
     let mut files = Vec::new();
     for (rule, pattern) in rules.flat_map(|rule| rule.locked.iter().map(move |pattern| (rule, pattern))) {
         let path = places.literal(pattern, rule.effect).pop().unwrap_or_default();
