@@ -1,5 +1,6 @@
-//! Fuzzes the parsers of what the shim reads in a workspace: lockfiles and git's files.
+//! Fuzzes the parsers of what the shim reads in a workspace: lockfiles, pins and git's files.
 
+use aee_gateway::PinFile;
 use aee_plan::RegistryKind::{self, Npm, Pip};
 use aee_registries::Lock;
 
@@ -29,6 +30,16 @@ pub fn lockfile(input: &[u8]) {
     if let Some(text) = str::from_utf8(text).ok().filter(|text| !text.contains('\r')) {
         let from_windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         assert_eq!(read(from_windows.as_bytes()), clean);
+    }
+}
+
+/// Checks that pins read the same once they are written, also on Windows, and that the text hides nothing.
+pub fn pins(input: &[u8]) {
+    let Ok(file) = PinFile::parse(input) else { return };
+    let text = file.to_text().unwrap();
+    assert!(!text.contains(|c| c != '\n' && aee_plan::is_hidden(c)), "{text:?}");
+    for saved in [format!("\u{feff}{}", text.replace('\n', "\r\n")), text] {
+        assert_eq!(PinFile::parse(saved.as_bytes()).unwrap(), file);
     }
 }
 
