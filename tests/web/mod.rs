@@ -31,6 +31,7 @@ mod models;
 mod node_managers;
 mod older;
 mod packages;
+mod pins;
 mod proxy;
 mod python_indexes;
 mod registries;
@@ -43,6 +44,7 @@ mod settings;
 mod trust;
 mod undecided;
 mod websockets;
+mod wrap;
 
 /// The same tests, where there are no namespaces.
 #[expect(clippy::duplicate_mod, reason = "the module's name chooses the mode")]
