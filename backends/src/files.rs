@@ -100,7 +100,10 @@ pub fn view(files: &Files, format: u32) -> Value {
             "unless": rule.unless, "instead": instead,
         });
         if let Some(fields) = entry.as_object_mut().filter(|_| origin.involves_labels()) {
-            fields.extend([("label".to_owned(), json!(origin.label)), ("after".to_owned(), json!(origin.after))]);
+            fields.extend([
+                ("label".to_owned(), json!(origin.label)),
+                ("after".to_owned(), json!(origin.after)),
+            ]);
         }
         mounts.push(entry);
     }

@@ -14,7 +14,7 @@ mod web;
 use aee_lang::{FileAction, Kind, Policy, Rule};
 use aee_plan::Directory;
 use aee_plan::{
-    Architecture, Watchlist, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule,
+    Architecture, Effect, EnvRule, EnvValue, Glob, Origin, Plan, Secret, SigningKey, SigningRule, Watchlist,
 };
 
 /// The reason why a policy cannot be lowered, or two plans cannot be joined.
@@ -47,7 +47,9 @@ fn lower_rule(plan: &mut Plan, policy: &Policy, rule: &Rule) {
         because: rule.because.clone(),
         optional: rule.optional,
         trusted: rule.trusted,
-        quiet: rule.quiet, after: rule.after.clone(), label: rule.label.clone(),
+        quiet: rule.quiet,
+        after: rule.after.clone(),
+        label: rule.label.clone(),
     };
     let effect = rule.effect;
     let globs = |globs: &[aee_lang::Glob]| globs.iter().map(|glob| Glob(glob.0.clone())).collect();

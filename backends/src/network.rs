@@ -41,7 +41,10 @@ pub fn view(plan: &Plan) -> Value {
         ("stdio", json!(network.stdio)),
         ("routes", json!(network.routes)),
         ("ask", if network.ask.is_empty() { json!([]) } else { json!(network.ask) }),
-        ("label_sources", if network.label_sources.is_empty() { json!([]) } else { json!(network.label_sources) }),
+        (
+            "label_sources",
+            if network.label_sources.is_empty() { json!([]) } else { json!(network.label_sources) },
+        ),
     ];
     let used = more.into_iter().filter(|(_, rules)| *rules != json!([]));
     if let Some(fields) = view.as_object_mut() {

@@ -114,7 +114,10 @@ fn a_format_9_plan_opens_whole_and_its_cedar_goes_by_labels() {
     assert_eq!(Vec::from_iter(joined.labels()), ["private", "strangers"]);
     let waiting = |plan: &Plan| plan.rules().iter().filter(|rule| !rule.origin().after.is_empty()).count();
     assert_eq!([waiting(&joined), waiting(&joined.holding(&Default::default()))], [7, 2]);
-    assert_eq!(aee_backends::cedar::policies(&joined.network).matches("context.labels.containsAll").count(), 5);
+    assert_eq!(
+        aee_backends::cedar::policies(&joined.network).matches("context.labels.containsAll").count(),
+        5
+    );
     has_valid_cedar(&joined);
 }
 

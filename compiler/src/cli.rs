@@ -9,7 +9,9 @@ use std::process::ExitCode;
 
 use aee_backends::OUTPUTS;
 use aee_cli::Format;
-use aee_lang::{Code, Diagnostic, Effect, LabelEvaluator, Step, MAX_FILE_BYTES, Places, Policy, STD, Source, syscalls};
+use aee_lang::{
+    Code, Diagnostic, Effect, LabelEvaluator, MAX_FILE_BYTES, Places, Policy, STD, Source, Step, syscalls,
+};
 use aee_plan::{Architecture, Plan};
 use aee_review::explain;
 use clap::{CommandFactory, Parser};
@@ -330,7 +332,9 @@ fn explain(file: &Path, phrase: &str, common: &CommonArgs) -> CommandResult {
     };
     let source = Source::new("request", phrase);
     let with_known_labels = |(requests, held)| match aee_lang::unknown_label(&held, &policy.labels()) {
-        Some((message, help)) => Err(vec![Diagnostic::new(Code::UnknownLabel, 0..source.text.len(), message, help)]),
+        Some((message, help)) => {
+            Err(vec![Diagnostic::new(Code::UnknownLabel, 0..source.text.len(), message, help)])
+        }
         None => Ok((requests, held)),
     };
     let (requests, held): (Vec<_>, _) = match aee_lang::request_after(&source).and_then(with_known_labels) {
@@ -341,14 +345,19 @@ fn explain(file: &Path, phrase: &str, common: &CommonArgs) -> CommandResult {
             return Ok(out.finish_with_diagnostics(EXIT_UNUSABLE, []));
         }
     };
-        let evaluator = LabelEvaluator::new(&policy, places(common.workspace.as_deref())?);
+    let evaluator = LabelEvaluator::new(&policy, places(common.workspace.as_deref())?);
     let decide = evaluator.holding(&held);
     // A list is allowed only if all of it is, so its first denial speaks for it.
-    let deciding = (requests.iter().map(|request| (request, decide(request))))
-        .min_by_key(|(_, Step { decision, gains })| (decision.effect == Effect::Allow, !decision.asks(), gains.is_empty()));
+    let deciding = (requests.iter().map(|request| (request, decide(request)))).min_by_key(
+        |(_, Step { decision, gains })| {
+            (decision.effect == Effect::Allow, !decision.asks(), gains.is_empty())
+        },
+    );
     let (request, step) = deciding.ok_or(CommandError::EmptyRequest)?;
     out.say(&format!("{} {request}{}", step.decision.verdict(), explain::after(&held)));
-    for line in [explain::reasons(&policy, request, &step.decision), explain::gains(&policy, &step.gains)].concat() {
+    for line in
+        [explain::reasons(&policy, request, &step.decision), explain::gains(&policy, &step.gains)].concat()
+    {
         out.say(&line);
     }
     Ok(out.finish(EXIT_OK, explain::json(&policy, request, &held, &step)))

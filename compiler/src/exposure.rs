@@ -136,7 +136,7 @@ impl Exposure {
                 .collect(),
             sent_to: sent.remove(&secret.name).unwrap_or_default(),
         });
-                let channels = channel_rows(policy, channels(policy).map(|channel| (channel.rule.asks, channel)));
+        let channels = channel_rows(policy, channels(policy).map(|channel| (channel.rule.asks, channel)));
         let broad = breadth::grants(policy, places).into_iter().map(
             |breadth::BroadGrant { rule, reason, .. }| BroadGrantRow {
                 rule: policy.location(&rule.origin),
@@ -154,7 +154,7 @@ impl Exposure {
             broad: broad.collect(),
             secrets: secrets.collect(),
             signing: policy.rules.iter().flat_map(|rule| signing_rows(policy, rule)).collect(),
-                        commands: statement_rows(policy, |rule| matches!(rule.kind, Kind::Commands(_))),
+            commands: statement_rows(policy, |rule| matches!(rule.kind, Kind::Commands(_))),
             channels,
             labels: policy.labels().into_iter().map(|name| label_row(policy, name, places)).collect(),
             upload_limit_bytes: policy.rules.iter().filter_map(upload).min(),
@@ -215,7 +215,13 @@ impl Exposure {
         lines.extend(self.commands.iter().map(|StatementRow { rule, text }| format!("  {rule}: {text}")));
         lines.push("\nWays out".to_owned());
         for channel in &self.channels {
-                        lines.push(format!("  {} ({})\n    {}: {}", channel.to, channel.kind(), channel.rule, channel.text));
+            lines.push(format!(
+                "  {} ({})\n    {}: {}",
+                channel.to,
+                channel.kind(),
+                channel.rule,
+                channel.text
+            ));
             lines.push(format!("    carries {}, to {}", channel.carries, channel.receiver));
             lines.extend(
                 channel.narrower.iter().flat_map(|advice| advice.lines()).map(|line| format!("    {line}")),
@@ -268,7 +274,12 @@ impl ChannelRow {
 impl LabelRow {
     fn lines(&self) -> Vec<String> {
         let mut lines = vec![format!("\nOnce the sandbox holds the label {}", self.name)];
-        lines.extend(self.sources.iter().chain(&self.rules).map(|StatementRow { rule, text }| format!("  {rule}: {text}")));
+        lines.extend(
+            self.sources
+                .iter()
+                .chain(&self.rules)
+                .map(|StatementRow { rule, text }| format!("  {rule}: {text}")),
+        );
         lines.push("  data can still go to standard output and error, and to:".to_owned());
         for channel in &self.channels {
             let approval = if channel.asks { ", with approval" } else { "" };
@@ -302,7 +313,8 @@ fn channel_rows<'a>(policy: &Policy, channels: impl Iterator<Item = (bool, Chann
 fn statement_rows(policy: &Policy, is_wanted: impl Fn(&&Rule) -> bool) -> Vec<StatementRow> {
     let mut rules = Vec::from_iter(policy.every_rule().filter(is_wanted));
     rules.dedup_by_key(|rule| &rule.origin);
-    let row = |rule: &Rule| StatementRow { rule: policy.location(&rule.origin), text: first_line(policy, rule) };
+    let row =
+        |rule: &Rule| StatementRow { rule: policy.location(&rule.origin), text: first_line(policy, rule) };
     rules.into_iter().map(row).collect()
 }
 
@@ -310,7 +322,10 @@ fn label_row(policy: &Policy, name: String, places: &Places) -> LabelRow {
     let held = Labels::from([name.clone()]);
     let applying = policy.holding(&held);
     let channels = match aee_compare::open_grants(policy, &held, places) {
-        Ok(open) => channel_rows(policy, still_open(applying, &open).into_iter().map(|(one, grant)| (grant.asks, one))),
+        Ok(open) => channel_rows(
+            policy,
+            still_open(applying, &open).into_iter().map(|(one, grant)| (grant.asks, one)),
+        ),
         // Where the search gives up, none counts as closed.
         Err(_) => channel_rows(policy, channels(applying).map(|channel| (channel.rule.asks, channel))),
     };

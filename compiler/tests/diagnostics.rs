@@ -46,7 +46,8 @@ fn check_and_render(bytes: &[u8]) -> (Vec<Code>, String) {
     let mut compiled =
         review(compile(vec![file("policy.aee", bytes)], &mut FakeFiles, Architecture::X86_64), &places);
     if compiled.diagnostics.is_empty() && !compiled.policy.label_sources.is_empty() {
-        compiled.diagnostics = aee_review::leaks(&compiled.policy, &["private".into()], &[], &places).unwrap();
+        compiled.diagnostics =
+            aee_review::leaks(&compiled.policy, &["private".into()], &[], &places).unwrap();
     } else if compiled.diagnostics.is_empty() {
         let outer = aee_lang::load(vec![file("outer.aee", OUTER.as_bytes())], &mut FakeFiles).policy;
         compiled.diagnostics = widening_diagnostics(&outer, &compiled.policy, &places);
@@ -150,8 +151,12 @@ allow syscall ptrace when { arg0 == 1 && arg0 == 2 }"#
         Code::BadCondition => {
             "allow syscall ioctl when { request == 1 }\nallow syscall ioctl when { arg1 == 0x100000000 }"
         }
-        Code::UnknownLabel => "label private on read \"./a\"\ndeny listen 1 after privat\nexpect deny listen 1 after secret",
-        Code::PrivateLeak => "allow read \".\"\nlabel private on read \"./a\"\nallow http GET \"https://docs.example/v1/**\"",
+        Code::UnknownLabel => {
+            "label private on read \"./a\"\ndeny listen 1 after privat\nexpect deny listen 1 after secret"
+        }
+        Code::PrivateLeak => {
+            "allow read \".\"\nlabel private on read \"./a\"\nallow http GET \"https://docs.example/v1/**\""
+        }
         Code::BadRequest => "expect deny read \"./**/.env\"",
         Code::UnknownModule => "use std.protekt\nuse team.aee",
         Code::UnreadableModule => "use \"./absent.aee\"",

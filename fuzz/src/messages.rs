@@ -74,7 +74,8 @@ fn relayed(from_client: &[u8], from_server: &[u8]) -> (Vec<Value>, Vec<Value>) {
         }
         true
     };
-    let name = McpServer { labeller: None,
+    let name = McpServer {
+        labeller: None,
         name: "files".to_owned(),
         workspace: places().workspace,
         home: places().home,

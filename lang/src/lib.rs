@@ -40,17 +40,18 @@ lalrpop_util::lalrpop_mod!(
 );
 
 pub use aee_vocabulary::{
-    AWS_DIRECTORY, AWS_VARIABLES, METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind, spell_labels,
+    AWS_DIRECTORY, AWS_VARIABLES, METHODS, MODEL_API_VERSIONS, ModelEndpoint, NameFolding, RegistryKind,
+    spell_labels,
 };
 pub use check::{is_server_name, request, request_after};
-pub use cross_checks::unknown_label;
-pub use labels::{Gain, LabelEvaluator, Step};
 pub use command::{CommandLine, CommandPattern};
 pub use comparison::Comparison;
+pub use cross_checks::unknown_label;
 pub use diagnostic::{Code, Diagnostic, Source, Span, nearest};
 pub use endpoint::{Endpoint, Host, Ports};
 pub use eval::{Decision, Evaluator};
 pub use format::format;
+pub use labels::{Gain, LabelEvaluator, Step};
 pub use lexer::is_hidden;
 pub use modules::{Checked, File, Files, MAX_FILE_BYTES, load, load_text};
 pub use path::{Anchor, PathPattern, Segment};

@@ -95,16 +95,21 @@ impl Policy {
         if decisive.is_empty() {
             return self;
         }
-        let bits = self.awaited_labels().iter().fold(0, |bits, label| bits << 1 | usize::from(decisive.contains(label)));
+        let bits = self
+            .awaited_labels()
+            .iter()
+            .fold(0, |bits, label| bits << 1 | usize::from(decisive.contains(label)));
         let variants = self.variants.0.get_or_init(|| vec![OnceLock::new(); 1 << MAX_LABELS]);
         // A policy with more labels than there are bits has failed its checks.
         let Some(variant) = variants.get(bits) else { return self };
-        variant.get_or_init(|| Box::new(self.with_rules(self.rules.iter().chain(applying()).cloned().collect())))
+        variant
+            .get_or_init(|| Box::new(self.with_rules(self.rules.iter().chain(applying()).cloned().collect())))
     }
 
     /// Returns a policy from the same files that has these rules, and no labels or expectations.
     pub fn with_rules(&self, rules: Vec<Rule>) -> Self {
-        let mut policy = Self { sources: self.sources.clone(), modules: self.modules.clone(), rules, ..Self::default() };
+        let mut policy =
+            Self { sources: self.sources.clone(), modules: self.modules.clone(), rules, ..Self::default() };
         policy.unapproved = policy.without_approval().map(Box::new);
         policy
     }

@@ -190,6 +190,8 @@ pub enum Command {
     },
     /// Drop a layer and its snapshots
     Discard(NameArgs),
+    /// List the files that carry a label to later runs, or take a label off them
+    Labels(LabelsArgs),
     #[command(flatten)]
     Manual(Manual),
 }
@@ -199,6 +201,18 @@ pub struct NameArgs {
     /// As given to `run --name`, or as `ps` shows it
     #[arg(value_parser = check_name)]
     pub name: String,
+    #[arg(long, value_enum, default_value_t)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct LabelsArgs {
+    /// Files and directories [default: the current directory and its caches]
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Take this label off them
+    #[arg(long, value_name = "LABEL")]
+    pub clear: Option<String>,
     #[arg(long, value_enum, default_value_t)]
     pub format: Format,
 }

@@ -7,6 +7,7 @@ mod arguments;
 mod control;
 mod doctor;
 mod exec;
+mod labels;
 mod layers;
 mod loading;
 mod log;
@@ -82,6 +83,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Apply { layer, undo: true, .. }) => layers::undo(&layer),
         Ok(Command::Apply { layer, skip_refused, .. }) => layers::apply(&layer, skip_refused),
         Ok(Command::Discard(layer)) => layers::discard(&layer),
+        Ok(Command::Labels(arguments)) => labels::labels(arguments),
         Ok(Command::Manual(manual)) => {
             manual.write(Cli::command()).map_err(|error| say(error.to_string())).map_or(BAD_USAGE, |()| 0)
         }

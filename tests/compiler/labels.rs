@@ -10,13 +10,16 @@ const LABEL: &str = "label private on read \"./customers\"\n";
 const CLOSE: &str = "deny http ANY \"https://docs.example/**\" after private\n";
 
 fn policies(files: &[(&str, &str)]) -> Lab {
-    files.iter().fold(Lab::new(), |lab, (name, rules)| lab.file(name, &format!("aee 1\n{AGENT}{GRANTS}{rules}")))
+    files
+        .iter()
+        .fold(Lab::new(), |lab, (name, rules)| lab.file(name, &format!("aee 1\n{AGENT}{GRANTS}{rules}")))
 }
 
 #[test]
 fn explain_and_expect_follow_labels() {
     let expects = "expect allow http GET \"https://docs.example/guide/a\"\nexpect deny http GET \"https://docs.example/guide/a\"\n  after private\n";
-    let lab = policies(&[("a.aee", &format!("{LABEL}{CLOSE}{expects}")), ("b.aee", &format!("{LABEL}{expects}"))]);
+    let lab =
+        policies(&[("a.aee", &format!("{LABEL}{CLOSE}{expects}")), ("b.aee", &format!("{LABEL}{expects}"))]);
     lab.host("aeepc check --strict a.aee && aeepc fmt --check a.aee");
     lab.try_host("aeepc check b.aee").exits(1).says("guide/a\" after private is");
     assert_eq!(lab.verdict("a.aee", "http GET \"https://docs.example/guide/a\" after private"), "deny");
@@ -58,7 +61,10 @@ fn a_widening_comes_with_the_steps_that_reach_it() {
 
 #[test]
 fn the_check_of_private_sources_prints_the_order_and_needs_the_provider_accepted() {
-    let late = format!("{LABEL}label web on http GET \"https://docs.example/**\"\n{}", CLOSE.replace("private", "private, web"));
+    let late = format!(
+        "{LABEL}label web on http GET \"https://docs.example/**\"\n{}",
+        CLOSE.replace("private", "private, web")
+    );
     let lab = policies(&[("fixed.aee", ""), ("closed.aee", &format!("{LABEL}{CLOSE}")), ("both.aee", &late)]);
     let check = |words: &str| lab.try_host(&format!("aeepc check {words}"));
     check("fixed.aee --private 'read \"./customers\"' --accept models.example")
@@ -73,13 +79,19 @@ fn the_check_of_private_sources_prints_the_order_and_needs_the_provider_accepted
     check("closed.aee --private privat").exits(2).says("there is no label `privat`");
 
     let exposure = lab.json("aeepc exposure --format json closed.aee");
-    let reaches = |channels: &serde_json::Value| ["models.example", "docs.example"].map(|host| channels.to_string().contains(host));
-    assert_eq!([reaches(&exposure["channels"]), reaches(&exposure["labels"][0]["channels"])], [[true, true], [true, false]]);
+    let reaches = |channels: &serde_json::Value| {
+        ["models.example", "docs.example"].map(|host| channels.to_string().contains(host))
+    };
+    assert_eq!(
+        [reaches(&exposure["channels"]), reaches(&exposure["labels"][0]["channels"])],
+        [[true, true], [true, false]]
+    );
 }
 
 #[test]
 fn a_container_has_from_the_start_what_a_label_would_close() {
-    let lab = policies(&[("a.aee", &format!("{LABEL}deny write \"./public\" after private\n"))]).file("public/a", "");
+    let lab = policies(&[("a.aee", &format!("{LABEL}deny write \"./public\" after private\n"))])
+        .file("public/a", "");
     let run = lab.try_host("aeepc export --to oci a.aee");
     run.exits(0).says("it applies from the start").shows("/public\"");
 }

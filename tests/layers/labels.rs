@@ -7,7 +7,8 @@ const LAYERED: &[&str] = &["--copy-on-write"];
 #[test]
 fn a_layer_keeps_its_labels_and_what_is_applied_keeps_its_marks() {
     let lab = Lab::new().file("customers", "names\n");
-    let rules = format!("{WORK}label private on read \"./customers\"\ndeny command \"uname\" after private\n");
+    let rules =
+        format!("{WORK}label private on read \"./customers\"\ndeny command \"uname\" after private\n");
     let sandbox = lab.start("box", &rules, LAYERED);
     lab.host("aee-shim snapshot box clean && aee-shim fork box early");
     sandbox.exec("cat customers > copy").exits(0);

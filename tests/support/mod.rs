@@ -255,7 +255,7 @@ impl Lab {
     }
 
     pub fn evaluator<'a>(&self, policy: &'a Policy) -> Evaluator<'a> {
-                Evaluator::new(policy, self.places())
+        Evaluator::new(policy, self.places())
     }
 
     pub fn places(&self) -> Places {

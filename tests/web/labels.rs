@@ -19,9 +19,20 @@ fn a_request_gives_its_label_before_it_is_sent_and_the_reply_says_so() {
 label deploying on http POST "https://echo.test/deploy" when { body.stage == "live" }
 deny http GET "https://echo.test/packages" after deploying
 deny http POST "https://echo.test/deploy/self" after deploying"#;
-    let post = |path: &str, stage: &str| format!("-H Content-Type:application/json -d '{{\"stage\":\"{stage}\"}}' https://echo.test/{path}");
+    let post = |path: &str, stage: &str| {
+        format!("-H Content-Type:application/json -d '{{\"stage\":\"{stage}\"}}' https://echo.test/{path}")
+    };
     let install = "https://echo.test/packages/a";
-    web.expect(rules, &[(200, install), (200, &post("deploy", "test")), (200, install), (200, &post("deploy/x", "live")), (403, install)]);
+    web.expect(
+        rules,
+        &[
+            (200, install),
+            (200, &post("deploy", "test")),
+            (200, install),
+            (200, &post("deploy/x", "live")),
+            (403, install),
+        ],
+    );
     web.expect(rules, &[(403, &post("deploy/self", "live")), (403, install)]);
     let run = web.run(rules, &format!("curl -si {}; curl -s {install}", post("deploy", "live")));
     run.shows("Aee-Label: gained the label deploying by http POST \"https://echo.test/deploy\" (policy.aee:5); from now on: deny http GET")
@@ -34,7 +45,10 @@ fn a_source_on_a_host_that_connect_allows_is_seen() {
     let rules = "allow connect \"echo.test:443\", \"chat.test:443\"\nlabel web on http GET \"https://echo.test/page\"\n\
                  deny http POST \"https://chat.test/**\" after web";
     let post = "-d x https://chat.test/a";
-    web.expect(rules, &[(200, "https://echo.test/other"), (200, post), (200, "https://echo.test/page"), (403, post)]);
+    web.expect(
+        rules,
+        &[(200, "https://echo.test/other"), (200, post), (200, "https://echo.test/page"), (403, post)],
+    );
 }
 
 #[test]
@@ -45,7 +59,11 @@ fn a_fetch_of_a_private_repository_closes_the_push_to_a_public_one() {
          deny git push \"https://forge.test/acme/app\" after private"
     );
     let push = |branch: &str| format!("git push -q origin HEAD:refs/heads/{branch}; echo $?");
-    let script = format!("git fetch -q; {}; git ls-remote https://forge.test/acme/other | wc -l; {}", push("one"), push("two"));
+    let script = format!(
+        "git fetch -q; {}; git ls-remote https://forge.test/acme/other | wc -l; {}",
+        push("one"),
+        push("two")
+    );
     web.run(&rules, &script).prints("0\n2\n128\n");
     assert_eq!(web.refs("acme/app"), "heads/main first\nheads/one first\n");
 }
@@ -118,16 +136,22 @@ try: link.request("POST", "/up", body()); print(link.getresponse().status)
 except OSError: print("cut")'"#;
     let allow = "allow http POST \"https://echo.test/up\"\n";
     let deny = "deny http POST \"https://echo.test/**\" after private\n";
-    for (rules, expected) in [(allow.to_owned(), "200\n"), (format!("{allow}{deny}"), "cut\n"), (deny.to_owned(), "cut\n")] {
-        let mut live = Live::start(&mut web.shim(&format!("{PRIVATE}{rules}"), &["--name", "box", "--ask"], script));
+    for (rules, expected) in
+        [(allow.to_owned(), "200\n"), (format!("{allow}{deny}"), "cut\n"), (deny.to_owned(), "cut\n")]
+    {
+        let mut live =
+            Live::start(&mut web.shim(&format!("{PRIVATE}{rules}"), &["--name", "box", "--ask"], script));
         if !rules.contains(allow) {
             web.waiting();
             web.host("aee-shim approve box 1");
         }
-        crate::support::eventually("the request is sent", || web.host("aee-shim log box").contains("allowed"));
+        crate::support::eventually("the request is sent", || {
+            web.host("aee-shim log box").contains("allowed")
+        });
         live.go();
         live.finish().prints(expected);
-        let sizes = Vec::from_iter(web.take_requests().iter().map(|request| request["size"].as_u64().unwrap()));
+        let sizes =
+            Vec::from_iter(web.take_requests().iter().map(|request| request["size"].as_u64().unwrap()));
         assert_eq!(sizes.contains(&(6 * 9999 + 5)), expected == "200\n");
     }
 }
@@ -167,14 +191,24 @@ fn a_port_closes_with_the_label() {
 fn a_tool_of_a_server_on_stdio_gives_a_label() {
     let server = "import json, sys\nfor line in sys.stdin: print(json.dumps({'jsonrpc': '2.0', 'id': json.loads(line)['id'], 'result': {'content': []}}), flush=True)";
     let lab = Lab::new().file("server.py", server);
-    let call = |id, name| format!(r#"{{"jsonrpc":"2.0","id":{id},"method":"tools/call","params":{{"name":"{name}"}}}}"#);
-    lab.write("../calls", [call(1, "send"), call(2, "read"), call(3, "send"), String::new()].join("\n")).unwrap();
+    let call = |id, name| {
+        format!(r#"{{"jsonrpc":"2.0","id":{id},"method":"tools/call","params":{{"name":"{name}"}}}}"#)
+    };
+    lab.write("../calls", [call(1, "send"), call(2, "read"), call(3, "send"), String::new()].join("\n"))
+        .unwrap();
     let denied = |more: &str| {
-        lab.policy(&format!("{WORK}allow mcp \"s\" tool \"*\"\nlabel mail on mcp \"s\" tool \"read\"\n{more}"));
-        let Run { stdout, .. } = lab.try_host("aee-shim mcp --server s -p ../../policy.aee -- python3 server.py < ../calls");
-        let replies = Vec::from_iter(stdout.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()));
+        lab.policy(&format!(
+            "{WORK}allow mcp \"s\" tool \"*\"\nlabel mail on mcp \"s\" tool \"read\"\n{more}"
+        ));
+        let Run { stdout, .. } =
+            lab.try_host("aee-shim mcp --server s -p ../../policy.aee -- python3 server.py < ../calls");
+        let replies = Vec::from_iter(
+            stdout.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()),
+        );
         assert_eq!(replies.len(), 3, "{stdout}");
-        Vec::from_iter(replies.iter().filter(|reply| reply.get("error").is_some()).map(|reply| reply["id"].clone()))
+        Vec::from_iter(
+            replies.iter().filter(|reply| reply.get("error").is_some()).map(|reply| reply["id"].clone()),
+        )
     };
     assert_eq!(denied("deny mcp \"s\" tool \"send\" after mail"), [3]);
     assert!(denied("").is_empty());
@@ -187,7 +221,10 @@ const REQUESTS: [(&str, &str); 7] = [
     ("http GET \"https://echo.test/a\"", "curl -sf https://echo.test/a"),
     ("http POST \"https://echo.test/b\"", "curl -sf -d x https://echo.test/b"),
     ("http GET \"https://chat.test/a\"", "curl -sf https://chat.test/a"),
-    ("connect \"203.0.113.11:7000\"", "(exec 3<>/dev/tcp/203.0.113.11/7000 && printf '\\0a' >&3 && read -rn1 <&3)"),
+    (
+        "connect \"203.0.113.11:7000\"",
+        "(exec 3<>/dev/tcp/203.0.113.11/7000 && printf '\\0a' >&3 && read -rn1 <&3)",
+    ),
     ("command \"uname\"", "uname"),
 ];
 
@@ -195,10 +232,13 @@ const REQUESTS: [(&str, &str); 7] = [
 fn random_sequences_agree_with_the_reference_evaluator() {
     let web = web!();
     web.host("touch a b");
-    let grants = "allow http ANY \"https://echo.test/**\"\nallow connect \"chat.test:443\", \"203.0.113.11:7000\"\n";
+    let grants =
+        "allow http ANY \"https://echo.test/**\"\nallow connect \"chat.test:443\", \"203.0.113.11:7000\"\n";
     let phrases = REQUESTS.map(|(phrase, _)| phrase).to_vec();
     let sources = [&phrases[..6], &["connect \"echo.test:443\""]].concat();
-    let source = |label: &'static str| select(sources.clone()).prop_map(move |phrase| format!("label {label} on {phrase}\n"));
+    let source = |label: &'static str| {
+        select(sources.clone()).prop_map(move |phrase| format!("label {label} on {phrase}\n"))
+    };
     let rule = (select(phrases.clone()), subsequence(vec!["x", "y", "z"], 1..3))
         .prop_map(|(phrase, labels)| format!("deny {phrase} after {}\n", labels.join(", ")));
     let case = ([source("x"), source("y"), source("z")], vec(rule, 2..6), vec(select(REQUESTS.to_vec()), 10));
@@ -217,11 +257,18 @@ fn random_sequences_agree_with_the_reference_evaluator() {
             held.extend(step.gains.iter().map(|gain| gain.label.to_owned()));
             expected += &format!("{}\n", step.decision.verdict());
         }
-        let script = sequence.iter().map(|(_, command)| format!("{command} >/dev/null 2>&1 && echo allow || echo deny\n"));
+        let script = sequence
+            .iter()
+            .map(|(_, command)| format!("{command} >/dev/null 2>&1 && echo allow || echo deny\n"));
         let run = web.run(&rules, &String::from_iter(script));
         assert_eq!(run.stdout, expected, "{rules}{sequence:#?}\n{}", run.stderr);
         for label in ["x", "y", "z"] {
-            assert_eq!(run.stderr.contains(&format!("gained the label {label} ")), held.contains(label), "{rules}{sequence:#?}\n{}", run.stderr);
+            assert_eq!(
+                run.stderr.contains(&format!("gained the label {label} ")),
+                held.contains(label),
+                "{rules}{sequence:#?}\n{}",
+                run.stderr
+            );
         }
         denials += expected.matches("deny").count();
     }

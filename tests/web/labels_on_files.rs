@@ -22,7 +22,13 @@ fn gives_label(lab: &Lab, script: &str) -> bool {
 #[test]
 fn every_way_to_a_source_gives_its_label_and_no_other_access_does() {
     let made = "ln -s customers/list soft; ln customers/list hard; cp /bin/true customers/run";
-    for script in ["cat notes", "ls; stat customers/list", "test -r customers/list", "! cat customers/none", "ln -s customers to"] {
+    for script in [
+        "cat notes",
+        "ls; stat customers/list",
+        "test -r customers/list",
+        "! cat customers/none",
+        "ln -s customers to",
+    ] {
         assert!(!gives_label(&lab(), script), "{script}");
     }
     for script in [
@@ -56,7 +62,10 @@ fn a_source_cannot_be_laundered_through_an_earlier_run() {
         ("mv customers/list moved", "moved"),
         ("mv customers moved", "moved/list"),
         ("ln customers/list other; rm customers/list", "other"),
-        ("cp customers/list copy; ! python3 -c 'import os; os.removexattr(\"copy\", \"user.aee.label.private\")'", "copy"),
+        (
+            "cp customers/list copy; ! python3 -c 'import os; os.removexattr(\"copy\", \"user.aee.label.private\")'",
+            "copy",
+        ),
     ] {
         let lab = lab();
         assert!(gives_label(&lab, &format!("echo before > early; {first}")), "{first}");
@@ -71,7 +80,9 @@ fn a_source_cannot_be_laundered_through_an_earlier_run() {
 fn a_cache_carries_a_label_too() {
     let (lab, rules) = (lab(), format!("{WORK}{RULES}cache \"~/.kept\"\n"));
     lab.shell(&rules, &format!("cp customers/list ~/.kept; {PROBE}")).prints("shut\n");
-    lab.shell(&rules, &format!("{PROBE}; cat ~/.kept/list; {PROBE}")).prints("open\nnames\nshut\n").says("from an earlier run");
+    lab.shell(&rules, &format!("{PROBE}; cat ~/.kept/list; {PROBE}"))
+        .prints("open\nnames\nshut\n")
+        .says("from an earlier run");
 }
 
 #[test]
@@ -96,10 +107,13 @@ fn a_tracked_source_makes_gits_objects_a_source() {
 #[test]
 fn rules_on_files_begin_with_the_label_and_an_open_writer_keeps_the_source_shut() {
     let lab = lab().file("public/page", "");
-    let rules = format!("{WORK}{RULES}deny write \"./public\" after private\ndeny read \"./notes\" after private\n");
+    let rules =
+        format!("{WORK}{RULES}deny write \"./public\" after private\ndeny read \"./notes\" after private\n");
     let script = "echo one > public/page; cat notes; ln public/page twin; cat customers/list
         for file in public/page public/new twin; do echo two 2>/dev/null > $file || echo refused; done; cat notes";
-    lab.shell(&rules, script).prints("notes\nnames\nrefused\nrefused\nrefused\n").says("policy.aee:7 after private");
+    lab.shell(&rules, script)
+        .prints("notes\nnames\nrefused\nrefused\nrefused\n")
+        .says("policy.aee:7 after private");
     assert_eq!(lab.read("public/page"), "one\n");
 
     let script = "exec 3> public/open; cat customers/list >&3; echo $?; exec 3>&-; cat customers/list";
@@ -111,14 +125,21 @@ fn rules_on_files_begin_with_the_label_and_an_open_writer_keeps_the_source_shut(
 fn the_reader_and_the_user_are_told_which_read_gave_the_label() {
     let lab = lab();
     let script = "echo started; cat customers/list 2> heard; read -r _";
-    let mut live = Live::start(&mut lab.shim(&format!("{WORK}{RULES}"), &["--name", "box", "--audit", "../log"], &["bash", "-c", script]));
+    let mut live = Live::start(&mut lab.shim(
+        &format!("{WORK}{RULES}"),
+        &["--name", "box", "--audit", "../log"],
+        &["bash", "-c", script],
+    ));
     assert_eq!(live.line(), "names\n");
     let cause = "read \"./customers/list\" (policy.aee:4)";
-    let notice = format!("aee: gained the label private by {cause}; from now on: deny command \"uname\" (policy.aee:5)\n");
+    let notice = format!(
+        "aee: gained the label private by {cause}; from now on: deny command \"uname\" (policy.aee:5)\n"
+    );
     assert_eq!(lab.read("heard"), notice);
     assert!(lab.host("aee-shim ps").contains(&format!("label private: by {cause}")));
     live.finish().says(&notice);
-    let gains = Vec::from_iter(lab.events("../log").into_iter().filter(|event| event["activity_name"] == "Label"));
+    let gains =
+        Vec::from_iter(lab.events("../log").into_iter().filter(|event| event["activity_name"] == "Label"));
     assert_eq!(Vec::from_iter(gains.iter().map(|event| &event["unmapped"]["aee"]["label"])), ["private"]);
     assert!(lab.host("aee-shim report ../log").contains(&format!("private, by {cause}")));
 }

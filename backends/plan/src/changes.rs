@@ -28,7 +28,9 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
         );
         // An `except` on a `use` lands on each rule of the module. The shim judges what it does to a grant.
         for rule in &mut fixed {
-            if let PlanRule::File(rule) = rule && !rule.origin.involves_labels() {
+            if let PlanRule::File(rule) = rule
+                && !rule.origin.involves_labels()
+            {
                 rule.to_mut().except.clear();
             }
         }
@@ -49,11 +51,12 @@ pub fn check_reloadable(old: &Plan, new: &Plan) -> Result<(), NeedsRestart> {
 /// module an exception, which changes no copy unless it names one of these files.
 fn is_presented_alike(rule: &PlanRule<'_>, others: &[PlanRule<'_>]) -> bool {
     let PlanRule::File(rule) = rule else { return false };
-    rule.presentation.is_some() && others.iter().any(|other| {
-        matches!(other, PlanRule::File(other)
+    rule.presentation.is_some()
+        && others.iter().any(|other| {
+            matches!(other, PlanRule::File(other)
             if (&rule.paths, &rule.presentation) == (&other.paths, &other.presentation)
                 && rule.paths.iter().all(|path| rule.except.contains(path) == other.except.contains(path)))
-    })
+        })
 }
 
 /// Names the rule's kind if it is fixed at the launch. The gateway can replace the rules that it enforces.
@@ -112,9 +115,9 @@ impl FileRule {
             module,
             presentation,
         } = self;
-        origin.meaning() == other.origin.meaning() &&
-        (effect, access, names_write, paths)
-            == (&other.effect, &other.access, &other.names_write, &other.paths)
+        origin.meaning() == other.origin.meaning()
+            && (effect, access, names_write, paths)
+                == (&other.effect, &other.access, &other.names_write, &other.paths)
             && (except, unless, if_harmful) == (&other.except, &other.unless, &other.if_harmful)
             && (instead, module, presentation) == (&other.instead, &other.module, &other.presentation)
     }

@@ -8,7 +8,10 @@ impl Plan {
     /// Returns the labels that the plan's sources give.
     pub fn labels(&self) -> Labels {
         let on_files = self.files.rules.iter().map(|rule| &rule.origin);
-        on_files.chain(self.network.label_sources.origins()).filter_map(|origin| origin.label.clone()).collect()
+        on_files
+            .chain(self.network.label_sources.origins())
+            .filter_map(|origin| origin.label.clone())
+            .collect()
     }
 
     /// Returns the plan with the network rules that apply under the labels `held`. The rules on files and commands

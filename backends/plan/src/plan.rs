@@ -8,8 +8,8 @@ use std::borrow::Cow::Borrowed;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Architecture, Watchlist, CommandRule, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource,
-    Seccomp, Secret, SigningRule,
+    Architecture, CommandRule, Env, Files, GpuRule, Limit, Network, Origin, PlanRule, Quota, Resource,
+    Seccomp, Secret, SigningRule, Watchlist,
 };
 
 /// Plans are written in this format. Each format is the one before it with more in it, and all are read.

@@ -51,7 +51,10 @@ impl<'a> PlanRule<'a> {
             Self::SetEnv(rule) => &rule.origin,
             Self::Syscall(rule) => &rule.origin,
             Self::Connect(rule) | Self::AskedConnect(rule) | Self::LabelledConnect(rule) => &rule.origin,
-            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) | Self::LabelledRequest(rule) => &rule.origin,
+            Self::Request(rule)
+            | Self::Stdio(rule)
+            | Self::AskedRequest(rule)
+            | Self::LabelledRequest(rule) => &rule.origin,
             Self::Route(rule) => &rule.origin,
             Self::Secret(rule) => &rule.origin,
             Self::Signing(rule) => &rule.origin,
@@ -71,8 +74,13 @@ impl<'a> PlanRule<'a> {
             Self::Env(rule) => &mut rule.to_mut().origin,
             Self::SetEnv(rule) => &mut rule.to_mut().origin,
             Self::Syscall(rule) => &mut rule.to_mut().origin,
-            Self::Connect(rule) | Self::AskedConnect(rule) | Self::LabelledConnect(rule) => &mut rule.to_mut().origin,
-            Self::Request(rule) | Self::Stdio(rule) | Self::AskedRequest(rule) | Self::LabelledRequest(rule) => {
+            Self::Connect(rule) | Self::AskedConnect(rule) | Self::LabelledConnect(rule) => {
+                &mut rule.to_mut().origin
+            }
+            Self::Request(rule)
+            | Self::Stdio(rule)
+            | Self::AskedRequest(rule)
+            | Self::LabelledRequest(rule) => {
                 let rule = rule.to_mut();
                 rule.cedar.annotations.clear();
                 &mut rule.origin

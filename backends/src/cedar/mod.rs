@@ -48,11 +48,16 @@ pub fn schema(network: &Network) -> String {
     if !inspected.is_empty() {
         schema.insert_str(schema.len() - "}\n".len(), &web::schema(&inspected));
     }
-    let connections = network.connect.iter().map(|rule| &rule.origin).chain(network.listen.iter().map(|rule| &rule.origin));
+    let connections =
+        network.connect.iter().map(|rule| &rule.origin).chain(network.listen.iter().map(|rule| &rule.origin));
     if connections.chain(inspected.iter().map(|rule| &rule.origin)).any(|origin| !origin.after.is_empty()) {
         const LABELS: &str = "labels: Set<String>,";
         schema = schema
-            .replacen("      port: Long,\n", &format!("      port: Long,\n      {LABELS}    // those that the sandbox holds\n"), 1)
+            .replacen(
+                "      port: Long,\n",
+                &format!("      port: Long,\n      {LABELS}    // those that the sandbox holds\n"),
+                1,
+            )
             .replacen("{ port: Long }", &format!("{{ {LABELS} port: Long }}"), 1)
             .replacen("type Request = {\n", &format!("type Request = {{\n    {LABELS}\n"), 1);
     }

@@ -31,13 +31,15 @@ impl<'a> Followed<'a> {
     /// Follows the labels that some rule waits for, and those in `more`.
     pub fn new(policy: &'a Policy, more: &Labels) -> Self {
         let awaited = policy.awaited_labels();
-        let matters = |rule: &&Rule| rule.label.iter().any(|label| awaited.contains(label) || more.contains(label));
+        let matters =
+            |rule: &&Rule| rule.label.iter().any(|label| awaited.contains(label) || more.contains(label));
         Self { policy, sources: policy.label_sources.iter().filter(matters).collect() }
     }
 
     /// Returns the rules that apply under `held`, and the sources of the other labels.
     fn rules(&self, held: &Labels) -> Vec<Rule> {
-        let unheld = self.sources.iter().copied().filter(|rule| rule.label.iter().any(|label| !held.contains(label)));
+        let unheld =
+            self.sources.iter().copied().filter(|rule| rule.label.iter().any(|label| !held.contains(label)));
         self.policy.holding(held).rules.iter().chain(unheld).cloned().collect()
     }
 }
@@ -50,7 +52,11 @@ fn bare_policy(rules: Vec<Rule>) -> Policy {
 
 /// Returns each state that the requests which all of `policies` allow can reach, the nearest first. There are one
 /// or two policies.
-pub fn reachable(policies: &[Followed<'_>], places: &Places, budget: &mut Budget) -> Result<Vec<LabelState>, BudgetExhausted> {
+pub fn reachable(
+    policies: &[Followed<'_>],
+    places: &Places,
+    budget: &mut Budget,
+) -> Result<Vec<LabelState>, BudgetExhausted> {
     let mut states = vec![LabelState::default()];
     let mut known = BTreeSet::from([LabelState::default().held]);
     let mut next = 0;
@@ -64,7 +70,10 @@ pub fn reachable(policies: &[Followed<'_>], places: &Places, budget: &mut Budget
         let spaces = PolicyPair { policies: sides.each_ref(), places }.spaces(budget)?;
         // What may be written or run may be read, and gives the same labels then.
         let delivers = |space: &&RequestSpace<'_>| {
-            matches!(space.kind, SpaceKind::Requests | SpaceKind::Resolved | SpaceKind::Files(FileAction::Read))
+            matches!(
+                space.kind,
+                SpaceKind::Requests | SpaceKind::Resolved | SpaceKind::Files(FileAction::Read)
+            )
         };
         for space in spaces.iter().filter(delivers) {
             let clauses = space.steps.iter().flatten().flat_map(|side| &side.clauses);
@@ -103,19 +112,24 @@ fn gains<'a>(
     let mut gives = Vec::new();
     for side in 0..sides {
         for step in space.steps.iter().filter_map(|step| step.get(side)) {
-            let near = || step.overlapping(&seed.key, &seed.name).filter(|clause| clause.rule.label.is_none());
+            let near =
+                || step.overlapping(&seed.key, &seed.name).filter(|clause| clause.rule.label.is_none());
             demands.push(any(near().filter(|clause| clause.role == ClauseRole::Grant).map(Clause::matched)));
-            demands.extend(near().filter(|clause| clause.role == ClauseRole::Deny).map(|deny| !deny.formula.clone()));
+            demands.extend(
+                near().filter(|clause| clause.role == ClauseRole::Deny).map(|deny| !deny.formula.clone()),
+            );
         }
         gives.extend(giving(seed, space, side).into_iter().map(|(label, formula)| ((side, label), formula)));
     }
     budget.spend(demands.len())?;
     let mut found = Vec::new();
     while let Some(assignment) = solve(&seed.matched(), &demands, budget)? {
-        let (given, spared): (Vec<_>, Vec<_>) = gives.iter().partition(|(_, formula)| formula.holds(&assignment, budget));
+        let (given, spared): (Vec<_>, Vec<_>) =
+            gives.iter().partition(|(_, formula)| formula.holds(&assignment, budget));
         let request = (space.spell)(&assignment, seed).into_iter().next().unwrap_or_default();
         found.push((request, given.iter().map(|(label, _)| *label).collect()));
-        let [given, spared] = [given, spared].map(|list| list.into_iter().map(|(_, formula)| formula.clone()));
+        let [given, spared] =
+            [given, spared].map(|list| list.into_iter().map(|(_, formula)| formula.clone()));
         demands.push(!all(given.chain(spared.map(|formula| !formula))));
     }
     Ok(found)
@@ -146,16 +160,25 @@ pub struct OpenGrant {
 
 /// Returns the grants that are open to a sandbox with the labels `held`. A request is not counted if it would give
 /// a label that forbids it.
-pub fn open_grants(followed: &Followed<'_>, held: &Labels, places: &Places, budget: &mut Budget) -> Result<Vec<OpenGrant>, BudgetExhausted> {
+pub fn open_grants(
+    followed: &Followed<'_>,
+    held: &Labels,
+    places: &Places,
+    budget: &mut Budget,
+) -> Result<Vec<OpenGrant>, BudgetExhausted> {
     let applying = followed.policy.holding(held).rules.len();
     let latent = followed.policy.conditional.iter().filter(|rule| !rule.after.is_subset(held));
     let policy = bare_policy(followed.rules(held).into_iter().chain(latent.cloned()).collect());
     let positions = BTreeMap::from_iter(policy.rules.iter().take(applying).map(std::ptr::from_ref).zip(0..));
     let mut open = BTreeMap::new();
     for space in (PolicyPair { policies: [&policy, &Policy::default()], places }).spaces(budget)? {
-        let sends = matches!(space.kind, SpaceKind::Requests | SpaceKind::Files(FileAction::Write | FileAction::Socket));
+        let sends = matches!(
+            space.kind,
+            SpaceKind::Requests | SpaceKind::Files(FileAction::Write | FileAction::Socket)
+        );
         let Some([last, _]) = space.steps.last().filter(|_| sends) else { continue };
-        for seed in last.clauses.iter().filter(|clause| clause.role == ClauseRole::Grant && !clause.is_above) {
+        for seed in last.clauses.iter().filter(|clause| clause.role == ClauseRole::Grant && !clause.is_above)
+        {
             let Some(&rule) = positions.get(&std::ptr::from_ref(seed.rule)) else { continue };
             let target = seed.target.0;
             let is_unasked = |known: &OpenGrant| !known.asks;
@@ -182,7 +205,8 @@ fn passing(seed: &Clause<'_>, space: &RequestSpace<'_>, held: &Labels, may_ask: 
     let gives = giving(seed, space, 0);
     let near = space.steps.iter().flat_map(|[side, _]| side.overlapping(&seed.key, &seed.name));
     let stops = |clause: &&Clause<'_>| {
-        clause.rule.label.is_none() && (clause.role == ClauseRole::Deny || (clause.role == ClauseRole::Ask && !may_ask))
+        clause.rule.label.is_none()
+            && (clause.role == ClauseRole::Deny || (clause.role == ClauseRole::Ask && !may_ask))
     };
     let avoided = near.filter(stops).filter_map(|clause| {
         let missing = clause.rule.after.difference(held).map(|label| gives.get(label.as_str()).cloned());

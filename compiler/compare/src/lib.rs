@@ -108,7 +108,9 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
     let [insisting, mut other] = [narrower, wider].map(|policy| Followed::new(policy, &Labels::new()));
     // Where an `optional` source is not enforced, it gives no label.
     other.sources.retain(|source| !source.optional || narrower.label_sources.iter().any(|own| own.optional));
-    let Ok(states) = labels::reachable(&[insisting, other], places, &mut budget(&[narrower, wider], LABEL_STEPS)) else {
+    let Ok(states) =
+        labels::reachable(&[insisting, other], places, &mut budget(&[narrower, wider], LABEL_STEPS))
+    else {
         return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };
     let evaluator = (!wider.conditional.is_empty()).then(|| LabelEvaluator::new(wider, places.clone()));
@@ -123,7 +125,8 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
         let mut new = fixed_widenings(narrower, wider, places);
         new.retain(|one| !seen.contains(&(one.kind, one.subject.clone())));
         seen.extend(new.iter().map(|one| (one.kind, one.subject.clone())));
-        let decide = evaluator.as_ref().filter(|_| !new.is_empty()).map(|evaluator| evaluator.holding(wide_labels));
+        let decide =
+            evaluator.as_ref().filter(|_| !new.is_empty()).map(|evaluator| evaluator.holding(wide_labels));
         for one in &mut new {
             one.steps.clone_from(steps);
             // The example may itself give a label that forbids it.
@@ -152,12 +155,17 @@ pub struct Reached<'a> {
 }
 
 /// Returns what is open in each state in which a sandbox holds one of the `wanted` labels, the nearest first.
-pub fn after_gaining<'a>(policy: &'a Policy, wanted: &Labels, places: &Places) -> Result<Vec<Reached<'a>>, TooComplex> {
+pub fn after_gaining<'a>(
+    policy: &'a Policy,
+    wanted: &Labels,
+    places: &Places,
+) -> Result<Vec<Reached<'a>>, TooComplex> {
     let followed = [Followed::new(policy, wanted)];
     let mut budget = budget(&[policy], LABEL_STEPS);
     let states = labels::reachable(&followed, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
     let reached = |labels::LabelState { held: [held, _], steps }| {
-        let open = labels::open_grants(&followed[0], &held, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
+        let open = labels::open_grants(&followed[0], &held, places, &mut budget)
+            .map_err(|BudgetExhausted| TooComplex)?;
         Ok(Reached { steps, policy: policy.holding(&held), open })
     };
     states.into_iter().filter(|state| !state.held[0].is_disjoint(wanted)).map(reached).collect()
@@ -166,7 +174,8 @@ pub fn after_gaining<'a>(policy: &'a Policy, wanted: &Labels, places: &Places) -
 /// Returns the grants of `policy.holding(held)` that are open to a sandbox with just those labels.
 pub fn open_grants(policy: &Policy, held: &Labels, places: &Places) -> Result<Vec<OpenGrant>, TooComplex> {
     let followed = Followed::new(policy, &Labels::new());
-    labels::open_grants(&followed, held, places, &mut budget(&[policy], BASE_STEPS)).map_err(|BudgetExhausted| TooComplex)
+    labels::open_grants(&followed, held, places, &mut budget(&[policy], BASE_STEPS))
+        .map_err(|BudgetExhausted| TooComplex)
 }
 
 /// Compares the rules that apply without labels.

@@ -248,7 +248,15 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
                 let verdicts = Some([old.verdict(), new.verdict()]);
                 best = Some((
                     rank,
-                    Widening { kind, subject: phrase.clone(), confirmed, verdicts, wider, narrower, steps: Vec::new() },
+                    Widening {
+                        kind,
+                        subject: phrase.clone(),
+                        confirmed,
+                        verdicts,
+                        wider,
+                        narrower,
+                        steps: Vec::new(),
+                    },
                 ));
             }
             if rank == (true, true) {

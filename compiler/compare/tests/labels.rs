@@ -12,7 +12,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-const GRANTS: &str = "aee 1\nallow read \".\"\nallow http GET, POST \"https://a.example/**\"\nallow mcp \"s\" tool \"*\"\n";
+const GRANTS: &str =
+    "aee 1\nallow read \".\"\nallow http GET, POST \"https://a.example/**\"\nallow mcp \"s\" tool \"*\"\n";
 const SOURCES: [&str; 6] = [
     "read \"./a\"",
     "read \"./a/b\"",
@@ -36,11 +37,22 @@ const WORLD: [&str; 10] = [
 ];
 
 fn places() -> Places {
-    Places { programs: None, workspace: "/w".into(), home: "/h".into(), repository: Vec::new(), variables: Default::default() }
+    Places {
+        programs: None,
+        workspace: "/w".into(),
+        home: "/h".into(),
+        repository: Vec::new(),
+        variables: Default::default(),
+    }
 }
 
 fn runner() -> TestRunner {
-    TestRunner::new(Config { cases: 120, rng_seed: RngSeed::Fixed(26), failure_persistence: None, ..Config::default() })
+    TestRunner::new(Config {
+        cases: 120,
+        rng_seed: RngSeed::Fixed(26),
+        failure_persistence: None,
+        ..Config::default()
+    })
 }
 
 fn source(label: &'static str) -> impl Strategy<Value = String> {
@@ -48,10 +60,12 @@ fn source(label: &'static str) -> impl Strategy<Value = String> {
 }
 
 fn rule() -> impl Strategy<Value = String> {
-    (select(&SOURCES[..]), subsequence(vec!["p", "q"], 1..=2), any::<bool>()).prop_map(|(phrase, labels, asks)| {
-        let verdict = if asks && phrase.starts_with("mcp") { "ask" } else { "deny" };
-        format!("{verdict} {phrase} after {}", labels.join(", "))
-    })
+    (select(&SOURCES[..]), subsequence(vec!["p", "q"], 1..=2), any::<bool>()).prop_map(
+        |(phrase, labels, asks)| {
+            let verdict = if asks && phrase.starts_with("mcp") { "ask" } else { "deny" };
+            format!("{verdict} {phrase} after {}", labels.join(", "))
+        },
+    )
 }
 
 fn statements() -> impl Strategy<Value = Vec<String>> {
@@ -103,12 +117,23 @@ fn a_sequence_that_only_the_new_policy_allows_is_found_with_its_steps() {
         new[at].clone_from(&other[at]);
         let (old, new, places) = (load(&old), load(&new), places());
         let evaluators = [&old, &new].map(|policy| LabelEvaluator::new(policy, places.clone()));
-        let is_wider = |held: &[Labels; 2], phrase: &str| step(&evaluators[0], &held[0], phrase).0 < step(&evaluators[1], &held[1], phrase).0;
-        let expected = reachable(evaluators.each_ref()).iter().any(|held| WORLD.iter().any(|phrase| is_wider(held, phrase)));
+        let is_wider = |held: &[Labels; 2], phrase: &str| {
+            step(&evaluators[0], &held[0], phrase).0 < step(&evaluators[1], &held[1], phrase).0
+        };
+        let expected = reachable(evaluators.each_ref())
+            .iter()
+            .any(|held| WORLD.iter().any(|phrase| is_wider(held, phrase)));
         let found = widenings(&old, &new, &places);
-        prop_assert_eq!(!found.is_empty(), expected, "{:#?}", Vec::from_iter(found.iter().map(|one| (&one.steps, &one.subject))));
+        prop_assert_eq!(
+            !found.is_empty(),
+            expected,
+            "{:#?}",
+            Vec::from_iter(found.iter().map(|one| (&one.steps, &one.subject)))
+        );
         for widening in found.iter().filter(|widening| widening.confirmed) {
-            let follow = |held: [Labels; 2], phrase: &String| [0, 1].map(|side| step(&evaluators[side], &held[side], phrase).1);
+            let follow = |held: [Labels; 2], phrase: &String| {
+                [0, 1].map(|side| step(&evaluators[side], &held[side], phrase).1)
+            };
             let held = widening.steps.iter().fold(Default::default(), follow);
             prop_assert!(is_wider(&held, &widening.subject), "{:?} {}", widening.steps, widening.subject);
         }
@@ -127,7 +152,9 @@ fn a_way_out_after_a_label_is_found_exactly_if_some_sequence_reaches_one() {
         let (policy, places) = (load(&statements), places());
         let evaluator = LabelEvaluator::new(&policy, places.clone());
         let states = reachable([&evaluator; 2]);
-        let passes = |[held, _]: &[Labels; 2], phrase: &&str| phrase.starts_with("http") && held.contains("p") && step(&evaluator, held, phrase).0 == 2;
+        let passes = |[held, _]: &[Labels; 2], phrase: &&str| {
+            phrase.starts_with("http") && held.contains("p") && step(&evaluator, held, phrase).0 == 2
+        };
         let expected = states.iter().any(|held| WORLD.iter().any(|phrase| passes(held, phrase)));
         let found = after_gaining(&policy, &Labels::from(["p".to_owned()]), &places).unwrap();
         let mut open = found.iter().flat_map(|state| &state.open);

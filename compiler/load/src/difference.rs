@@ -115,7 +115,11 @@ impl<'a> Difference<'a> {
     }
 
     fn sentence(&self, widening: &Widening<'_>) -> String {
-        let after = if widening.steps.is_empty() { String::new() } else { format!(", {}", spell_steps(&widening.steps)) };
+        let after = if widening.steps.is_empty() {
+            String::new()
+        } else {
+            format!(", {}", spell_steps(&widening.steps))
+        };
         format!("{} {}{after}", widening.subject, self.describe(widening).1).trim_start().to_owned()
     }
 
@@ -191,7 +195,9 @@ impl<'a> Difference<'a> {
                 (WideningKind::TooComplex, _) => {
                     "use fewer wildcards in this rule, and in those that overlap it"
                 }
-                (_, Some(_)) if !widening.steps.is_empty() => "add that restriction and its `label` here too, or narrow the rule",
+                (_, Some(_)) if !widening.steps.is_empty() => {
+                    "add that restriction and its `label` here too, or narrow the rule"
+                }
                 (_, Some(_)) => "add that restriction here too, or narrow the rule",
                 _ => "remove or narrow the rule",
             };

@@ -47,7 +47,9 @@ impl Channel<'_> {
     /// Returns the host, MCP server, port or socket at its far end.
     pub fn name(&self) -> String {
         let name = match &self.rule.kind {
-            Kind::Connect { endpoints, .. } => endpoints.list.get(self.target).map(|end| end.host.to_string()),
+            Kind::Connect { endpoints, .. } => {
+                endpoints.list.get(self.target).map(|end| end.host.to_string())
+            }
             Kind::Web(web) => web.urls.list.get(self.target).map(|url| url.endpoint.host.to_string()),
             Kind::Route(route) => Some(route.to.endpoint.host.to_string()),
             Kind::Stdio(servers, _) => servers.get(self.target).cloned(),
@@ -68,7 +70,10 @@ const HTTPS_PORT: u16 = 443;
 pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
     let allows = policy.rules.iter().filter(|rule| rule.effect == Effect::Allow);
     let all = allows.flat_map(|rule| {
-        let local = |to: String, carries, receiver| Channel { rule, target: 0, open: false,
+        let local = |to: String, carries, receiver| Channel {
+            rule,
+            target: 0,
+            open: false,
             to,
             carries,
             receiver,
@@ -100,7 +105,7 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
                 .map(|path| local(path.to_string(), "any bytes", "the service behind the socket"))
                 .collect(),
             Kind::Files { actions, paths } if actions.contains(&FileAction::Write) => {
-                                let each = paths.list.iter().map(ToString::to_string);
+                let each = paths.list.iter().map(ToString::to_string);
                 each.map(|path| local(path, "any file", "whoever later reads, syncs or pushes it")).collect()
             }
             _ => Vec::new(),
@@ -108,13 +113,17 @@ pub fn channels(policy: &Policy) -> impl Iterator<Item = Channel<'_>> {
         each.into_iter().enumerate().map(|(target, channel)| Channel { target, ..channel })
     });
     // Under `ask` nothing leaves unless someone lets it.
-    let is_kept = |channel: &Channel<'_>| !channel.is_file() || !["\"/dev/", "\"/proc"].iter().any(|top| channel.to.starts_with(top));
+    let is_kept = |channel: &Channel<'_>| {
+        !channel.is_file() || !["\"/dev/", "\"/proc"].iter().any(|top| channel.to.starts_with(top))
+    };
     all.filter(is_kept).map(|channel| Channel { open: channel.open && !channel.rule.asks, ..channel })
 }
 
 /// Returns the channels of `policy` that are among its `open` grants, each with its grant.
 pub fn still_open<'a, 'g>(policy: &'a Policy, open: &'g [OpenGrant]) -> Vec<(Channel<'a>, &'g OpenGrant)> {
-    let key = |grant: &'g OpenGrant| Some(((std::ptr::from_ref(policy.rules.get(grant.rule)?), grant.target), grant));
+    let key = |grant: &'g OpenGrant| {
+        Some(((std::ptr::from_ref(policy.rules.get(grant.rule)?), grant.target), grant))
+    };
     let grants = HashMap::<_, _>::from_iter(open.iter().filter_map(key));
     let with_grant = |channel: Channel<'a>| {
         let grant = *grants.get(&(std::ptr::from_ref(channel.rule), channel.target))?;
@@ -150,7 +159,10 @@ fn connect_channel<'a>(
         Host::Subdomains(_) | Host::Any => "whoever holds a name that matches",
         Host::Block(block) if !block.network().is_loopback() => "whatever listens there",
         _ => {
-            return Channel { rule, target: 0, open: false,
+            return Channel {
+                rule,
+                target: 0,
+                open: false,
                 to,
                 carries,
                 receiver: "that service on this machine",

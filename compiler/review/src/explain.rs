@@ -2,8 +2,8 @@
 
 use aee_lang::{AWS_DIRECTORY, AWS_VARIABLES};
 use aee_lang::{
-    Decision, Effect, FileAction, Gain, Kind, Labels, Step, Name, Policy, Request, Rule, SecretSource, StandIn, Unless,
-    WebRequest,
+    Decision, Effect, FileAction, Gain, Kind, Labels, Name, Policy, Request, Rule, SecretSource, StandIn,
+    Step, Unless, WebRequest,
 };
 use aee_load::first_line;
 use aee_plan::quote;
@@ -180,9 +180,7 @@ fn describe_unless(unless: Unless) -> &'static str {
 
 /// Returns the report of `aeepc explain --format json`.
 pub fn json(policy: &Policy, request: &Request, held: &Labels, Step { decision, gains }: &Step<'_>) -> Value {
-    let gain = |gain: &Gain<'_>| {
-        json!({ "label": gain.label, "rule": policy.location(&gain.source.origin), "certain": gain.is_certain })
-    };
+    let gain = |gain: &Gain<'_>| json!({ "label": gain.label, "rule": policy.location(&gain.source.origin), "certain": gain.is_certain });
     let rule = |rule: &&Rule| {
         json!({
             "rule": policy.location(&rule.origin),

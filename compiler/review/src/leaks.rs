@@ -14,7 +14,12 @@ pub struct BadSource(String, String);
 
 /// Returns an error for each channel that is open once one of the `private` sources has been read, unless it is
 /// `accepted`. A source is a label's name, or a request as a `label` statement would spell it.
-pub fn leaks(policy: &Policy, private: &[String], accepted: &[String], places: &Places) -> Result<Vec<Diagnostic>, BadSource> {
+pub fn leaks(
+    policy: &Policy,
+    private: &[String],
+    accepted: &[String],
+    places: &Places,
+) -> Result<Vec<Diagnostic>, BadSource> {
     let mut followed = policy.clone();
     for name in private {
         followed.label_sources.extend(sources_for(policy, name)?);
@@ -22,7 +27,12 @@ pub fn leaks(policy: &Policy, private: &[String], accepted: &[String], places: &
     let private = Labels::from_iter(private.iter().cloned());
     let Ok(states) = aee_compare::after_gaining(&followed, &private, places) else {
         let message = "these rules take too much work to search, so they count as leaking";
-        return Ok(vec![Diagnostic::new(Code::PrivateLeak, 0..0, message, "use fewer labels, or fewer wildcards")]);
+        return Ok(vec![Diagnostic::new(
+            Code::PrivateLeak,
+            0..0,
+            message,
+            "use fewer labels, or fewer wildcards",
+        )]);
     };
     if states.is_empty() {
         let message = "no allowed request reads what --private names";
@@ -35,7 +45,10 @@ pub fn leaks(policy: &Policy, private: &[String], accepted: &[String], places: &
             let is_accepted = accepted.iter().any(|name| *name == channel.name() || *name == channel.to);
             let passes = channel.carries_text() && (!grant.asks || is_model(channel.rule));
             let origin = &channel.rule.origin;
-            if passes && !is_accepted && reported.insert((origin.source, origin.span.start, channel.to.clone())) {
+            if passes
+                && !is_accepted
+                && reported.insert((origin.source, origin.span.start, channel.to.clone()))
+            {
                 let order = state.steps.iter().chain([&grant.example]);
                 diagnostics.push(leak(policy, &channel, order));
             }
@@ -53,7 +66,8 @@ fn sources_for(policy: &Policy, name: &str) -> Result<Vec<Rule>, BadSource> {
             Err(bad(format!("{message}; name a label, or a request such as 'read \"./customers\"'")))
         });
     }
-    let checked = aee_lang::load_text(&format!("aee 1\nlabel private on {}", name.replace(['\n', '\r'], " ")));
+    let checked =
+        aee_lang::load_text(&format!("aee 1\nlabel private on {}", name.replace(['\n', '\r'], " ")));
     if let Some(error) = checked.diagnostics.into_iter().find(Diagnostic::is_error) {
         return Err(bad(error.message));
     }
@@ -62,14 +76,16 @@ fn sources_for(policy: &Policy, name: &str) -> Result<Vec<Rule>, BadSource> {
 }
 
 fn is_model(rule: &Rule) -> bool {
-    matches!(&rule.kind, Kind::Web(web) if web.service == Service::Model) || matches!(rule.kind, Kind::Route(_))
+    matches!(&rule.kind, Kind::Web(web) if web.service == Service::Model)
+        || matches!(rule.kind, Kind::Route(_))
 }
 
 fn leak<'a>(policy: &Policy, channel: &Channel<'_>, order: impl Iterator<Item = &'a String>) -> Diagnostic {
     let Channel { rule, to, carries, receiver, .. } = channel;
     let mut help = vec!["this order of requests is allowed:".to_owned()];
     help.extend((1..).zip(order).map(|(number, request)| format!("  {number}. {request}")));
-    let name = if matches!(&rule.kind, Kind::Web(_)) && !is_model(rule) { to.clone() } else { channel.name() };
+    let name =
+        if matches!(&rule.kind, Kind::Web(_)) && !is_model(rule) { to.clone() } else { channel.name() };
     let accept = format!("--accept {}", shlex::try_quote(&name).unwrap_or_default());
     help.push(match is_model(rule) {
         true => format!("a model's provider sees all that the agent reads; to accept that, pass {accept}"),

@@ -11,6 +11,6 @@ pub mod programs;
 mod review;
 
 pub use channels::{Channel, channels, still_open};
-pub use leaks::{BadSource, leaks};
 pub use history::DeniedFilesInGit;
+pub use leaks::{BadSource, leaks};
 pub use review::review;

@@ -62,7 +62,11 @@ pub fn convert(
             recorder.rule(rule, change, &format!("only the shim follows labels, so {result}"));
         }
         for rule in &policy.label_sources {
-            recorder.rule(rule, LossKind::PermitsMore, "files that are written carry no label to a later run");
+            recorder.rule(
+                rule,
+                LossKind::PermitsMore,
+                "files that are written carry no label to a later run",
+            );
         }
         recorder.policy = &strictest;
     }

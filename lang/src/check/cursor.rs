@@ -36,7 +36,8 @@ impl<'a> Cursor<'a> {
             last_span: statement_span.clone(),
             statement_span,
             errors: Vec::new(),
-            warning: None, after: None,
+            warning: None,
+            after: None,
         }
     }
 

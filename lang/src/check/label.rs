@@ -30,7 +30,11 @@ pub fn check_source(c: &Cursor<'_>, kinds: &[Kind], modifiers: &Modifiers<'_>) -
         let message = "a label comes from `read`, from `connect`, or from a request that is inspected";
         (Code::Unsupported, message, format!("for example: {EXAMPLE}"))
     } else if modifiers.instead.is_some() {
-        (Code::BadModifier, "`instead` would have no effect on a label", "give it to a `deny read`".to_owned())
+        (
+            Code::BadModifier,
+            "`instead` would have no effect on a label",
+            "give it to a `deny read`".to_owned(),
+        )
     } else {
         return Ok(());
     };

@@ -100,7 +100,10 @@ pub fn request_after(source: &Source) -> std::result::Result<(Vec<Request>, Labe
     read_phrase(source, Some(Labels::new()))
 }
 
-fn read_phrase(source: &Source, after: Option<Labels>) -> std::result::Result<(Vec<Request>, Labels), Vec<Diagnostic>> {
+fn read_phrase(
+    source: &Source,
+    after: Option<Labels>,
+) -> std::result::Result<(Vec<Request>, Labels), Vec<Diagnostic>> {
     let usage =
         || Diagnostic::new(Code::BadRequest, 0..0, "expected one request", "for example: read \"./.env\"");
     let [tokens] =

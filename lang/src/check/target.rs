@@ -249,6 +249,7 @@ pub fn label_name(c: &mut Cursor<'_>) -> Result<String> {
     if is_plain && name.len() <= MAX_LABEL_BYTES && name != "on" && !crate::lexer::MODIFIERS.contains(&name) {
         return Ok(name.to_owned());
     }
-    let message = format!("a label's name is up to {MAX_LABEL_BYTES} letters, digits, `_` and `-`, and no keyword");
+    let message =
+        format!("a label's name is up to {MAX_LABEL_BYTES} letters, digits, `_` and `-`, and no keyword");
     Err(c.error(Code::BadName, message, "for example: label private on read \"./customers\""))
 }

@@ -11,14 +11,17 @@ pub fn label_mistakes(policy: &Policy) -> Vec<Diagnostic> {
     let mut declared = Labels::new();
     let mut mistakes = Vec::new();
     for rule in &policy.rules {
-        if rule.label.as_ref().is_some_and(|name| declared.insert(name.clone())) && declared.len() == MAX_LABELS + 1 {
+        if rule.label.as_ref().is_some_and(|name| declared.insert(name.clone()))
+            && declared.len() == MAX_LABELS + 1
+        {
             let message = format!("a policy can have at most {MAX_LABELS} labels");
             let help = "give sources that close the same things one label".to_owned();
             mistakes.push(at(&rule.origin, Code::TooLarge, message, help));
         }
     }
     let of_rules = policy.rules.iter().map(|rule| (&rule.origin, &rule.after));
-    for (origin, after) in of_rules.chain(policy.expects.iter().map(|expect| (&expect.origin, &expect.after))) {
+    for (origin, after) in of_rules.chain(policy.expects.iter().map(|expect| (&expect.origin, &expect.after)))
+    {
         if let Some((message, help)) = unknown_label(after, &declared) {
             mistakes.push(at(origin, Code::UnknownLabel, message, help));
         }

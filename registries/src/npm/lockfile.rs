@@ -84,15 +84,19 @@ pub fn npm(text: &str, lock: &mut Lock) -> Result<(), Malformed> {
 /// does not show that: npm goes by the package's `bundleDependencies`, and by what those need inside it.
 fn bundled_paths(packages: &HashMap<String, PackageEntry>) -> HashSet<&str> {
     let mut bundled = HashSet::new();
-    let is_downloaded = |(path, entry): &(&String, &PackageEntry)| path.contains("node_modules/") && !entry.in_bundle;
+    let is_downloaded =
+        |(path, entry): &(&String, &PackageEntry)| path.contains("node_modules/") && !entry.in_bundle;
     for (top, entry) in packages.iter().filter(is_downloaded) {
-        let listed = entry.bundle_dependencies.as_array().into_iter().flatten().filter_map(serde_json::Value::as_str);
+        let listed =
+            entry.bundle_dependencies.as_array().into_iter().flatten().filter_map(serde_json::Value::as_str);
         let mut pending = Vec::from_iter(listed.map(|name| (top.as_str(), name)));
         while let Some((from, name)) = pending.pop() {
             let above = std::iter::successors(Some(from), |path| Some(path.rsplit_once("/node_modules/")?.0));
             let mut places = above.take_while(|path| path.len() >= top.len());
-            let found = places.find_map(|place| packages.get_key_value(&format!("{place}/node_modules/{name}")));
-            if let Some((path, inner)) = found.filter(|(_, inner)| inner.in_bundle && inner.resolved.is_none())
+            let found =
+                places.find_map(|place| packages.get_key_value(&format!("{place}/node_modules/{name}")));
+            if let Some((path, inner)) =
+                found.filter(|(_, inner)| inner.in_bundle && inner.resolved.is_none())
                 && bundled.insert(path.as_str())
             {
                 let needs = inner.dependencies.as_object().into_iter().flat_map(serde_json::Map::keys);

@@ -100,7 +100,11 @@ impl Audit {
 
     /// Records that the sandbox has gained `label`, by the decision's request.
     pub fn label(&self, decision: &Decision<'_>, label: &str) -> bool {
-        self.write_control(ControlActivity::Label, decision, ExtraFields { label: Some(label), ..ExtraFields::default() })
+        self.write_control(
+            ControlActivity::Label,
+            decision,
+            ExtraFields { label: Some(label), ..ExtraFields::default() },
+        )
     }
 
     /// Records a reload. This record and all later ones carry the new hash, unless it cannot be written.

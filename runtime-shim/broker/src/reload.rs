@@ -63,7 +63,10 @@ pub fn hold_labels(held: &Labels, init: &Channel) -> io::Result<Result<(), Unset
 }
 
 /// Reads the rules, has `put_in_force` take them, and tells the supervisor.
-pub(crate) fn receive(stream: OwnedFd, put_in_force: impl FnOnce(Update<'_>) -> Result<(), Unsettled>) -> io::Result<()> {
+pub(crate) fn receive(
+    stream: OwnedFd,
+    put_in_force: impl FnOnce(Update<'_>) -> Result<(), Unsettled>,
+) -> io::Result<()> {
     let mut stream = UnixStream::from(stream);
     let outcome = put_in_force(serde_json::from_reader(BufReader::new(&stream))?);
     stream.write_all(&serde_json::to_vec(&outcome)?)

@@ -17,8 +17,9 @@ pub use crate::command::{
 };
 pub use crate::directory::{Directory, InvalidName, check_name, fresh_name};
 pub use crate::listener::Listener;
-pub use crate::protocol::{HeldLabel, 
-    ApprovalScope, Port, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION, Waiting,
+pub use crate::protocol::{
+    ApprovalScope, HeldLabel, Port, RecentDenial, Reply, Request, SandboxState, Status, Usage, VERSION,
+    Waiting,
 };
 pub use crate::server::{
     BadRequest, ControlCall, ControlServer, CpuSampler, MAX_LINE_BYTES, send_with_descriptors,

@@ -201,7 +201,9 @@ impl Host {
             PlanRule::Syscall(rule) => self.syscall_rule(rule),
             PlanRule::Connect(rule) => self.connect_rule(rule, counts_uploads),
             PlanRule::Request(rule) => self.by_gateway(rule.effect),
-            PlanRule::LabelledConnect(_) | PlanRule::LabelledRequest(_) |  PlanRule::Route(_) => self.by_gateway(Effect::Deny),
+            PlanRule::LabelledConnect(_) | PlanRule::LabelledRequest(_) | PlanRule::Route(_) => {
+                self.by_gateway(Effect::Deny)
+            }
             PlanRule::Listen(_) if self.direct.is_some() => Enforcement::Kernel,
             PlanRule::Listen(_) | PlanRule::Stdio(_) | PlanRule::Secret(_) => Enforcement::Gateway,
             PlanRule::Signing(_) => Enforcement::Gateway,

@@ -45,12 +45,17 @@ pub fn summary(rule: &PlanRule<'_>, asks: bool) -> String {
             brief(start(rule.effect, rule.protocol.action()), &rule.endpoints)
                 + mark(" except ...", &rule.except)
         }
-        PlanRule::Request(rule) | PlanRule::AskedRequest(rule) | PlanRule::LabelledRequest(rule) if rule.servers.is_empty() => {
+        PlanRule::Request(rule) | PlanRule::AskedRequest(rule) | PlanRule::LabelledRequest(rule)
+            if rule.servers.is_empty() =>
+        {
             let action = format!("{} {}", rule.service.action(), rule.verbs.join(", "));
             brief(start(rule.effect, action.trim_end()), rule.urls.iter().map(|url| &url.text))
                 + mark(" except ...", &rule.except)
         }
-        PlanRule::Stdio(rule) | PlanRule::Request(rule) | PlanRule::AskedRequest(rule) | PlanRule::LabelledRequest(rule) => {
+        PlanRule::Stdio(rule)
+        | PlanRule::Request(rule)
+        | PlanRule::AskedRequest(rule)
+        | PlanRule::LabelledRequest(rule) => {
             let servers = brief(start(rule.effect, "mcp"), rule.servers.iter().map(|server| quote(server)));
             format!("{servers} {}", rule.verbs.concat())
         }

@@ -166,7 +166,8 @@ impl LayoutBuilder<'_> {
         let holds = |rule: &&crate::Rule| match needs.is_held_by_mount {
             true => !rule.text.if_harmful,
             false => {
-                rule.is_absolute() && !rule.text.origin.involves_labels()
+                rule.is_absolute()
+                    && !rule.text.origin.involves_labels()
                     && rule.text.instead.is_none()
                     && self.rules.covers_all_beneath(&position, rule)
             }
@@ -220,7 +221,9 @@ impl LayoutBuilder<'_> {
         if let Some(kept_at) = needs.private.as_ref().filter(|_| !visible) {
             let position = self.rules.position(path);
             let no_exec = self.rules.covering(&position).any(|crate::Rule { text, .. }| {
-                text.effect == Effect::Deny && text.origin.after.is_empty() && text.access & (Access::READ | Access::EXEC) == Access::EXEC
+                text.effect == Effect::Deny
+                    && text.origin.after.is_empty()
+                    && text.access & (Access::READ | Access::EXEC) == Access::EXEC
             });
             let grant = if no_exec { Access::FILE - Access::EXEC } else { Access::FILE };
             return Some((MountKind::Private { kept_at: kept_at.clone(), no_exec }, grant));

@@ -61,7 +61,9 @@ pub use crate::places::Places;
 use crate::reach::Reach;
 use crate::reload::Launch;
 pub use crate::reload::{Brokering, Obstacle, ReloadError, Replacement};
-pub use crate::rules::{Alias, Author, Denial, HeldLabels, Position, Region, Regions, Rule, Rules, RulesUpdate, Scope};
+pub use crate::rules::{
+    Alias, Author, Denial, HeldLabels, Position, Region, Regions, Rule, Rules, RulesUpdate, Scope,
+};
 pub use crate::state::{
     StoreDirectories, control_directory, create_private, label, open_without_links, state_directory,
 };
@@ -189,7 +191,8 @@ pub fn resolve_files(
         Ok::<_, Error>((rules, found))
     };
     let compiled = compile(Vec::new())?;
-    let (tracked, tracked_notices): (Vec<_>, Vec<_>) = tracked_sources::find(&compiled.0, &places)?.into_iter().unzip();
+    let (tracked, tracked_notices): (Vec<_>, Vec<_>) =
+        tracked_sources::find(&compiled.0, &places)?.into_iter().unzip();
     let (rules, found) = if tracked.is_empty() { compiled } else { compile(tracked)? };
     survey.notices.extend(tracked_notices);
     let is_inside_a_grant =

@@ -25,7 +25,9 @@ pub fn read(path: &Path) -> Result<Labels, Errno> {
     let list = |buffer: &mut [u8]| {
         let length = fs::listxattr(path, &mut *buffer)?;
         let names = buffer.get(..length).unwrap_or_default().split(|byte| *byte == 0);
-        Ok(names.filter_map(|name| Some(str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.to_owned())).collect())
+        Ok(names
+            .filter_map(|name| Some(str::from_utf8(name).ok()?.strip_prefix(PREFIX)?.to_owned()))
+            .collect())
     };
     match list(&mut [0; USUAL_LIST_BYTES]) {
         Err(Errno::RANGE) => list(&mut vec![0; MAX_LIST_BYTES]),

@@ -72,13 +72,15 @@ impl StoreDirectories {
         }
     }
 
+    /// Returns the directory that holds all of this workspace's caches.
+    pub fn own_caches(&self) -> PathBuf {
+        self.caches.join(label(&self.workspace, self.workspace.as_os_str().as_encoded_bytes()))
+    }
+
     /// Creates and returns the directory that keeps, for this workspace, the cache that the policy spells
     /// `spelt`.
     pub fn cache(&self, spelt: &str, path: &Path) -> io::Result<PathBuf> {
-        let kept = self
-            .caches
-            .join(label(&self.workspace, self.workspace.as_os_str().as_encoded_bytes()))
-            .join(label(path, spelt.as_bytes()));
+        let kept = self.own_caches().join(label(path, spelt.as_bytes()));
         create_with_parents(&kept)?;
         Ok(kept)
     }

@@ -14,9 +14,9 @@ use tokio::task::JoinSet;
 
 use crate::event::Event;
 use crate::location::Site;
-use crate::{labels, lock};
 use crate::question::Question;
 use crate::rules::{DENIED_BY_RELOAD, NetworkRules};
+use crate::{labels, lock};
 
 /// One address has this long to answer before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -134,7 +134,8 @@ impl DialTarget {
         while let Some(source) = ([dial].into_iter().chain(addresses.iter().map(at)))
             .find_map(|dial| rules.new_source_for(dial, addresses.is_empty()))
         {
-            if let Err(why) = labels::await_gain(rules.supervisor.labeller(), source, dial.to_string()).await {
+            if let Err(why) = labels::await_gain(rules.supervisor.labeller(), source, dial.to_string()).await
+            {
                 rules.supervisor.record(&Event::Refused(dial, &why.to_string()));
                 return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
             }

@@ -75,7 +75,12 @@ impl PolicyInForce {
         Arc::new_cyclic(|own: &Weak<Self>| {
             let rules = NetworkRules::new(plan, inspector.is_some(), supervisor, own.clone(), before);
             let first = LoadedPolicy { rules: Arc::new(rules), inspector: inspector.map(Arc::new) };
-            Self { current: Mutex::new(first), leases: Mutex::default(), replaced: Notify::new(), for_one_request: Mutex::default() }
+            Self {
+                current: Mutex::new(first),
+                leases: Mutex::default(),
+                replaced: Notify::new(),
+                for_one_request: Mutex::default(),
+            }
         })
     }
 
@@ -147,8 +152,11 @@ impl TaskContext {
         if !self.is_current() && !is_renewed(&self.in_force.current()) {
             return None;
         }
-        let lease =
-            Arc::new(Lease { close_signal: Arc::clone(close_signal), is_renewed: Box::new(is_renewed), _granted_by: Arc::clone(&self.in_force) });
+        let lease = Arc::new(Lease {
+            close_signal: Arc::clone(close_signal),
+            is_renewed: Box::new(is_renewed),
+            _granted_by: Arc::clone(&self.in_force),
+        });
         let mut leases = lock(&self.in_force.leases);
         if leases.len() == leases.capacity() {
             leases.retain(|lease| lease.strong_count() > 0);

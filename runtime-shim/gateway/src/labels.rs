@@ -32,7 +32,11 @@ pub fn is_new(labeller: Option<&Arc<dyn Labeller>>, source: &Origin) -> bool {
 }
 
 /// Gains the label of `source`, and blocks meanwhile.
-pub fn gain(labeller: Option<&Arc<dyn Labeller>>, source: &Origin, request: &str) -> Result<String, NotGained> {
+pub fn gain(
+    labeller: Option<&Arc<dyn Labeller>>,
+    source: &Origin,
+    request: &str,
+) -> Result<String, NotGained> {
     labeller.ok_or_else(|| NotGained::new(source, "this run keeps no labels"))?.gain(source, request)
 }
 

@@ -191,7 +191,7 @@ impl Gateway {
         let (closing, closed) = watch::channel(false);
         let (busy, mut idle) = mpsc::channel(1);
         let inspects = !plan.network.inspect.is_empty() || !plan.network.label_sources.inspect.is_empty();
-if inspection.is_none() && inspects {
+        if inspection.is_none() && inspects {
             return Err(io::Error::other("inspected rules have no certificate authority"));
         }
         let inspector = inspection.map(|inspection| inspection.into_inspector(plan));

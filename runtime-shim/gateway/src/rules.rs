@@ -8,11 +8,11 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use aee_plan::{Dial, Labels, Origin, Plan, Resource, Route, Table, Verdict};
 use tokio::sync::SetOnce;
 
-use crate::{Supervisor, labels};
 use crate::names::NameTable;
 use crate::proxy::Proxy;
 use crate::refusal::Refusal;
 use crate::upload::Upload;
+use crate::{Supervisor, labels};
 
 /// Knows which rules are in force.
 pub trait CurrentRules: Send + Sync {
@@ -108,7 +108,8 @@ impl NetworkRules {
     }
 }
 
-pub const DENIED_BY_RELOAD: &str = "the policy was reloaded while it waited, or the sandbox gained a label, and it is no longer allowed";
+pub const DENIED_BY_RELOAD: &str =
+    "the policy was reloaded while it waited, or the sandbox gained a label, and it is no longer allowed";
 
 /// This is set when a connection must end. All the leases on one connection share it.
 pub type CloseSignal = Arc<SetOnce<()>>;

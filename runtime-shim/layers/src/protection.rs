@@ -73,10 +73,7 @@ impl ProtectionChecker {
         view.rules.add_aliases(aliases);
         let workspace = view.places.workspace.clone();
         let find_git = move || aee_files::find_installed("git", &workspace);
-        Ok(Self {
-            history: History::new(view.places.clone(), view.rules.clone(), |_| false, find_git),
-            view,
-        })
+        Ok(Self { history: History::new(view.places.clone(), view.rules.clone(), |_| false, find_git), view })
     }
 
     /// Returns the origin of the rule that forbids the layers' change at `path`, if one does. Call it once

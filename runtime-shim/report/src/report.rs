@@ -105,7 +105,11 @@ impl ReportBuilder {
             Event::Signature => self.signatures.add(&record.aee().request),
             Event::Label => {
                 let AeeFields { label, request, rule, .. } = record.aee();
-                self.labels.push(GainedLabel { name: label.clone(), request: request.clone(), rule: rule.clone() });
+                self.labels.push(GainedLabel {
+                    name: label.clone(),
+                    request: request.clone(),
+                    rule: rule.clone(),
+                });
             }
             Event::Denial => {
                 is_notable = self.decisions.add_denial(record);
@@ -134,7 +138,8 @@ impl ReportBuilder {
         verification: &Verification,
     ) -> Report {
         let Self {
- labels,           losses,
+            labels,
+            losses,
             decisions,
             models,
             network,
@@ -156,7 +161,7 @@ impl ReportBuilder {
             log,
             run,
             other_runs,
-labels,
+            labels,
             denials,
             approvals,
             snapshots,

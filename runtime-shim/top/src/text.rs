@@ -77,7 +77,11 @@ pub fn summary(item: &Item<'_>, name_width: usize, width: usize) -> Vec<Line<'st
                     Line::raw(clip(&format!("{name:name_width$}  silent, as after Ctrl-Z"), width))
                 }
             };
-            let labels = item.sandbox.labels.iter().map(|label| Line::raw(clip(&format!("{LIMITS_INDENT}{label}"), width)));
+            let labels = item
+                .sandbox
+                .labels
+                .iter()
+                .map(|label| Line::raw(clip(&format!("{LIMITS_INDENT}{label}"), width)));
             [first.bold()].into_iter().chain(limit_lines(limits, width)).chain(labels).collect()
         }
     }

@@ -39,9 +39,8 @@ pub struct Network {
     pub stdio: Vec<WebRule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub routes: Vec<crate::Route>,
-        /// What one of these matches waits for approval. Each is also among the other rules as an allow.
+    /// What one of these matches waits for approval. Each is also among the other rules as an allow.
     #[serde(default, skip_serializing_if = "Watchlist::is_empty")]
-
     pub ask: Watchlist,
     /// What one of these matches gives the sandbox a label.
     #[serde(default, skip_serializing_if = "Watchlist::is_empty")]

@@ -164,7 +164,9 @@ fn permit(
 ) -> Result<(), EarlyExit> {
     let file = found.existing_file()?;
     match (file.facts.kind, attribute) {
-        (_, Attribute::Extended(name, None)) if marks::is_mark(name.as_os_str()) => return Err(Errno::PERM.into()),
+        (_, Attribute::Extended(name, None)) if marks::is_mark(name.as_os_str()) => {
+            return Err(Errno::PERM.into());
+        }
         (FileType::Directory, Attribute::Length(_)) => return Err(Errno::ISDIR.into()),
         (kind, Attribute::Length(_)) if !kind.is_file() => return Err(Errno::INVAL.into()),
         (_, Attribute::Length(_)) => {

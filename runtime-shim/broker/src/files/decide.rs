@@ -53,7 +53,10 @@ impl From<Errno> for EarlyExit {
 pub enum Subject<'a> {
     Waiting(&'a Caller<'a>),
     /// This thread of this program may have ended.
-    Gone { thread: u32, program: &'a str },
+    Gone {
+        thread: u32,
+        program: &'a str,
+    },
     /// The tracer holds this process. A gain needs the tracer's own thread, so here a source is refused.
     Stopped(u32),
 }
@@ -73,7 +76,7 @@ pub struct Decider<'a> {
 }
 
 impl FileBroker {
-        /// Runs `handler` until it has all that it needs, and reports a denial.
+    /// Runs `handler` until it has all that it needs, and reports a denial.
     pub(super) fn decide<T>(
         &self,
         subject: Subject<'_>,
@@ -91,7 +94,7 @@ impl FileBroker {
             program,
             answers: HashMap::default(),
             moving: RefCell::default(),
- only_asks: Cell::default(),
+            only_asks: Cell::default(),
         };
         for _ in 0..MAX_ATTEMPTS {
             match handler(&decider) {
@@ -314,11 +317,22 @@ impl Decider<'_> {
     }
 
     /// Returns the exit for a denial. If the rule is a source, the sandbox gains its label, and the call goes on.
-    pub fn refusal(&self, path: &Path, access: Access, denial: &Denial<'_>, why: Option<String>) -> EarlyExit {
+    pub fn refusal(
+        &self,
+        path: &Path,
+        access: Access,
+        denial: &Denial<'_>,
+        why: Option<String>,
+    ) -> EarlyExit {
         let origin = &denial.rule.text.origin;
         match origin.label.clone() {
             Some(label) if !self.rules.labels().is_some_and(|labels| labels.settled.contains(&label)) => {
-                EarlyExit::NeedsLabel(Box::new(LabelSource { label, path: path.into(), access, rule: Some(origin.clone()) }))
+                EarlyExit::NeedsLabel(Box::new(LabelSource {
+                    label,
+                    path: path.into(),
+                    access,
+                    rule: Some(origin.clone()),
+                }))
             }
             _ => self.denied(path, access, denial, why),
         }

@@ -36,7 +36,6 @@ pub struct LabelSetup {
     pub at_launch: HeldLabels,
 }
 
-
 impl FileBroker {
     /// Denies what `held` forbids, and marks the files that are open for writing. Unless that fails, the sources of
     /// those labels can then be read.
@@ -64,14 +63,17 @@ impl FileBroker {
     /// taken back.
     fn cut_or_mark(&self, file: &FileHandle, held: &Labels) -> Result<(), Unsettled> {
         let copy = file.fd.try_clone().map_err(errno);
-        let found = copy.and_then(|copy| self.by_descriptor(copy, ResolvedPath::default())).or(Err(Unsettled::Busy))?;
+        let found = copy
+            .and_then(|copy| self.by_descriptor(copy, ResolvedPath::default()))
+            .or(Err(Unsettled::Busy))?;
         let rules = self.other_names.rules();
         let is_conditional = |origin: &Origin| !origin.after.is_empty() && origin.after.is_subset(held);
         let is_denied = match found.file.as_ref().map_or(0, |file| file.facts.names) {
             0 => false,
-            1 if !found.is_deleted => {
-                rules.denials(&found.path, Access::WRITE).iter().any(|denial| is_conditional(&denial.rule.text.origin))
-            }
+            1 if !found.is_deleted => rules
+                .denials(&found.path, Access::WRITE)
+                .iter()
+                .any(|denial| is_conditional(&denial.rule.text.origin)),
             // Any of its other names may be in a place that is now closed.
             _ => (rules.all().iter().map(|rule| &rule.text))
                 .any(|text| text.access.contains(Access::WRITE) && is_conditional(&text.origin)),
@@ -84,7 +86,8 @@ impl FileBroker {
 
     fn has_no_writer(&self, file: &FileHandle) -> bool {
         let is_unwritten = |reader| aee_sys::demand_no_writer(reader).is_ok();
-        file.facts.kind.is_file() && self.reopen(file, OFlags::RDONLY | OFlags::NONBLOCK).is_ok_and(is_unwritten)
+        file.facts.kind.is_file()
+            && self.reopen(file, OFlags::RDONLY | OFlags::NONBLOCK).is_ok_and(is_unwritten)
     }
 
     pub(super) fn has_labels(&self) -> bool {
@@ -127,7 +130,9 @@ impl FileBroker {
             let is_the_shims = |id| self.streams.iter().any(|(own, _)| *own == id);
             !stream.as_fd().is_terminal() && facts(stream, "").is_ok_and(|found| !is_the_shims(found.id))
         };
-        if let Some(stream) = caller.copy_of_descriptor(STDERR).ok().filter(|stream| !text.is_empty() && is_unheard(stream)) {
+        if let Some(stream) =
+            caller.copy_of_descriptor(STDERR).ok().filter(|stream| !text.is_empty() && is_unheard(stream))
+        {
             let _ = rustix::io::write(stream, format!("aee: {}\n", aee_plan::printable(text)).as_bytes());
         }
     }
@@ -147,7 +152,8 @@ impl Decider<'_> {
         path: &Path,
         access: Access,
     ) -> Result<Vec<Denial<'r>>, EarlyExit> {
-        let sources = Vec::from_iter(denials.extract_if(.., |denial| denial.rule.text.origin.label.is_some()));
+        let sources =
+            Vec::from_iter(denials.extract_if(.., |denial| denial.rule.text.origin.label.is_some()));
         match sources.first() {
             Some(source) if !denials.iter().any(|denial| denial.rule.is_absolute()) => {
                 Err(self.refusal(path, access, source, None))
@@ -162,7 +168,8 @@ impl Decider<'_> {
         let Some(labels) = self.rules.labels().filter(|labels| !declared.is_subset(&labels.settled)) else {
             return Ok(());
         };
-        match self.files.marks_of(file)?.intersection(declared).find(|label| !labels.settled.contains(*label)) {
+        match self.files.marks_of(file)?.intersection(declared).find(|label| !labels.settled.contains(*label))
+        {
             Some(label) => Err(EarlyExit::NeedsLabel(Box::new(LabelSource {
                 label: label.clone(),
                 path: path.into(),
@@ -186,7 +193,9 @@ impl Decider<'_> {
         }
         let mut writers = lock(&files.writers);
         let held = files.held_labels();
-        if self.rules.labels().is_some_and(|labels| labels.held != held) && files.cut_or_mark(&file, &held).is_err() {
+        if self.rules.labels().is_some_and(|labels| labels.held != held)
+            && files.cut_or_mark(&file, &held).is_err()
+        {
             return Err(EarlyExit::Retry);
         }
         self.mark_or_refuse(path, &file, &held)?;
@@ -199,7 +208,8 @@ impl Decider<'_> {
     /// Marks a file with the labels of the sources that cover it, before it gets another name or loses this one.
     /// A link through which a source names its files must stay.
     pub fn keep_labels_of(&self, found: &ResolvedPath) -> Result<(), EarlyExit> {
-        let Some(file) = found.file.as_ref().filter(|_| self.files.has_labels() && self.is_host_path(&found.path))
+        let Some(file) =
+            found.file.as_ref().filter(|_| self.files.has_labels() && self.is_host_path(&found.path))
         else {
             return Ok(());
         };
@@ -207,7 +217,12 @@ impl Decider<'_> {
             && let Some(rule) = self.rules.source_through(&found.path)
         {
             let why = "a label's source is named through that link".to_owned();
-            return Err(self.denied(&found.path, Access::WRITE, &Denial { rule, name: found.path.clone(), below: 0 }, Some(why)));
+            return Err(self.denied(
+                &found.path,
+                Access::WRITE,
+                &Denial { rule, name: found.path.clone(), below: 0 },
+                Some(why),
+            ));
         }
         self.mark_or_refuse(&found.path, file, &self.rules.labels_at(&found.path))
     }

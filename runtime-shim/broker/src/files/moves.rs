@@ -169,7 +169,12 @@ impl Decider<'_> {
         for (here, bytes) in copies {
             // The sandbox may hold a descriptor that writes to the file that was judged.
             let entry = here.directory_entry()?;
-            self.files.put_copy(here.existing_file()?, &bytes, (&entry.directory, &entry.name), RenameFlags::empty())?;
+            self.files.put_copy(
+                here.existing_file()?,
+                &bytes,
+                (&entry.directory, &entry.name),
+                RenameFlags::empty(),
+            )?;
         }
         Ok(aliases)
     }

@@ -430,7 +430,8 @@ impl Request<'_> {
             &decider.name_denials(&found.path.join(ANY_ENTRY), Access::WRITE)?,
         )?;
         let create = || openat(&directory.fd, ".", opening.broker_flags(), opening.mode);
-        let file = self.files().umasks.apply(decider.thread, || decider.run_as_caller(&found.path, create))??;
+        let file =
+            self.files().umasks.apply(decider.thread, || decider.run_as_caller(&found.path, create))??;
         decider.note_writer(&found.path, &file)?;
         self.give(file, opening)
     }

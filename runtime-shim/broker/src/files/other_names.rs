@@ -60,7 +60,8 @@ impl OtherNames {
 
     /// Whether neither a reload nor a label has come since `rules` were taken.
     pub fn are_current(&self, rules: &Rules) -> bool {
-        rules.generation == self.generation() && labels_version(rules) == self.labels_version.load(Ordering::SeqCst)
+        rules.generation == self.generation()
+            && labels_version(rules) == self.labels_version.load(Ordering::SeqCst)
     }
 
     pub fn change_labels(&self, change: impl FnOnce(&mut HeldLabels)) {

@@ -34,9 +34,15 @@ impl Request<'_> {
     }
 
     pub(super) fn demand_executable(&self, found: &ResolvedPath) -> Result<(), EarlyExit> {
-        let Some(file) = found.file.as_ref().filter(|_| self.files().coverage.scope.execs) else { return Ok(()) };
+        let Some(file) = found.file.as_ref().filter(|_| self.files().coverage.scope.execs) else {
+            return Ok(());
+        };
         if self.decider.is_host_path(&found.path) {
-            self.decider.refuse_if_denied(found, Access::EXEC, &self.decider.denials(found, Access::EXEC)?)?;
+            self.decider.refuse_if_denied(
+                found,
+                Access::EXEC,
+                &self.decider.denials(found, Access::EXEC)?,
+            )?;
         }
         self.decider.heed_marks(&found.path, file, Access::EXEC)
     }

@@ -195,13 +195,14 @@ impl FileBroker {
         if !self.take_staged(staged) {
             return Ok(());
         }
-        let published = self.decide(Subject::Gone { thread: staged.thread, program: &staged.program }, |decider| {
-            let _names = self.lock_names_exclusive();
-            let source = FileHandle::new(staged.content.fd.try_clone().map_err(errno)?)?;
-            let found = self.find_plain(&staged.path)?;
-            let flags = if staged.is_exclusive { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
-            decider.publish(&source, &found, &decider.entry_denials(&found)?, flags)
-        });
+        let published =
+            self.decide(Subject::Gone { thread: staged.thread, program: &staged.program }, |decider| {
+                let _names = self.lock_names_exclusive();
+                let source = FileHandle::new(staged.content.fd.try_clone().map_err(errno)?)?;
+                let found = self.find_plain(&staged.path)?;
+                let flags = if staged.is_exclusive { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+                decider.publish(&source, &found, &decider.entry_denials(&found)?, flags)
+            });
         self.staging.count.fetch_sub(1, Ordering::SeqCst);
         published
     }
@@ -253,7 +254,6 @@ impl Decider<'_> {
     }
 }
 
-
 pub fn times_of(file: impl AsFd) -> Result<Timestamps, Errno> {
     let found = fs::fstat(file)?;
     let time = |tv_sec, nanoseconds: u64| Timespec { tv_sec, tv_nsec: nanoseconds.cast_signed() };
@@ -263,31 +263,31 @@ pub fn times_of(file: impl AsFd) -> Result<Timestamps, Errno> {
     })
 }
 impl FileBroker {
-/// Makes a file with these bytes, and the mode, times and marks of `like`. It appears at the name atomically.
-pub(super) fn put_copy(&self,
-    like: &FileHandle,
-    bytes: &[u8],
-    (directory, name): (&OwnedFd, &OsStr),
-    flags: RenameFlags,
-) -> Result<(), Errno> {
-    let draft = format!(".aee-{:016x}", RandomState::new().hash_one(()));
-    let create = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut file = File::from(fs::openat(directory, &draft, create, Mode::RUSR | Mode::WUSR)?);
-    let mut fill = || {
-        file.write_all(bytes).map_err(errno)?;
-        let labels = self.marks_of(like)?.into_iter().chain(self.held_labels()).collect();
-        self.mark(&FileHandle::new(file.try_clone().map_err(errno)?.into())?, &labels)?;
-        fs::fchmod(&file, Mode::from_raw_mode(like.facts.mode & ACCESSPERMS))?;
-        fs::futimens(&file, &times_of(&like.fd)?)?;
-        match fs::renameat_with(directory, &draft, directory, name, flags) {
-            // Some file systems take no flags.
-            Err(Errno::INVAL) if matches!(facts(directory, name), Err(Errno::NOENT)) => {
-                fs::renameat(directory, &draft, directory, name)
+    /// Makes a file with these bytes, and the mode, times and marks of `like`. It appears at the name atomically.
+    pub(super) fn put_copy(
+        &self,
+        like: &FileHandle,
+        bytes: &[u8],
+        (directory, name): (&OwnedFd, &OsStr),
+        flags: RenameFlags,
+    ) -> Result<(), Errno> {
+        let draft = format!(".aee-{:016x}", RandomState::new().hash_one(()));
+        let create = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(fs::openat(directory, &draft, create, Mode::RUSR | Mode::WUSR)?);
+        let mut fill = || {
+            file.write_all(bytes).map_err(errno)?;
+            let labels = self.marks_of(like)?.into_iter().chain(self.held_labels()).collect();
+            self.mark(&FileHandle::new(file.try_clone().map_err(errno)?.into())?, &labels)?;
+            fs::fchmod(&file, Mode::from_raw_mode(like.facts.mode & ACCESSPERMS))?;
+            fs::futimens(&file, &times_of(&like.fd)?)?;
+            match fs::renameat_with(directory, &draft, directory, name, flags) {
+                // Some file systems take no flags.
+                Err(Errno::INVAL) if matches!(facts(directory, name), Err(Errno::NOENT)) => {
+                    fs::renameat(directory, &draft, directory, name)
+                }
+                renamed => renamed,
             }
-            renamed => renamed,
-        }
-    };
-    fill().inspect_err(|_| _ = fs::unlinkat(directory, &draft, AtFlags::empty()))
-}
-
+        };
+        fill().inspect_err(|_| _ = fs::unlinkat(directory, &draft, AtFlags::empty()))
+    }
 }

@@ -55,7 +55,8 @@ impl Rules {
     /// Returns a source that names its files through a link at `path`.
     pub fn source_through(&self, path: &Path) -> Option<&Rule> {
         let position = self.position(path);
-        let matched = position.spellings.iter().flat_map(|one| &one.progress.covering).filter(|(_, below)| *below == 0);
+        let matched =
+            position.spellings.iter().flat_map(|one| &one.progress.covering).filter(|(_, below)| *below == 0);
         let ids = Vec::from_iter(matched.map(|(id, _)| *id).chain(self.aimed(&position).map(|rule| rule.id)));
         self.with_ids(ids).find(|rule| rule.text.origin.label.is_some())
     }

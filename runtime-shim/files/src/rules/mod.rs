@@ -198,7 +198,8 @@ impl Rules {
             compiled: Arc::new(CompiledRules { rules, narrowings, grants, private_tops }),
             aliases: Arc::default(),
             generation: 0,
-            knows_all_aliases: false, labels: None,
+            knows_all_aliases: false,
+            labels: None,
         })
     }
 
@@ -272,7 +273,8 @@ impl Rules {
                 progress.covering.iter().filter_map(|(id, below)| Some((self.all().get(*id)?, *below)))
             {
                 let lost = rule.text.access & access;
-                if lost == Access::empty() || !self.applies(rule)
+                if lost == Access::empty()
+                    || !self.applies(rule)
                     || (rule.text.effect == Effect::Allow
                         && self.granted_otherwise(position, path).contains(lost))
                 {

@@ -34,7 +34,13 @@ impl Rules {
     pub fn updated(&self, RulesUpdate { compiled, aliases, generation }: RulesUpdate<'_>) -> Self {
         let private_tops = self.compiled.private_tops.clone();
         let compiled = Arc::new(CompiledRules { private_tops, ..compiled.into_owned() });
-        let mut rules = Self { compiled, aliases: Arc::default(), generation, knows_all_aliases: false, labels: self.labels.clone() };
+        let mut rules = Self {
+            compiled,
+            aliases: Arc::default(),
+            generation,
+            knows_all_aliases: false,
+            labels: self.labels.clone(),
+        };
         rules.add_aliases(
             aliases.into_iter().map(|(real, name)| Alias { real: real.into(), name: name.into() }),
         );

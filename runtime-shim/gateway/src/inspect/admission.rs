@@ -89,7 +89,7 @@ impl<'a, 'request> Admission<'a, 'request> {
             first_denial: None,
             handler: None,
             held: Vec::new(),
- new_sources: Vec::new(),
+            new_sources: Vec::new(),
             seen: connection.rules.supervisor.is_learning().then(Vec::new),
         };
         let http = &admission.http;
@@ -111,7 +111,8 @@ impl<'a, 'request> Admission<'a, 'request> {
         let mut not_allowed = None;
         for operation in operations {
             self.held.extend(self.held_by_ask_rule(self.head, &operation)?);
-            let is_opaque = self.head.websocket || matches!(sending, Sending::Unreadable(_) | Sending::Refused(_));
+            let is_opaque =
+                self.head.websocket || matches!(sending, Sending::Unreadable(_) | Sending::Refused(_));
             self.new_sources.extend(self.new_sources_of(self.head, &operation, is_opaque));
             if let Some(seen) = &mut self.seen {
                 seen.push((operation.service, operation.target.to_string(), operation.name.clone()));
@@ -158,7 +159,8 @@ impl<'a, 'request> Admission<'a, 'request> {
         self.ask(&mut approval)?;
         let routed = approval.rewrite.route.iter().map(|route| (&route.head, &route.operation));
         let layers = routed.chain([(self.head, &self.http)]);
-        let above = Vec::from_iter(layers.flat_map(|(head, operation)| self.new_sources_of(head, operation, false)));
+        let above =
+            Vec::from_iter(layers.flat_map(|(head, operation)| self.new_sources_of(head, operation, false)));
         approval.new_sources = [std::mem::take(&mut self.new_sources), above].concat();
         if let Some(operations) = &self.seen {
             let RequestHead { location, headers, .. } = self.head;
@@ -249,7 +251,12 @@ impl<'a, 'request> Admission<'a, 'request> {
 
     /// Returns the sources by which the operation would give new labels. If it `is_opaque`, more may be asked than
     /// it shows, so every source on its target counts.
-    fn new_sources_of(&self, head: &RequestHead, operation: &Operation, is_opaque: bool) -> Vec<(&'a Origin, String)> {
+    fn new_sources_of(
+        &self,
+        head: &RequestHead,
+        operation: &Operation,
+        is_opaque: bool,
+    ) -> Vec<(&'a Origin, String)> {
         let Connection { inspector, target, rules, .. } = self.connection;
         let sources = &inspector.source_authorizer;
         let mut matching = sources.matching_sources(&self.facts(head, operation), target.caller.as_ref());
@@ -346,7 +353,8 @@ fn approve<'a>(
         dialect,
         handler: None,
         rewrite: Rewrite::default(),
-        question: None, new_sources: Vec::new(),
+        question: None,
+        new_sources: Vec::new(),
     })
 }
 

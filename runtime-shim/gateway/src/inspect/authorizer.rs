@@ -114,7 +114,7 @@ impl Authorizer {
         }
     }
 
-        /// Returns an authorizer for other rules and labels, with the same workspace and home.
+    /// Returns an authorizer for other rules and labels, with the same workspace and home.
     pub fn with_rules(&self, rules: Vec<WebRule>, labels: &Labels) -> Self {
         Self { labels: labels.clone(), ..Self::new(rules, self.workspace.clone(), self.home.clone()) }
     }
@@ -243,7 +243,7 @@ impl Authorizer {
             query.record_match(|| key.clone(), Match::Surely);
         }
 
-                query.values.extend(values);
+        query.values.extend(values);
         query
     }
 
@@ -325,9 +325,14 @@ impl Authorizer {
             .service
             .and_then(|service| base.actions.get(&service))
             .ok_or_else(|| EvaluationError::new("there is no such action"))?;
-        let request =
-            Request::new(base.sandbox.clone(), action.clone(), base.network.clone(), query.context(&self.labels)?, None)
-                .map_err(EvaluationError::new)?;
+        let request = Request::new(
+            base.sandbox.clone(),
+            action.clone(),
+            base.network.clone(),
+            query.context(&self.labels)?,
+            None,
+        )
+        .map_err(EvaluationError::new)?;
         let answer = cedar_policy::Authorizer::new().is_authorized(&request, &policies, &base.entities);
         if let Some(error) = answer.diagnostics().errors().next() {
             return Err(EvaluationError::new(error));

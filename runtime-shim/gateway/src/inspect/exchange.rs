@@ -23,11 +23,11 @@ use super::reading::admit;
 use super::{Connection, renewal, undecided};
 use crate::dial::Standing;
 use crate::event::{Event, RequestDecision};
-use crate::{labels, lock};
 use crate::question::Question;
 use crate::refusal::Refusal;
 use crate::remedy::connect_remedy;
 use crate::rules::DENIED_BY_RELOAD;
+use crate::{labels, lock};
 
 /// The reply to a request that gives a label says so in this header.
 const LABEL_HEADER: &str = "aee-label";
@@ -56,7 +56,7 @@ pub async fn answer(connection: &Arc<Connection>, request: Request<Incoming>) ->
         Err(refusal) => return refuse_head(connection, &parts, refusal),
     };
     let upgrade = parts.extensions.remove::<OnUpgrade>().filter(|_| head.websocket);
-        let mut exchange = Exchange { parts, head, request_body, upgrade, approved: None, told: Vec::new() };
+    let mut exchange = Exchange { parts, head, request_body, upgrade, approved: None, told: Vec::new() };
     let mut connection = Arc::clone(connection);
     let mut response = loop {
         match exchange.attempt(&connection).await {
@@ -107,14 +107,21 @@ impl Exchange {
     }
 
     /// Sends a request that the rules allow, once any `ask` rule has been answered and it gives no new label.
-    async fn forward<'a>(&mut self, connection: &'a Arc<Connection>, approval: Approval<'a>) -> Result<Attempt, Denial<'a>> {
+    async fn forward<'a>(
+        &mut self,
+        connection: &'a Arc<Connection>,
+        approval: Approval<'a>,
+    ) -> Result<Attempt, Denial<'a>> {
         let Self { head, request_body, upgrade, approved, told, .. } = self;
         let supervisor = &connection.rules.supervisor;
         let denial = |refusal| {
-            let request = approval.operations.first().map_or_else(String::new, |(first, _)| first.to_string());
+            let request =
+                approval.operations.first().map_or_else(String::new, |(first, _)| first.to_string());
             Denial::from_refusal(&request, refusal, &approval.dialect)
         };
-        if let Some(question) = approval.question.clone().filter(|question| approved.as_ref() != Some(&question.rule)) {
+        if let Some(question) =
+            approval.question.clone().filter(|question| approved.as_ref() != Some(&question.rule))
+        {
             let rule =
                 approval.operations.iter().filter_map(|(_, rule)| *rule).find(|rule| **rule == question.rule);
             *approved = Some(question.rule.clone());
@@ -127,7 +134,9 @@ impl Exchange {
             told.push(gained.map_err(|why| denial(Refusal::forbidden(why)))?);
         }
         if !approval.new_sources.is_empty() {
-            return Ok(ControlFlow::Continue(connection.refreshed().map_or_else(|| Arc::clone(connection), Arc::new)));
+            return Ok(ControlFlow::Continue(
+                connection.refreshed().map_or_else(|| Arc::clone(connection), Arc::new),
+            ));
         }
         let lease = renewal::lease(connection, head, &approval)
             .ok_or_else(|| denial(Refusal::forbidden(DENIED_BY_RELOAD)))?;

@@ -98,13 +98,15 @@ impl Inspector {
         protocols: Vec<Arc<dyn Protocol>>,
     ) -> Self {
         let InspectorSettings { authority, secrets, definitions, workspace, home } = settings;
-        let [authorizer, ask_authorizer, source_authorizer] = authorizers(&Authorizer::new(Vec::new(), workspace, home), network);
+        let [authorizer, ask_authorizer, source_authorizer] =
+            authorizers(&Authorizer::new(Vec::new(), workspace, home), network);
         Self {
             authority: Arc::new(authority),
             secrets,
             definitions,
             protocols,
-            ask_authorizer, source_authorizer,
+            ask_authorizer,
+            source_authorizer,
             authorizer,
             tickets: Arc::default(),
 
@@ -128,7 +130,9 @@ impl Inspector {
             secrets: Arc::clone(&self.secrets),
             definitions: Arc::clone(&self.definitions),
             protocols: self.protocols.iter().map(reloaded).collect(),
-authorizer, ask_authorizer, source_authorizer,
+            authorizer,
+            ask_authorizer,
+            source_authorizer,
             tickets: Arc::clone(&self.tickets),
 
             routes: network.routes.clone(),
@@ -163,7 +167,9 @@ authorizer, ask_authorizer, source_authorizer,
         dial: Dial<'a>,
         find: fn(&RuleIndex, Dial<'_>) -> BTreeSet<usize>,
     ) -> impl Iterator<Item = &'a WebRule> {
-        let candidates = self.authorizers().into_iter()
+        let candidates = self
+            .authorizers()
+            .into_iter()
             .flat_map(move |authorizer| authorizer.rules_at_positions(find(&authorizer.index, dial)));
         candidates.filter(move |rule| applies_to_host(rule, dial))
     }

@@ -18,7 +18,10 @@ pub async fn admit<'a>(
 ) -> Result<Approval<'a>, Denial<'a>> {
     let inspector = &connection.inspector;
     let needs_body = connection.reads_bodies
-        && [&inspector.authorizer, &inspector.source_authorizer].iter().flat_map(|rules| rules.rules_naming(Service::Http, &head.location)).any(attributes::reads_body);
+        && [&inspector.authorizer, &inspector.source_authorizer]
+            .iter()
+            .flat_map(|rules| rules.rules_naming(Service::Http, &head.location))
+            .any(attributes::reads_body);
     let body = if needs_body { Some(attributes::body(head, request_body).await) } else { None };
     let mut admission = Admission::begin(connection, head, body)?;
     let mut readings = Vec::from_iter(inspector.tickets.redeem(head).filter(|_| !head.websocket));

@@ -31,8 +31,9 @@ impl NamedPrograms {
         path: Option<&OsString>,
         notices: &mut Vec<String>,
     ) -> Self {
-                let sources = &network.label_sources;
-        let of_connections = network.connect.iter().chain(&sources.connect).map(|rule| (&rule.origin, &rule.by));
+        let sources = &network.label_sources;
+        let of_connections =
+            network.connect.iter().chain(&sources.connect).map(|rule| (&rule.origin, &rule.by));
         let of_requests = network.inspect.iter().chain(&sources.inspect).map(|rule| (&rule.origin, &rule.by));
         let lists = of_connections.chain(of_requests);
         let mut programs = BTreeMap::new();

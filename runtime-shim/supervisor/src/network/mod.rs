@@ -115,7 +115,7 @@ impl GatewaySetup {
             redirection: self.redirection,
             init: Mutex::new(init),
             callers,
- labeller: recorder.labeller(),
+            labeller: recorder.labeller(),
             recorder,
         });
         let gateway = Gateway::start(plan, self.inspection, self.sockets, Arc::clone(&link) as _)?;

@@ -15,9 +15,9 @@ use aee_history::History;
 use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
 
-use crate::options::{Learner, Options};
 use crate::errands::ErrandSender;
 use crate::label_gate::LabelGate;
+use crate::options::{Learner, Options};
 
 const SSH_PORT: u16 = 22;
 const HTTPS_PORT: u16 = 443;
@@ -49,7 +49,13 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(audit: Arc<Audit>, options: &Options, name: &str, history: Option<Arc<History>>, label_gate: Option<Arc<LabelGate>>) -> Self {
+    pub fn new(
+        audit: Arc<Audit>,
+        options: &Options,
+        name: &str,
+        history: Option<Arc<History>>,
+        label_gate: Option<Arc<LabelGate>>,
+    ) -> Self {
         let is_rehearsal = options.probe.is_some();
         let recording = match audit.log {
             None => Recording::Off,
@@ -68,7 +74,8 @@ impl Recorder {
             approvals: Arc::new(Approvals::new(options.approval_timeout)),
             asks_when_undecided: options.ask,
             learner: options.learner.clone(),
-            turns: OnceLock::new(), label_gate,
+            turns: OnceLock::new(),
+            label_gate,
             history,
             name: name.to_owned(),
         };

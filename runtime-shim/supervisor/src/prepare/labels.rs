@@ -28,12 +28,14 @@ pub fn unenforced(plan: &Plan, view: &View, has_listener: bool) -> Vec<Unenforce
         unenforced.push(Unenforced { origin: rule.origin().clone(), reason });
     }
     // The sandbox reads a copy of these files, which was made at the launch.
-    let copied = plan.files.rules.iter().filter(|rule| rule.presentation.is_some()).flat_map(|rule| &rule.paths);
+    let copied =
+        plan.files.rules.iter().filter(|rule| rule.presentation.is_some()).flat_map(|rule| &rule.paths);
     for path in copied.flat_map(|pattern| view.places.literal(pattern, Effect::Allow)) {
         let covering = view.rules.involving_labels(&path).into_iter();
         for rule in covering.filter(|rule| rule.text.access.contains(Access::READ) && path.exists()) {
             let spelt = view.places.spell(&path);
-            let reason = format!("the sandbox gets a copy of {spelt}, to which no label applies; add: except {spelt}");
+            let reason =
+                format!("the sandbox gets a copy of {spelt}, to which no label applies; add: except {spelt}");
             unenforced.push(Unenforced { origin: rule.text.origin.clone(), reason });
         }
     }

@@ -66,7 +66,12 @@ pub struct Prepared {
 
 impl Prepared {
     /// `layer_labels` are the labels that the sandbox's layer has from earlier runs.
-    pub fn new(options: &Options, workspace: PathBuf, terminal: Option<Terminal>, layer_labels: &Labels) -> Result<Self, Error> {
+    pub fn new(
+        options: &Options,
+        workspace: PathBuf,
+        terminal: Option<Terminal>,
+        layer_labels: &Labels,
+    ) -> Result<Self, Error> {
         refuse_directory_streams()?;
         let plan = &options.plan;
         let mut host = Host::probe();
@@ -94,7 +99,8 @@ impl Prepared {
         }
         let mut quotas = Quotas::new(plan, options.direct, options.best_effort, launcher.is_ok());
         let held_labels = labels::at_launch(options, layer_labels);
-        let (network, mut gateway_setup, ebpf) = open_network(options, &held_labels.held, &mut host, &mut quotas)?;
+        let (network, mut gateway_setup, ebpf) =
+            open_network(options, &held_labels.held, &mut host, &mut quotas)?;
 
         let mut environment = environment(options, &places);
         let mut controls = controls(options, &quotas)?;
@@ -154,7 +160,8 @@ impl Prepared {
             gateway_setup,
             signing_agent,
             ebpf,
-            landlock_only_mode: None, labels,
+            landlock_only_mode: None,
+            labels,
             quotas,
             view,
             regions,

@@ -69,13 +69,19 @@ impl Answerer {
         std::thread::Builder::new().name("answers".into()).spawn(serve).map(drop)
     }
 
-    fn gain_label(&self, LabelSource { label, path, access, rule }: &LabelSource) -> Result<String, AnswerError> {
-        let request = format!("{} {}", Vec::from(*access).concat(), self.views.launch().places.spell(path.as_ref()));
+    fn gain_label(
+        &self,
+        LabelSource { label, path, access, rule }: &LabelSource,
+    ) -> Result<String, AnswerError> {
+        let request =
+            format!("{} {}", Vec::from(*access).concat(), self.views.launch().places.spell(path.as_ref()));
         let gate = self.label_gate.as_ref().ok_or_else(|| AnswerError(String::new()))?;
-        gate.pass(Cause { label: label.clone(), request: request.clone(), rule: rule.clone() }).map_err(|why| {
-            self.denials.report_refusal(path.as_ref(), *access, &why.to_string());
-            AnswerError(format!("denied {request}: {why}"))
-        })
+        gate.pass(Cause { label: label.clone(), request: request.clone(), rule: rule.clone() }).map_err(
+            |why| {
+                self.denials.report_refusal(path.as_ref(), *access, &why.to_string());
+                AnswerError(format!("denied {request}: {why}"))
+            },
+        )
     }
 
     /// Answers one question. That may take long, since it may walk the workspace, run git, or write to a log

@@ -32,10 +32,15 @@ pub struct CommandJudge {
 
 impl CommandJudge {
     pub fn new(rules: &[CommandRule], recorder: Arc<Recorder>, secrets: Arc<Secrets>) -> Self {
-        Self { policy: Mutex::new((rules.into(), Labels::new())), recorder, secrets, is_finished: RwLock::new(false) }
+        Self {
+            policy: Mutex::new((rules.into(), Labels::new())),
+            recorder,
+            secrets,
+            is_finished: RwLock::new(false),
+        }
     }
 
-        fn policy(&self) -> MutexGuard<'_, (Vec<CommandRule>, Labels)> {
+    fn policy(&self) -> MutexGuard<'_, (Vec<CommandRule>, Labels)> {
         self.policy.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

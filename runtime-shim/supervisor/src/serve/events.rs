@@ -82,7 +82,7 @@ impl Session<'_> {
             launcher: polled.is_ready(launcher),
             owner: polled.is_ready(owner),
             turn: polled.is_ready(turn),
- label: polled.is_ready(label),
+            label: polled.is_ready(label),
         })
     }
 }

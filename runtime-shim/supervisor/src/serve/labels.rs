@@ -58,7 +58,9 @@ impl Session<'_> {
     pub(super) fn announce_inherited_labels(&mut self, inherited: Labels) -> bool {
         let Run { name, .. } = self.run;
         let request = format!("continue the layer {name}");
-        inherited.into_iter().all(|label| self.add_label(Cause { label, request: request.clone(), rule: None }).is_ok())
+        inherited
+            .into_iter()
+            .all(|label| self.add_label(Cause { label, request: request.clone(), rule: None }).is_ok())
     }
 
     pub(super) fn waiting_gains(&self) -> Option<&Gains> {
@@ -82,7 +84,9 @@ impl Session<'_> {
     }
 
     fn try_to_gain(&mut self, cause: Cause) -> Result<String, GainError> {
-        let Some(gate) = self.labels.as_ref().map(|labels| Arc::clone(&labels.gate)) else { return Ok(String::new()) };
+        let Some(gate) = self.labels.as_ref().map(|labels| Arc::clone(&labels.gate)) else {
+            return Ok(String::new());
+        };
         let mut notice = String::new();
         if gate.is_settled(&cause.label) {
             return Ok(notice);
@@ -113,15 +117,26 @@ impl Session<'_> {
         let mut held = self.held_labels();
         held.insert(label.clone());
         let rules = self.prepared.host.enforcement_of_rules(&self.policy.plan);
-        let begun = rules.iter().filter(|rule| rule.origin.after.contains(&label) && rule.origin.after.is_subset(&held));
+        let begun = rules
+            .iter()
+            .filter(|rule| rule.origin.after.contains(&label) && rule.origin.after.is_subset(&held));
         let mut begun = Vec::from_iter(begun.map(|rule| format!("{} ({})", rule.text(), rule.origin.rule)));
         if let more @ 1.. = begun.len().saturating_sub(MAX_NAMED_RULES) {
             begun.splice(MAX_NAMED_RULES.., [format!("and {more} more")]);
         }
-        let effect = if begun.is_empty() { "that closes nothing yet".to_owned() } else { format!("from now on: {}", begun.join("; ")) };
+        let effect = if begun.is_empty() {
+            "that closes nothing yet".to_owned()
+        } else {
+            format!("from now on: {}", begun.join("; "))
+        };
         let source = rule.as_ref().map_or(EARLIER_RUN, |origin| &origin.rule);
         let message = format!("gained the label {label} by {request} ({source}); {effect}");
-        let decision = Decision { action: Action::Observed, request: request.clone(), rule: rule.as_ref(), message: &message };
+        let decision = Decision {
+            action: Action::Observed,
+            request: request.clone(),
+            rule: rule.as_ref(),
+            message: &message,
+        };
         if !self.run.audit.label(&decision, &label) {
             return Err(GainError::NotRecorded);
         }
@@ -143,10 +158,14 @@ impl Session<'_> {
         }
         if let Some(ebpf) = &mut self.network.ebpf {
             let maps = Maps::new(&plan).map_err(io::Error::other)?;
-            let switched = ebpf.rules.write(&maps).and_then(|()| ebpf.switch(maps, &plan.network, self.init_pid));
+            let switched =
+                ebpf.rules.write(&maps).and_then(|()| ebpf.switch(maps, &plan.network, self.init_pid));
             switched.map_err(io::Error::other)?;
         }
         // A gateway that starts later is given the rules of that moment.
-        self.network.gateway.as_ref().map_or(Ok(()), |running| running.gateway.reload(plan.into_owned(), Vec::new()))
+        self.network
+            .gateway
+            .as_ref()
+            .map_or(Ok(()), |running| running.gateway.reload(plan.into_owned(), Vec::new()))
     }
 }

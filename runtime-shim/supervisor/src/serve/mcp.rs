@@ -59,7 +59,8 @@ impl Server {
             name: name.to_owned(),
             workspace: inspection.workspace.clone(),
             home: inspection.home.clone(),
-            definitions: Arc::clone(&inspection.definitions), labeller: recorder.labeller(),
+            definitions: Arc::clone(&inspection.definitions),
+            labeller: recorder.labeller(),
         };
         let client = (
             io::stdin().as_fd().try_clone_to_owned()?.into(),

@@ -53,15 +53,15 @@ use self::limits::LimitMonitor;
 use self::networking::Networking;
 use self::sources::PolicyFiles;
 use crate::commands::{Commands, Surroundings};
+use crate::errands::Errands;
 use crate::error::Error;
 use crate::finish::Ended;
+use crate::label_gate::LabelGate;
 use crate::network::{Recorder, history_error_notice};
 use crate::options::Options;
 use crate::prepare::Prepared;
 use crate::signing::RunningAgent;
 use crate::spawn::{Init, Spawned};
-use crate::errands::Errands;
-use crate::label_gate::LabelGate;
 use crate::unkept::Unkept;
 
 /// `ps` shows how many CPUs a sandbox used over this long.
@@ -140,11 +140,14 @@ impl<'a> Session<'a> {
                 .step("watch the limits")?;
         let history = prepared.host.coverage.scope.history.then(|| history(&views));
         let inherited = prepared.labels.at_launch.held.clone();
-        let gate = (!prepared.labels.declared.is_empty()).then(|| LabelGate::new(prepared.labels.at_launch.settled.clone()));
+        let gate = (!prepared.labels.declared.is_empty())
+            .then(|| LabelGate::new(prepared.labels.at_launch.settled.clone()));
         let labels = gate.transpose().step("follow the sandbox's labels")?;
-        let labels = labels.map(|(gate, waiting)| SandboxLabels { gate, waiting: Some(waiting), held: Vec::new() });
+        let labels =
+            labels.map(|(gate, waiting)| SandboxLabels { gate, waiting: Some(waiting), held: Vec::new() });
         let gate = labels.as_ref().map(|labels| Arc::clone(&labels.gate));
-        let recorder = Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone(), gate));
+        let recorder =
+            Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone(), gate));
         if run.listener.is_none() {
             recorder.approvals.close();
         }
@@ -278,7 +281,7 @@ impl<'a> Session<'a> {
 
     fn start_gateway(&mut self) -> Result<(), Failure> {
         let plan = self.policy.plan.holding(&self.held_labels());
-self.network.start_gateway(&plan, self.init_pid).step("start the gateway")
+        self.network.start_gateway(&plan, self.init_pid).step("start the gateway")
     }
 
     /// Sends an order to init. A failure is ignored: if init is gone, its last report is waiting and says
@@ -331,7 +334,8 @@ fn history(views: &Arc<Views>) -> Arc<History> {
         seen.all().iter().all(|view| view.access(path) & (Access::READ | Access::WRITE) == Access::READ)
     };
     let seen = Arc::clone(views);
-    let find_git = move || aee_files::find_outside("git", |path| seen.all().iter().any(|view| view.could_plant(path)));
+    let find_git =
+        move || aee_files::find_outside("git", |path| seen.all().iter().any(|view| view.could_plant(path)));
     let View { places, rules, .. } = views.launch();
     Arc::new(History::new(places.clone(), rules.clone(), is_read_only, find_git))
 }

@@ -50,7 +50,7 @@ impl Session<'_> {
             None => self.network.host_ports.get(&inside).copied(),
         };
         let plan = self.policy.plan.holding(&self.held_labels());
-let listening = plan.network.listening().into_keys();
+        let listening = plan.network.listening().into_keys();
         listening.filter_map(|inside| Some(Port { inside, host: on_host(inside)? })).collect()
     }
 

@@ -121,8 +121,6 @@ impl<'a> GitSettings<'a> {
     }
 }
 
-
-
 fn permits(view: &View, path: &Path, access: Access) -> bool {
     view.access(&aee_files::resolve(path).path).contains(access)
 }

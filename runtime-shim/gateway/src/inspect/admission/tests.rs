@@ -92,7 +92,7 @@ fn connection(lines: &[&str], supervisor: Arc<TestSupervisor>) -> Connection {
     let settings = InspectorSettings {
         authority: Authority::starting_at(SystemTime::UNIX_EPOCH).unwrap(),
         secrets: Secrets::default().into(),
- definitions: Default::default(),
+        definitions: Default::default(),
         workspace: "/workspace".to_owned(),
         home: "/home".to_owned(),
     };

@@ -147,7 +147,8 @@ impl StdioRelay {
                 Standing::Passes => return Ok(None),
                 Standing::Waits(question) => return Ok(Some(*question)),
                 Standing::GivesLabel(source, request) => {
-                    labels::gain(labeller, source, &request).map_err(|why| rules.deny(&request, Some(source), &why.to_string()))?;
+                    labels::gain(labeller, source, &request)
+                        .map_err(|why| rules.deny(&request, Some(source), &why.to_string()))?;
                 }
             }
         }
@@ -268,13 +269,20 @@ impl ServerRules {
         (record, definitions): (RecordEvent, Arc<Definitions>),
     ) -> Self {
         let is_own = |rule: &&WebRule| server.server().is_some_and(|name| rule.servers.contains(name));
-        let [authorizer, ask_authorizer, source_authorizer] = [&network.stdio, &network.ask.stdio, &network.label_sources.stdio]
-            .map(|rules| template.with_rules(rules.iter().filter(is_own).cloned().collect(), &network.held));
+        let [authorizer, ask_authorizer, source_authorizer] =
+            [&network.stdio, &network.ask.stdio, &network.label_sources.stdio].map(|rules| {
+                template.with_rules(rules.iter().filter(is_own).cloned().collect(), &network.held)
+            });
         Self { server, authorizer, ask_authorizer, source_authorizer, record, definitions }
     }
 
     /// Decides a client's message, and records it unless it waits or gives a label.
-    fn request(&self, bytes: &[u8], is_approved: bool, labeller: Option<&Arc<dyn Labeller>>) -> Result<Standing<'_>, RefusedMessage> {
+    fn request(
+        &self,
+        bytes: &[u8],
+        is_approved: bool,
+        labeller: Option<&Arc<dyn Labeller>>,
+    ) -> Result<Standing<'_>, RefusedMessage> {
         let refuse = |fault| self.refuse("client", fault);
         let message = rpc::read(bytes).map_err(refuse)?;
         let is_request = matches!(message, Message::Call { id: Some(_), .. });
@@ -296,14 +304,18 @@ impl ServerRules {
                     .map(|rule| (operation.clone(), rule)),
             );
         }
-                let is_allowed = || operations.iter().all(|operation| self.decide(operation).is_ok());
+        let is_allowed = || operations.iter().all(|operation| self.decide(operation).is_ok());
         let new_source = operations.iter().find_map(|operation| {
-            let matching = self.source_authorizer.matching_sources(&RequestFacts { head: None, body: None, operation }, None);
+            let matching = self
+                .source_authorizer
+                .matching_sources(&RequestFacts { head: None, body: None, operation }, None);
             Some((matching.into_iter().find(|source| labels::is_new(labeller, source))?, operation))
         });
         match (question_about(&held, None).map_err(|why| deny(&why.to_string()))?, new_source) {
             (Some(question), _) if is_allowed() => Ok(Standing::Waits(Box::new(question))),
-            (_, Some((source, operation))) if is_allowed() => Ok(Standing::GivesLabel(source, operation.to_string())),
+            (_, Some((source, operation))) if is_allowed() => {
+                Ok(Standing::GivesLabel(source, operation.to_string()))
+            }
             _ => self.admit(&operations).map(|()| Standing::Passes),
         }
     }

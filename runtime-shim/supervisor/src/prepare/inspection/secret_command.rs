@@ -49,9 +49,7 @@ impl FoundCommand {
 
     /// Makes the files that the command names read-only inside, and keeps another program from taking its name.
     pub fn protect(&self, controls: &mut Controls) -> io::Result<()> {
-        controls
-            .read_only
-            .extend(self.earlier.iter().cloned());
+        controls.read_only.extend(self.earlier.iter().cloned());
         for path in self.paths() {
             if is_file(path).map_err(io::Error::other)? {
                 controls.read_only.push(path.clone());
