@@ -41,10 +41,11 @@ pub struct Policy {
     /// The same rules with each `ask` turned into a `deny`, or `None` if there is no `ask`. A request that
     /// only this version denies must wait for approval.
     pub(crate) unapproved: Option<Box<Policy>>,
-    variants: Variants,
+    holding: Variants,
+    anticipating: Variants,
 }
 
-/// The policies that [`Policy::holding`] has made, by a bit for each label. A copy of a policy may be edited,
+/// The policies that have been made for sets of labels, by a bit for each label. A copy of a policy may be edited,
 /// so it starts with none.
 #[derive(Debug, Default)]
 struct Variants(OnceLock<Vec<OnceLock<Box<Policy>>>>);
@@ -90,20 +91,45 @@ impl Policy {
 
     /// Returns the policy whose `rules` are those that apply to a sandbox with these labels.
     pub fn holding(&self, held: &Labels) -> &Self {
-        let applying = || self.conditional.iter().filter(|rule| rule.after.is_subset(held));
-        let decisive = Labels::from_iter(applying().flat_map(|rule| rule.after.iter().cloned()));
-        if decisive.is_empty() {
+        if self.applying(held).next().is_none() {
             return self;
         }
-        let bits = self
-            .awaited_labels()
-            .iter()
-            .fold(0, |bits, label| bits << 1 | usize::from(decisive.contains(label)));
-        let variants = self.variants.0.get_or_init(|| vec![OnceLock::new(); 1 << MAX_LABELS]);
+        self.variant(&self.holding, held, || self.rules.iter().chain(self.applying(held)).cloned().collect())
+    }
+
+    /// Returns the same rules, followed by those that one request could bring in: each other conditional rule, with
+    /// just its missing labels in `after`, and the sources of those labels.
+    pub fn anticipating(&self, held: &Labels) -> &Self {
+        if self.conditional.is_empty() {
+            return self;
+        }
+        self.variant(&self.anticipating, held, || {
+            let missing = &self.awaited_labels() - held;
+            let latent = self.conditional.iter().filter(|rule| !rule.after.is_subset(held));
+            let sources = self
+                .label_sources
+                .iter()
+                .filter(|rule| rule.label.iter().any(|label| missing.contains(label)));
+            let all = self.rules.iter().chain(self.applying(held)).chain(latent).chain(sources);
+            all.map(|rule| Rule { after: &rule.after - held, ..rule.clone() }).collect()
+        })
+    }
+
+    fn applying(&self, held: &Labels) -> impl Iterator<Item = &Rule> {
+        self.conditional.iter().filter(|rule| rule.after.is_subset(held))
+    }
+
+    fn variant<'a>(
+        &'a self,
+        made: &'a Variants,
+        held: &Labels,
+        rules: impl FnOnce() -> Vec<Rule>,
+    ) -> &'a Self {
+        let bits =
+            self.awaited_labels().iter().fold(0, |bits, label| bits << 1 | usize::from(held.contains(label)));
+        let variants = made.0.get_or_init(|| vec![OnceLock::new(); 1 << MAX_LABELS]);
         // A policy with more labels than there are bits has failed its checks.
-        let Some(variant) = variants.get(bits) else { return self };
-        variant
-            .get_or_init(|| Box::new(self.with_rules(self.rules.iter().chain(applying()).cloned().collect())))
+        variants.get(bits).map_or(self, |variant| variant.get_or_init(|| Box::new(self.with_rules(rules()))))
     }
 
     /// Returns a policy from the same files that has these rules, and no labels or expectations.

@@ -15,6 +15,10 @@ fn policies(files: &[(&str, &str)]) -> Lab {
         .fold(Lab::new(), |lab, (name, rules)| lab.file(name, &format!("aee 1\n{AGENT}{GRANTS}{rules}")))
 }
 
+fn json(lab: &Lab, script: &str) -> serde_json::Value {
+    serde_json::from_str(&lab.host(script)).unwrap()
+}
+
 #[test]
 fn explain_and_expect_follow_labels() {
     let expects = "expect allow http GET \"https://docs.example/guide/a\"\nexpect deny http GET \"https://docs.example/guide/a\"\n  after private\n";
@@ -23,7 +27,7 @@ fn explain_and_expect_follow_labels() {
     lab.host("aeepc check --strict a.aee && aeepc fmt --check a.aee");
     lab.try_host("aeepc check b.aee").exits(1).says("guide/a\" after private is");
     assert_eq!(lab.verdict("a.aee", "http GET \"https://docs.example/guide/a\" after private"), "deny");
-    let read = lab.json("aeepc explain --format json a.aee 'read \"./customers/a\"'");
+    let read = json(&lab, "aeepc explain --format json a.aee 'read \"./customers/a\"'");
     assert_eq!([&read["verdict"], &read["gains"][0]["label"]], ["allow", "private"]);
     lab.try_host("aeepc explain a.aee 'listen 1 after privat'").exits(2).says("did you mean `private`?");
 }
@@ -78,7 +82,7 @@ fn the_check_of_private_sources_prints_the_order_and_needs_the_provider_accepted
     check("closed.aee --private 'read \"./keys\"' --accept models.example").exits(1);
     check("closed.aee --private privat").exits(2).says("there is no label `privat`");
 
-    let exposure = lab.json("aeepc exposure --format json closed.aee");
+    let exposure = json(&lab, "aeepc exposure --format json closed.aee");
     let reaches = |channels: &serde_json::Value| {
         ["models.example", "docs.example"].map(|host| channels.to_string().contains(host))
     };

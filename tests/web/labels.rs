@@ -35,7 +35,7 @@ deny http POST "https://echo.test/deploy/self" after deploying"#;
     );
     web.expect(rules, &[(403, &post("deploy/self", "live")), (403, install)]);
     let run = web.run(rules, &format!("curl -si {}; curl -s {install}", post("deploy", "live")));
-    run.shows("Aee-Label: gained the label deploying by http POST \"https://echo.test/deploy\" (policy.aee:5); from now on: deny http GET")
+    run.shows("aee-label: gained the label deploying by http POST \"https://echo.test/deploy\" (policy.aee:5); from now on: deny http GET")
         .shows("by policy.aee:6 after deploying");
 }
 
@@ -146,7 +146,7 @@ except OSError: print("cut")'"#;
             web.host("aee-shim approve box 1");
         }
         crate::support::eventually("the request is sent", || {
-            web.host("aee-shim log box").contains("allowed")
+            web.host("aee-shim log box --format json").contains("\"action_id\":1")
         });
         live.go();
         live.finish().prints(expected);

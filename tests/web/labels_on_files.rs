@@ -124,7 +124,7 @@ fn rules_on_files_begin_with_the_label_and_an_open_writer_keeps_the_source_shut(
 #[test]
 fn the_reader_and_the_user_are_told_which_read_gave_the_label() {
     let lab = lab();
-    let script = "echo started; cat customers/list 2> heard; read -r _";
+    let script = "echo started; cat customers/list 2>&1 >/dev/null | cat > heard; echo names; read -r _";
     let mut live = Live::start(&mut lab.shim(
         &format!("{WORK}{RULES}"),
         &["--name", "box", "--audit", "../log"],

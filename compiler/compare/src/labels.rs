@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use aee_lang::{FileAction, Labels, Places, Policy, Rule};
 
-use crate::logic::{Budget, BudgetExhausted, Formula, all, any, solve};
+use crate::logic::{Budget, BudgetExhausted, all, any, solve};
 use crate::space::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind};
 
 /// A search gives up once it has found this many states.
@@ -119,7 +119,7 @@ fn gains<'a>(
                 near().filter(|clause| clause.role == ClauseRole::Deny).map(|deny| !deny.formula.clone()),
             );
         }
-        gives.extend(giving(seed, space, side).into_iter().map(|(label, formula)| ((side, label), formula)));
+        gives.extend(space.giving(seed, side).into_iter().map(|(label, formula)| ((side, label), formula)));
     }
     budget.spend(demands.len())?;
     let mut found = Vec::new();
@@ -135,19 +135,6 @@ fn gains<'a>(
     Ok(found)
 }
 
-/// Returns for each label the formula that a request near `seed` gives it.
-fn giving<'a>(seed: &Clause<'_>, space: &RequestSpace<'a>, side: usize) -> BTreeMap<&'a str, Formula> {
-    let mut sources = BTreeMap::<_, Vec<_>>::new();
-    for step in space.steps.iter().filter_map(|step| step.get(side)) {
-        for clause in step.overlapping(&seed.key, &seed.name) {
-            if let Some(label) = clause.rule.label.as_deref() {
-                sources.entry(label).or_default().push(clause.formula.clone());
-            }
-        }
-    }
-    sources.into_iter().map(|(label, each)| (label, any(each))).collect()
-}
-
 /// One target of an `allow` or an `ask`, through which some request still passes.
 pub struct OpenGrant {
     /// The rule's index among those of `policy.holding(held)`.
@@ -158,20 +145,17 @@ pub struct OpenGrant {
     pub asks: bool,
 }
 
-/// Returns the grants that are open to a sandbox with the labels `held`. A request is not counted if it would give
-/// a label that forbids it.
+/// Returns the grants that are open to a sandbox with the labels `held`.
 pub fn open_grants(
-    followed: &Followed<'_>,
+    policy: &Policy,
     held: &Labels,
     places: &Places,
     budget: &mut Budget,
 ) -> Result<Vec<OpenGrant>, BudgetExhausted> {
-    let applying = followed.policy.holding(held).rules.len();
-    let latent = followed.policy.conditional.iter().filter(|rule| !rule.after.is_subset(held));
-    let policy = bare_policy(followed.rules(held).into_iter().chain(latent.cloned()).collect());
-    let positions = BTreeMap::from_iter(policy.rules.iter().take(applying).map(std::ptr::from_ref).zip(0..));
+    let policy = policy.anticipating(held);
+    let positions = BTreeMap::from_iter(policy.rules.iter().map(std::ptr::from_ref).zip(0..));
     let mut open = BTreeMap::new();
-    for space in (PolicyPair { policies: [&policy, &Policy::default()], places }).spaces(budget)? {
+    for space in (PolicyPair { policies: [policy, &Policy::default()], places }).resolved_spaces(budget)? {
         let sends = matches!(
             space.kind,
             SpaceKind::Requests | SpaceKind::Files(FileAction::Write | FileAction::Socket)
@@ -186,7 +170,12 @@ pub fn open_grants(
                 continue;
             }
             for asks in [false, true] {
-                let demands = passing(seed, &space, held, asks);
+                let near = space.steps.iter().flat_map(|[side, _]| side.overlapping(&seed.key, &seed.name));
+                let stops = near.filter(|clause| {
+                    clause.role == ClauseRole::Deny || (clause.role == ClauseRole::Ask && !asks)
+                });
+                let demands =
+                    Vec::from_iter(stops.map(|stop| !stop.formula.clone()).chain([space.domain.clone()]));
                 budget.spend(demands.len())?;
                 if let Some(assignment) = solve(&seed.matched(), &demands, budget)? {
                     let example = (space.spell)(&assignment, seed).into_iter().next().unwrap_or_default();
@@ -197,20 +186,4 @@ pub fn open_grants(
         }
     }
     Ok(open.into_values().collect())
-}
-
-/// Demands that nothing stops a request near `seed`, with the labels that it gives added to `held`. Unless it
-/// `may_ask`, nothing may hold it for approval either.
-fn passing(seed: &Clause<'_>, space: &RequestSpace<'_>, held: &Labels, may_ask: bool) -> Vec<Formula> {
-    let gives = giving(seed, space, 0);
-    let near = space.steps.iter().flat_map(|[side, _]| side.overlapping(&seed.key, &seed.name));
-    let stops = |clause: &&Clause<'_>| {
-        clause.rule.label.is_none()
-            && (clause.role == ClauseRole::Deny || (clause.role == ClauseRole::Ask && !may_ask))
-    };
-    let avoided = near.filter(stops).filter_map(|clause| {
-        let missing = clause.rule.after.difference(held).map(|label| gives.get(label.as_str()).cloned());
-        Some(!all(missing.chain([Some(clause.formula.clone())]).collect::<Option<Vec<_>>>()?))
-    });
-    avoided.chain([space.domain.clone()]).collect()
 }

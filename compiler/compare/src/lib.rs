@@ -17,8 +17,8 @@ use std::collections::HashSet;
 use aee_lang::{Effect, Evaluator, Kind, LabelEvaluator, Labels, Limit, Places, Policy, Rule, Unless};
 
 pub use crate::dead::{DeadRule, dead_rules};
-use crate::labels::Followed;
 pub use crate::labels::OpenGrant;
+use crate::labels::{Followed, LabelState};
 use crate::logic::{Budget, BudgetExhausted};
 use crate::requests::WideningSearch;
 use crate::space::PolicyPair;
@@ -113,26 +113,20 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
     else {
         return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };
-    let evaluator = (!wider.conditional.is_empty()).then(|| LabelEvaluator::new(wider, places.clone()));
-    let mut compared = HashSet::new();
+    let has_labels = [narrower, wider].iter().any(|policy| !policy.conditional.is_empty());
+    let evaluators =
+        has_labels.then(|| [narrower, wider].map(|policy| LabelEvaluator::new(policy, places.clone())));
     let mut seen = HashSet::new();
     let mut found = Vec::new();
-    for labels::LabelState { held: [narrow_labels, wide_labels], steps } in &states {
-        let [narrower, wider] = [narrower.holding(narrow_labels), wider.holding(wide_labels)];
-        if !compared.insert([narrower, wider].map(std::ptr::from_ref)) {
-            continue;
-        }
-        let mut new = fixed_widenings(narrower, wider, places);
+    for LabelState { held, steps } in &states {
+        let mut new = widenings_under([narrower, wider], held, places);
         new.retain(|one| !seen.contains(&(one.kind, one.subject.clone())));
         seen.extend(new.iter().map(|one| (one.kind, one.subject.clone())));
-        let decide =
-            evaluator.as_ref().filter(|_| !new.is_empty()).map(|evaluator| evaluator.holding(wide_labels));
         for one in &mut new {
             one.steps.clone_from(steps);
-            // The example may itself give a label that forbids it.
-            if let Some((decide, request)) = decide.as_ref().zip(requests::parse(&one.subject)) {
-                one.confirmed &= decide(&request).decision.effect == Effect::Allow;
-            }
+        }
+        if let Some(evaluators) = &evaluators {
+            confirm_again(&mut new, evaluators, held);
         }
         found.append(&mut new);
         if found.len() > MAX_FOUND || found.iter().any(|one| one.kind == WideningKind::TooComplex) {
@@ -163,9 +157,9 @@ pub fn after_gaining<'a>(
     let followed = [Followed::new(policy, wanted)];
     let mut budget = budget(&[policy], LABEL_STEPS);
     let states = labels::reachable(&followed, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
-    let reached = |labels::LabelState { held: [held, _], steps }| {
-        let open = labels::open_grants(&followed[0], &held, places, &mut budget)
-            .map_err(|BudgetExhausted| TooComplex)?;
+    let reached = |LabelState { held: [held, _], steps }| {
+        let open =
+            labels::open_grants(policy, &held, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
         Ok(Reached { steps, policy: policy.holding(&held), open })
     };
     states.into_iter().filter(|state| !state.held[0].is_disjoint(wanted)).map(reached).collect()
@@ -173,18 +167,48 @@ pub fn after_gaining<'a>(
 
 /// Returns the grants of `policy.holding(held)` that are open to a sandbox with just those labels.
 pub fn open_grants(policy: &Policy, held: &Labels, places: &Places) -> Result<Vec<OpenGrant>, TooComplex> {
-    let followed = Followed::new(policy, &Labels::new());
-    labels::open_grants(&followed, held, places, &mut budget(&[policy], BASE_STEPS))
+    labels::open_grants(policy, held, places, &mut budget(&[policy], BASE_STEPS))
         .map_err(|BudgetExhausted| TooComplex)
 }
 
-/// Compares the rules that apply without labels.
-fn fixed_widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places) -> Vec<Widening<'a>> {
-    let policies = [narrower, wider];
+/// Revises the verdicts on each request that gives a label, since it is also decided with that held.
+fn confirm_again(
+    found: &mut [Widening<'_>],
+    [narrow, wide]: &[LabelEvaluator<'_>; 2],
+    [narrow_labels, wide_labels]: &[Labels; 2],
+) {
+    if found.is_empty() {
+        return;
+    }
+    let deciders = [narrow.holding(narrow_labels), wide.holding(wide_labels)];
+    for one in
+        found.iter_mut().filter(|one| matches!(one.kind, WideningKind::Allowed | WideningKind::Unasked))
+    {
+        let Some(request) = requests::parse(&one.subject) else { continue };
+        let [old, new] = deciders.each_ref().map(|decide| decide(&request));
+        if !old.gains.is_empty() || !new.gains.is_empty() {
+            let verdicts = [&old, &new].map(|step| step.decision.verdict());
+            one.confirmed =
+                new.decision.effect == Effect::Allow && !old.decision.varies && verdicts[0] != verdicts[1];
+            one.verdicts = Some(verdicts);
+        }
+    }
+}
+
+/// Compares single requests, of a sandbox that has these labels under each policy.
+fn widenings_under<'a>(
+    [narrower, wider]: [&'a Policy; 2],
+    [narrow_labels, wide_labels]: &[Labels; 2],
+    places: &'a Places,
+) -> Vec<Widening<'a>> {
     let mut budget = budget(&[narrower, wider], BASE_STEPS);
-    let pair = PolicyPair { policies, places };
+    let pair = PolicyPair {
+        policies: [narrower.anticipating(narrow_labels), wider.anticipating(wide_labels)],
+        places,
+    };
+    let policies = [narrower.holding(narrow_labels), wider.holding(wide_labels)];
     let evaluators = policies.map(|policy| Evaluator::new(policy, places.clone()));
-    let Ok(spaces) = pair.spaces(&mut budget) else {
+    let Ok(spaces) = pair.resolved_spaces(&mut budget) else {
         return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };
     let counts_tokens =

@@ -132,7 +132,7 @@ impl DialTarget {
         let at = |address| self.dial_at(address);
         let mut has_gained = false;
         while let Some(source) = ([dial].into_iter().chain(addresses.iter().map(at)))
-            .find_map(|dial| rules.new_source_for(dial, addresses.is_empty()))
+            .find_map(|dial| rules.new_sources_for(dial, addresses.is_empty()).pop())
         {
             if let Err(why) = labels::await_gain(rules.supervisor.labeller(), source, dial.to_string()).await
             {

@@ -91,14 +91,14 @@ impl NetworkRules {
         if let Verdict::Denied(origin) = self.ask_table.decide(dial) { Some(origin) } else { None }
     }
 
-    /// Returns a source by which the connection would give the sandbox a new label. If its address will never be
+    /// Returns the sources by which the connection would give the sandbox new labels. If its address will never be
     /// known, each source on addresses counts.
-    pub fn new_source_for(&self, dial: Dial<'_>, is_unresolved: bool) -> Option<&Origin> {
+    pub fn new_sources_for(&self, dial: Dial<'_>, is_unresolved: bool) -> Vec<&Origin> {
         let matching = self.source_tables.iter().filter_map(|table| match table.decide(dial) {
             Verdict::Denied(source) => Some(source),
-            _ => table.needing_address(dial).filter(|_| is_unresolved),
+            _ => is_unresolved.then(|| table.needing_address(dial)).flatten(),
         });
-        matching.into_iter().find(|source| labels::is_new(self.supervisor.labeller(), source))
+        matching.filter(|source| labels::is_new(self.supervisor.labeller(), source)).collect()
     }
 
     /// Charges `bytes` and a body's known size to `limit upload`, both or neither. What is refused must not

@@ -213,7 +213,7 @@ fn server_name_refusal<'a>(dial: Dial<'a>, asked: &'a str, policy: &'a LoadedPol
     let mut inspected_rules = inspector.iter().flat_map(|inspector| inspector.rule_kinds_at(named));
     let is_held = rules.ask_rule_for(named).is_some() && rules.ask_rule_for(dial).is_none();
     (is_held
-        || rules.new_source_for(named, false).is_some()
+        || !rules.new_sources_for(named, false).is_empty()
         || inspected_rules.any(|rule| rule.effect == Effect::Deny))
     .then_some(wrong)
 }

@@ -6,6 +6,7 @@
 mod commands;
 mod condition;
 mod files;
+mod latent;
 mod network;
 mod plain;
 mod signing;
@@ -194,6 +195,11 @@ impl<'a> PolicyPair<'a> {
         spaces.push(commands::space(self, budget)?);
         spaces.extend(network::resolved(self, budget)?);
         Ok(spaces)
+    }
+
+    /// Builds every space of two policies that `Policy::anticipating` has made.
+    pub fn resolved_spaces(&self, budget: &mut Budget) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
+        self.spaces(budget)?.into_iter().map(|space| space.with_latent_rules_resolved(budget)).collect()
     }
 
     fn sides<C: IntoIterator<Item = Clause<'a>>>(

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use aee_files::{Denial, HeldLabels, facts, marks};
 use aee_plan::{Access, Labels, Origin};
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::FileBroker;
@@ -18,7 +18,8 @@ use super::decide::{Decider, EarlyExit};
 use super::paths::{FileHandle, ResolvedPath};
 
 use super::procfs::is_of_procfs;
-use crate::caller::{Caller, O_PATH_FLAGS};
+use crate::caller::{Caller, O_PATH_FLAGS, descriptor_entry};
+use crate::procfs::procfs_root;
 use crate::questions::{LabelSource, Question, SupervisorError, Unsettled, ask};
 use crate::{errno, lock};
 
@@ -130,8 +131,21 @@ impl FileBroker {
             let is_the_shims = |id| self.streams.iter().any(|(own, _)| *own == id);
             !stream.as_fd().is_terminal() && facts(stream, "").is_ok_and(|found| !is_the_shims(found.id))
         };
-        if let Some(stream) =
-            caller.copy_of_descriptor(STDERR).ok().filter(|stream| !text.is_empty() && is_unheard(stream))
+        // A container may refuse the copy. A pipe can then be opened again, if the caller has its writing end.
+        let reopen_pipe = |_| {
+            let entry = descriptor_entry(STDERR);
+            let link = facts(procfs_root()?, format!("{}/{entry}", caller.call.thread))?;
+            let pipe = FileHandle::new(caller.descriptor(STDERR)?)?;
+            match pipe.facts.kind == FileType::Fifo && link.mode & Mode::WUSR.bits() != 0 {
+                true => self.reopen(&pipe, OFlags::WRONLY | OFlags::NONBLOCK),
+                false => Err(Errno::BADF),
+            }
+        };
+        if let Some(stream) = caller
+            .copy_of_descriptor(STDERR)
+            .or_else(reopen_pipe)
+            .ok()
+            .filter(|stream| !text.is_empty() && is_unheard(stream))
         {
             let _ = rustix::io::write(stream, format!("aee: {}\n", aee_plan::printable(text)).as_bytes());
         }

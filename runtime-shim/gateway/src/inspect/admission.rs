@@ -161,7 +161,10 @@ impl<'a, 'request> Admission<'a, 'request> {
         let layers = routed.chain([(self.head, &self.http)]);
         let above =
             Vec::from_iter(layers.flat_map(|(head, operation)| self.new_sources_of(head, operation, false)));
-        approval.new_sources = [std::mem::take(&mut self.new_sources), above].concat();
+        let dial = self.connection.target.dial();
+        let by_connect = self.connection.rules.new_sources_for(dial, false).into_iter();
+        let by_connect = Vec::from_iter(by_connect.map(|source| (source, dial.to_string())));
+        approval.new_sources = [std::mem::take(&mut self.new_sources), above, by_connect].concat();
         if let Some(operations) = &self.seen {
             let RequestHead { location, headers, .. } = self.head;
             let site = &location.site.to_string();
