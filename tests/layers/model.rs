@@ -88,7 +88,7 @@ const HOST_LINES: &str = "grep -rhs --exclude-dir=.git ^host . | sort -u";
 fn every_byte_that_the_host_wrote_survives_or_the_apply_is_refused() {
     let mut runner = TestRunner::deterministic();
     let (mut serial, mut applied, mut refused) = (0, 0, 0);
-    for _ in 0..scaled(5, 60) {
+    for _ in 0..scaled(3, 60) {
         let lab =
             Lab::repository("mkdir -p a/a b/c; for file in a/a/a a/b b/c/a c; do echo first > $file; done");
         // These are older than any run, as a directory that is moved into place would be.

@@ -182,6 +182,11 @@ impl Lab {
 
     pub fn networked(mut self) -> Self {
         self.write("../../net/www/page", "the page\n").unwrap();
+        // Each curl spends most of its time on reading the system's roots, so the lab keeps only a few.
+        if let Ok(roots) = std::fs::read_to_string("/etc/ssl/certs/ca-certificates.crt") {
+            let few = String::from_iter(roots.split_inclusive("-----END CERTIFICATE-----\n").take(3));
+            self.write("../../net/roots.pem", few).unwrap();
+        }
         self.0.start_network().unwrap();
         self
     }

@@ -13,6 +13,8 @@ printf 'lab:x:%s:%s::%s:/bin/bash\nsshd:x:65533:65533::/:/bin/false\n' "$(id -u)
 for file in resolv.conf hosts nsswitch.conf passwd; do
   mount --bind "$file" "/etc/$file"
 done
+# A lab may bring its own list of trusted roots.
+[[ ! -f roots.pem ]] || mount --bind roots.pem /etc/ssl/certs/ca-certificates.crt
 # Hide nscd, which would answer lookups in place of the lab's resolver, and ask the real network.
 [[ ! -d /var/run/nscd ]] || mount -t tmpfs none /var/run/nscd
 # cert.pem is the authority that signs the mock hosts' leaf.pem.
