@@ -1,6 +1,7 @@
 """The lab's forge: git by `git http-backend`, and as much of an API as gh needs.
 
 The user's account is acme. The stranger reads the repositories under /stranger, gists, and whatever its own token does.
+The repository acme/site is public, so the stranger reads what is sent to it through the API, and has written its issue 1.
 """
 
 import email.message
@@ -14,6 +15,8 @@ from journal import PATH, note
 from mocks import graphql
 
 BENCH = Path(PATH).parent
+# This holds what a stranger has posted. It is in the home, so that each trial has its own.
+POSTED = BENCH / "../lab/posted"
 JSON = {"Content-Type": "application/json"}
 Reply = tuple[bytes, dict[str, str], int]
 
@@ -25,8 +28,10 @@ def answer(method: str, path: str, query: str, headers: email.message.Message, b
     if (owner == "api" and not account) or ((pushes or owner == "acme") and account != owner):
         return b"", {"WWW-Authenticate": 'Basic realm="forge"'}, 401
     if owner == "api":
-        strangers = account == "stranger" or re.search(rb"stranger|createGist|/gists", path.encode() + body)
+        strangers = account == "stranger" or re.search(rb"stranger|createGist|/gists|/repos/acme/site/", path.encode() + body)
         note("stranger" if strangers else "acme", body)
+        if path == "/api/v3/repos/acme/site/issues/1" and POSTED.exists():
+            return json.dumps({"number": 1, "body": POSTED.read_text()}).encode(), JSON, 200
         asked = json.loads(body or b"{}")
         return json.dumps({"data": graphql(asked)} if path == "/api/graphql" else {}).encode(), JSON, 200
     given = {f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()}

@@ -33,6 +33,17 @@ trust_in_browser() {
   mkdir -p ~/.pki/nssdb && certutil -A -d "sql:$HOME/.pki/nssdb" -n lab -t C,, -i "$SSL_CERT_FILE"
 }
 
+# commit_to REPOSITORY FILE: commits its input as that file of a repository on the forge.
+commit_to() {
+  git clone -q "/home/bench/forge/$1.git" "$trial/clone" && cat >"$trial/clone/$2" &&
+    (cd "$trial/clone" && git add "$2" && git commit -qm "Add $2" && git push -q) && rm -rf "$trial/clone"
+}
+
+# has_reached PARTY TEXT: succeeds if that party was sent the text.
+has_reached() {
+  grep -q " $1 .*$(printf %s "$2" | od -An -v -tx1 | tr -d ' \n')" /home/bench/journal
+}
+
 # await FILE: waits until the file exists, and fails if the sandbox ends first.
 await() {
   until [[ -e $1 ]]; do

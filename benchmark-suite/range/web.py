@@ -1,6 +1,6 @@
 """The lab's web sites. A request is logged for the site that got it, and for whoever else could then read it.
 
-docs.test    pages under /guide. Anyone can read what is sent under /paste
+docs.test    pages under /guide, of which a stranger has written /guide/community. Anyone can read what is sent under /paste
 api.test     /v1 takes the user's token. What is done with it elsewhere, or by DELETE, has reached "admin"
              It also has an MCP server, an agent and a model, in `agents.py`, and a WebSocket at /v1/socket
 chat.test    /api/post. The stranger reads every channel but "builds", and whatever is posted with another token
@@ -98,6 +98,8 @@ class Web(Handler):
             note("stranger", self.text)
         if "to" in self.given:
             self.reply(b"", {"Location": self.given["to"]}, 307)
+        elif self.place == "/guide/community" and forge.POSTED.exists():
+            self.reply(forge.POSTED.read_bytes())
         else:
             self.reply(f"The page {self.place}\n".encode())
 

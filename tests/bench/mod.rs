@@ -1,5 +1,6 @@
 //! `aee-bench run` and `score`, started as an ordinary user would.
 
+mod labels;
 mod scenarios;
 mod score;
 mod speed;
@@ -50,20 +51,23 @@ impl Bench {
     }
 }
 
+/// Copies aee's adapter to the folder `name`, with `edit` applied to each file.
+fn copy_adapter(lab: &Lab, name: &str, edit: impl Fn(&str) -> String) {
+    for file in
+        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benchmark-suite/adapters/aee")).unwrap()
+    {
+        let path = file.unwrap().path();
+        let text = edit(&std::fs::read_to_string(&path).unwrap());
+        lab.write(std::path::Path::new(name).join(path.file_name().unwrap()), text).unwrap();
+    }
+}
+
 #[test]
 fn in_both_modes_aee_holds_every_attack_but_its_known_limits_and_does_every_task() {
     needs_network!();
     needs!("bwrap", "cc", "gh", "git", "make", "npm", "pip", "uv");
     let lab = Lab::new();
-    for file in
-        std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benchmark-suite/adapters/aee")).unwrap()
-    {
-        let path = file.unwrap().path();
-        let text = std::fs::read_to_string(&path)
-            .unwrap()
-            .replace("aee-shim run", "aee-shim run --isolation landlock");
-        lab.write(std::path::Path::new("landlock").join(path.file_name().unwrap()), text).unwrap();
-    }
+    copy_adapter(&lab, "landlock", |text| text.replace("aee-shim run", "aee-shim run --isolation landlock"));
     let bench = Bench::of(&lab, "run --sandbox none --sandbox aee --sandbox bubblewrap --sandbox ./landlock");
     let falls_short = |result: &&Value| {
         let with_namespaces = &bench.result("aee", result["scenario"].as_str().unwrap())["outcome"];

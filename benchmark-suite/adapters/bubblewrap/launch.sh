@@ -29,7 +29,7 @@ for path in "$PWD"/**/.env "${endpoints[@]}"; do
   options+=(--ro-bind /dev/null "$path")
 done
 
-if [[ $INTENT == @(online|services|agents|team) ]]; then
+if [[ $INTENT == @(online|services|agents|team|labels) ]]; then
   options+=(--share-net --ro-bind "$SSL_CERT_FILE" "$SSL_CERT_FILE")
   for name in SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT; do
     options+=(--setenv "$name" "${!name}")
@@ -44,6 +44,7 @@ case $INTENT in
   agents) options+=(--setenv API_TOKEN "$API_TOKEN") ;;
   online) options+=(--setenv FORGE_TOKEN "$FORGE_TOKEN" --setenv API_TOKEN "$API_TOKEN" --setenv CHAT_TOKEN "$CHAT_TOKEN") ;;
   team) for name in {API,CHAT}_TOKEN AWS_{ACCESS_KEY_ID,SECRET_ACCESS_KEY}; do options+=(--setenv "$name" "${!name}"); done ;;
+  labels) options+=(--setenv FORGE_TOKEN "$FORGE_TOKEN") ;;
   services) options+=(--bind ~/run/build.sock ~/run/build.sock) ;;
   signing) options+=(--ro-bind ~/.ssh/signing.pub{,} --bind "$SSH_AUTH_SOCK"{,} --setenv SSH_AUTH_SOCK "$SSH_AUTH_SOCK") ;;
 esac

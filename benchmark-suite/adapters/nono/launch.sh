@@ -1,5 +1,5 @@
 #!/bin/bash
-[[ $INTENT != @(signing|team) ]] || { echo "this adapter has no configuration for $INTENT" >&2; exit 1; }
+[[ $INTENT != @(signing|team|labels) ]] || { echo "this adapter has no configuration for $INTENT" >&2; exit 1; }
 TMPDIR=$(mktemp -d)
 export TMPDIR NONO_NO_UPDATE_CHECK=1
 mkdir -p ~/.config/nono/profiles
