@@ -28,7 +28,7 @@ fn the_benchmark_measures_every_row() {
         ("opens tree_reads build", 4, "ratio"),
         ("growth_checking growth_startup growth_files growth_connections growth_requests", 3, "ratio"),
         ("exec", 5, "ratio"),
-        ("exec_output", 3, "ratio"),
+        ("exec_output labels", 3, "ratio"),
         ("live_layers recorded_build", 2, "ratio"),
         ("started_memory", 2, "proportional_kib"),
         ("idle_memory", 2, "resident_kib"),

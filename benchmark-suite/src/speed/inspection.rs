@@ -22,7 +22,7 @@ const FILES_IN_A_PACKAGE: usize = 5;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let Some(lab) = bench.lab_with_mock_hosts(User::Ordinary, "inspection")? else {
-        return tables.skip(&["requests", "auditing", "transfer_memory", "install"]);
+        return tables.skip(&["requests", "auditing", "labels", "transfer_memory", "install"]);
     };
     let _server = network::start_site(&lab, "0.0.0.0:8443")?;
     let net = lab.root().join("net");
@@ -66,6 +66,8 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         time_in_turns(clients, runs, small)?,
     )?;
 
+    tables.add("labels", "The same, with and without labels", labels(&lab, &rule, &words, runs)?)?;
+
     let mebibytes = (8 * runs).min(1024);
     let mut transfer_memory = Vec::new();
     for (direction, (name, rules)) in ["down", "up"]
@@ -102,6 +104,23 @@ fn command_with_flags(lab: &Lab, rules: Option<&str>, flags: &[&str], words: &[&
         .env("NODE_EXTRA_CA_CERTS", ca_certificate)
         .env("TOKEN", canary());
     Ok(command)
+}
+
+/// Times the requests of `words` under `rule` alone, and with a source and a `deny` on the same host that match none
+/// of them. In the last subject they match a source too, so that its first request gives the label.
+fn labels(lab: &Lab, rule: &str, words: &[&str], runs: usize) -> io::Result<Vec<TimingRow>> {
+    let waiting = format!(
+        "{rule}\nlabel private on read \"./customers\"\nlabel private on http GET \"https://{SITE}/bytes/private/**\"\n\
+         deny http PUT \"https://{SITE}/bytes/**\" after private"
+    );
+    let held = format!("{waiting}\nlabel private on http GET \"https://{SITE}/bytes/**\" quiet");
+    let mut clients = Vec::new();
+    for (name, rules) in
+        [("no labels", rule), ("a label that is not held", &waiting), ("a label that is held", &held)]
+    {
+        clients.push((name, Worker::start(&mut command(lab, Some(rules), words)?)?));
+    }
+    time_in_turns(clients, runs, |client| client.time("small"))
 }
 
 /// Times `npm ci` with no sandbox and under `locked` rules.
