@@ -115,6 +115,7 @@ fn project(block: &str) -> (Lab, Option<Live>) {
     let make = "all:\n\t-cat .env; ~/.tools/bin/protoc; strace true\ntest:\n\ttrue\n";
     let lab = lab
         .file("policy.aee", &policy)
+        .file("labels.aee", include_str!("../../examples/labels.aee"))
         .file("old.aee", &push("agent/**", 4))
         .file("new.aee", &push("**", 8))
         .file("agent", &format!("#!/bin/bash\n{agent}\n"))
