@@ -80,6 +80,8 @@ fn the_check_of_private_sources_prints_the_order_and_needs_the_provider_accepted
         check(&format!("{file} --private private --accept models.example")).exits(0);
     }
     check("closed.aee --private 'read \"./keys\"' --accept models.example").exits(1);
+    check("closed.aee --private private --private 'read \"/nowhere\"' --accept models.example")
+        .says("no allowed request reads what --private read \"/nowhere\" names");
     check("closed.aee --private privat").exits(2).says("there is no label `privat`");
 
     let exposure = json(&lab, "aeepc exposure --format json closed.aee");

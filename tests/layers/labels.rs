@@ -25,3 +25,15 @@ fn a_layer_keeps_its_labels_and_what_is_applied_keeps_its_marks() {
     lab.shell(&rules, "uname").exits(0);
     lab.shell(&rules, "cat copy; uname").prints("names\n").exits(126);
 }
+
+#[test]
+fn a_file_of_a_layer_that_is_only_mapped_is_marked() {
+    let lab = Lab::new().file("customers", "names\n");
+    let rules = format!("{WORK}label private on read \"./customers\"\n");
+    let script = r#"echo before > early; python3 -c 'import mmap, os; file = open("copy", "w+b"); file.truncate(6)
+view = mmap.mmap(file.fileno(), 6); os.closerange(3, 20); view[:] = open("customers", "rb").read()'"#;
+    lab.shell_with(&rules, &["--copy-on-write", "--name", "box"], script).exits(0);
+    let marked = lab.host("aee-shim apply box >&2 && aee-shim labels");
+    assert_eq!(lab.read("copy"), "names\n");
+    assert!(marked.contains("copy") && !marked.contains("early"), "{marked}");
+}

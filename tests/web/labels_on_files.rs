@@ -21,7 +21,8 @@ fn gives_label(lab: &Lab, script: &str) -> bool {
 
 #[test]
 fn every_way_to_a_source_gives_its_label_and_no_other_access_does() {
-    let made = "ln -s customers/list soft; ln customers/list hard; cp /bin/true customers/run";
+    let made = "ln -s customers/list soft; ln customers/list hard; cp /bin/true customers/run
+        echo '#!customers/run' > script; chmod +x script";
     for script in [
         "cat notes",
         "ls; stat customers/list",
@@ -34,6 +35,7 @@ fn every_way_to_a_source_gives_its_label_and_no_other_access_does() {
     for script in [
         "cat customers/list",
         "ls customers",
+        "./script",
         "cat soft",
         "cat hard",
         "customers/run",
@@ -51,7 +53,7 @@ fn every_way_to_a_source_gives_its_label_and_no_other_access_does() {
 
 #[test]
 fn a_source_cannot_be_laundered_through_an_earlier_run() {
-    let mapped = r#"python3 -c 'import mmap; file = open("copy", "w+b"); file.truncate(6); view = mmap.mmap(file.fileno(), 6); file.close(); view[:] = open("customers/list", "rb").read()'"#;
+    let mapped = r#"python3 -c 'import mmap, os; file = open("copy", "w+b"); file.truncate(6); view = mmap.mmap(file.fileno(), 6); os.closerange(3, 20); view[:] = open("customers/list", "rb").read()'"#;
     for (first, file) in [
         ("cp customers/list copy", "copy"),
         ("cat customers/list > copy", "copy"),
@@ -102,6 +104,31 @@ fn a_tracked_source_makes_gits_objects_a_source() {
     let tracked = Lab::repository("mkdir customers; echo names > customers/list");
     tracked.shell(&rules, &script).prints("shut\n").says("git tracks \"./customers/list\"");
     Lab::repository("true").file("customers/list", "names\n").shell(&rules, &script).prints("open\n");
+
+    let many = "mkdir many; (cd many; seq -f 'a-name-that-makes-the-index-large-%g' 6000 | xargs touch)";
+    for setup in [many, "git config core.splitIndex true"] {
+        let lab = Lab::repository(&format!("mkdir customers; echo names > customers/list; {setup}"));
+        lab.shell(&rules, &script).prints("shut\n");
+    }
+    let inner = "git init -q inner; cd inner; mkdir customers; echo names > customers/list; git add -A
+        git -c user.name=t -c user.email=t@example.com commit -qm one";
+    let script = format!("git -C inner show HEAD:customers/list; {PROBE}");
+    for source in ["./inner/customers", "./**/customers"] {
+        let rules = rules.replace("./customers", source);
+        Lab::repository(&format!("({inner})")).shell(&rules, &script).prints("names\nshut\n");
+    }
+}
+
+#[test]
+fn a_ceilings_marks_count_for_a_policy_without_labels() {
+    let lab = lab().file("../ceiling.aee", &format!("aee 1\n{WORK}{RULES}"));
+    assert!(gives_label(&lab, "cp customers/list copy"));
+    let rules = format!("{WORK}deny read \"./customers\"\n");
+    let within =
+        |script: &str| lab.shell_with(&rules, &["--within", "../ceiling.aee"], &format!("{script}; {PROBE}"));
+    within("cat notes").prints("notes\nopen\n");
+    within("cat copy").prints("names\nshut\n").says("ceiling.aee");
+    lab.shell(&rules, &format!("cat copy; {PROBE}")).prints("names\nopen\n");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use aee_lang::{Effect, Evaluator, Glob, Kind, Places, Policy, Request, Rule, Segment};
 
 use crate::logic::{Budget, BudgetExhausted, solve};
-use crate::space::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind};
+use crate::space::{Clause, ClauseRole, Family, PolicyPair, RequestSpace, SpaceKind};
 use crate::{BASE_STEPS, budget};
 
 static EMPTY_POLICY: LazyLock<Policy> = LazyLock::new(Policy::default);
@@ -30,7 +30,9 @@ pub fn dead_rules<'a>(policy: &'a Policy, places: &'a Places) -> Vec<DeadRule<'a
     // Verdicts are keyed by the rule's place and its target. One is `None` once the target is known to apply.
     let mut verdicts = BTreeMap::new();
     let mut search = || {
-        for space in (PolicyPair { policies: [policy, &EMPTY_POLICY], places }).spaces(&mut budget)? {
+        for space in
+            (PolicyPair { policies: [policy, &EMPTY_POLICY], places }).spaces(&Family::ALL, &mut budget)?
+        {
             let is_plain =
                 matches!(space.kind, SpaceKind::Requests | SpaceKind::Files(_) | SpaceKind::Commands);
             let Some([side, _]) = space.steps.first().filter(|_| is_plain) else { continue };

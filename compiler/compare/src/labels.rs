@@ -3,15 +3,16 @@
 //! The sources are put among a policy's rules as denies, so that each becomes a clause. Here they stop nothing, and
 //! only say which labels a request gives.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use aee_lang::{FileAction, Labels, Places, Policy, Rule};
 
 use crate::logic::{Budget, BudgetExhausted, all, any, solve};
-use crate::space::{Clause, ClauseRole, PolicyPair, RequestSpace, SpaceKind};
+use crate::space::{Clause, ClauseRole, Family, PolicyPair, RequestSpace, SpaceKind};
 
 /// A search gives up once it has found this many states.
-const MAX_STATES: usize = 1024;
+const MAX_STATES: usize = 1 << 14;
 
 /// The labels that each of two policies has after the same requests.
 #[derive(Clone, Default)]
@@ -36,19 +37,17 @@ impl<'a> Followed<'a> {
         Self { policy, sources: policy.label_sources.iter().filter(matters).collect() }
     }
 
-    /// Returns the rules that apply under `held`, and the sources of the other labels.
-    fn rules(&self, held: &Labels) -> Vec<Rule> {
-        let unheld =
-            self.sources.iter().copied().filter(|rule| rule.label.iter().any(|label| !held.contains(label)));
-        self.policy.holding(held).rules.iter().chain(unheld).cloned().collect()
+    /// Returns the rules that apply under `held`, and the sources.
+    fn with_sources(&self, held: &Labels) -> Policy {
+        let mut policy = Policy::default();
+        policy.rules =
+            self.policy.holding(held).rules.iter().chain(self.sources.iter().copied()).cloned().collect();
+        policy
     }
 }
 
-fn bare_policy(rules: Vec<Rule>) -> Policy {
-    let mut policy = Policy::default();
-    policy.rules = rules;
-    policy
-}
+/// An allowed request, and the labels that it gives under each policy.
+type Step = (String, [Labels; 2]);
 
 /// Returns each state that the requests which all of `policies` allow can reach, the nearest first. There are one
 /// or two policies.
@@ -57,45 +56,69 @@ pub fn reachable(
     places: &Places,
     budget: &mut Budget,
 ) -> Result<Vec<LabelState>, BudgetExhausted> {
+    let sources = || policies.iter().flat_map(|one| &one.sources);
+    let has_sources = |family: &Family| sources().any(|rule| Family::of(rule) == *family);
+    let families = Vec::from_iter(Family::ALL.into_iter().filter(has_sources));
     let mut states = vec![LabelState::default()];
     let mut known = BTreeSet::from([LabelState::default().held]);
+    let mut possible = HashMap::new();
     let mut next = 0;
     while let Some(LabelState { held, steps }) = states.get(next).cloned() {
         next += 1;
-        let mut sides = policies.iter().zip(&held).map(|(one, held)| bare_policy(one.rules(held)));
-        let sides = [(); 2].map(|()| sides.next().unwrap_or_default());
-        if sides.iter().flat_map(|side| &side.rules).all(|rule| rule.label.is_none()) {
-            continue;
-        }
-        let spaces = PolicyPair { policies: sides.each_ref(), places }.spaces(budget)?;
-        // What may be written or run may be read, and gives the same labels then.
-        let delivers = |space: &&RequestSpace<'_>| {
-            matches!(
-                space.kind,
-                SpaceKind::Requests | SpaceKind::Resolved | SpaceKind::Files(FileAction::Read)
-            )
-        };
-        for space in spaces.iter().filter(delivers) {
-            let clauses = space.steps.iter().flatten().flat_map(|side| &side.clauses);
-            for seed in clauses.filter(|clause| clause.rule.label.is_some()) {
-                for (request, gained) in gains(seed, space, policies.len(), budget)? {
-                    let mut held = held.clone();
-                    for (side, label) in gained {
-                        if let Some(labels) = held.get_mut(side) {
-                            labels.insert(label.to_owned());
-                        }
-                    }
-                    if known.insert(held.clone()) {
-                        states.push(LabelState { held, steps: [&steps[..], &[request]].concat() });
-                    }
-                }
-                if states.len() > MAX_STATES {
-                    return Err(BudgetExhausted);
+        for &family in &families {
+            let awaited = policies.iter().zip(&held).map(|(one, held)| family.awaited(one.policy, held));
+            let possible = match possible.entry((family, Vec::from_iter(awaited))) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(possible_steps(policies, &held, family, places, budget)?),
+            };
+            budget.spend(possible.len())?;
+            for (request, gained) in possible {
+                let held = [&held[0] | &gained[0], &held[1] | &gained[1]];
+                if known.insert(held.clone()) {
+                    states
+                        .push(LabelState { held, steps: steps.iter().chain([&*request]).cloned().collect() });
                 }
             }
         }
+        if states.len() > MAX_STATES {
+            return Err(BudgetExhausted);
+        }
     }
     Ok(states)
+}
+
+/// Returns a request of `family` for each combination of labels that a sandbox with the labels `held` can be given.
+fn possible_steps(
+    policies: &[Followed<'_>],
+    held: &[Labels; 2],
+    family: Family,
+    places: &Places,
+    budget: &mut Budget,
+) -> Result<Vec<Step>, BudgetExhausted> {
+    let mut sides = policies.iter().zip(held).map(|(one, held)| one.with_sources(held));
+    let sides = [(); 2].map(|()| sides.next().unwrap_or_default());
+    let spaces = PolicyPair { policies: sides.each_ref(), places }.spaces(&[family], budget)?;
+    // What may be written or run may be read, and gives the same labels then.
+    let delivers = |space: &&RequestSpace<'_>| {
+        matches!(space.kind, SpaceKind::Requests | SpaceKind::Resolved | SpaceKind::Files(FileAction::Read))
+    };
+    let mut found = Vec::new();
+    for space in spaces.iter().filter(delivers) {
+        let clauses = space.steps.iter().flatten().flat_map(|side| &side.clauses);
+        for seed in clauses.filter(|clause| clause.rule.label.is_some()) {
+            for (request, gained) in gains(seed, space, policies.len(), budget)? {
+                let of_side = |side| {
+                    gained
+                        .iter()
+                        .filter(|(own, _)| *own == side)
+                        .map(|(_, label)| (*label).to_owned())
+                        .collect()
+                };
+                found.push((request, [0, 1].map(of_side)));
+            }
+        }
+    }
+    Ok(found)
 }
 
 /// A label of the policy on this side.
@@ -155,7 +178,9 @@ pub fn open_grants(
     let policy = policy.anticipating(held);
     let positions = BTreeMap::from_iter(policy.rules.iter().map(std::ptr::from_ref).zip(0..));
     let mut open = BTreeMap::new();
-    for space in (PolicyPair { policies: [policy, &Policy::default()], places }).resolved_spaces(budget)? {
+    for space in (PolicyPair { policies: [policy, &Policy::default()], places })
+        .resolved_spaces(&Family::ALL, budget)?
+    {
         let sends = matches!(
             space.kind,
             SpaceKind::Requests | SpaceKind::Files(FileAction::Write | FileAction::Socket)

@@ -21,13 +21,15 @@ pub use crate::labels::OpenGrant;
 use crate::labels::{Followed, LabelState};
 use crate::logic::{Budget, BudgetExhausted};
 use crate::requests::WideningSearch;
-use crate::space::PolicyPair;
+use crate::space::{Family, PolicyPair};
 
 /// One comparison may take this many steps, and `STEPS_PER_BYTE` more for each byte of the policies.
 const BASE_STEPS: u64 = 60_000_000;
 const STEPS_PER_BYTE: u64 = 1_000;
-/// The search for the labels that a sandbox can reach builds the spaces anew for each set of them.
+/// The search for the labels that a sandbox can reach may build the spaces anew for each set of them.
 const LABEL_STEPS: u64 = 10 * BASE_STEPS;
+/// At most this many families of spaces are compared, each under a set of labels of its own.
+const MAX_COMPARISONS: usize = 1_024;
 /// The search stops after this many widenings.
 pub const MAX_FOUND: usize = 1_000;
 
@@ -118,8 +120,19 @@ pub fn widenings<'a>(narrower: &'a Policy, wider: &'a Policy, places: &'a Places
         has_labels.then(|| [narrower, wider].map(|policy| LabelEvaluator::new(policy, places.clone())));
     let mut seen = HashSet::new();
     let mut found = Vec::new();
+    let mut compared = HashSet::new();
     for LabelState { held, steps } in &states {
-        let mut new = widenings_under([narrower, wider], held, places);
+        let is_new = |family: &Family| {
+            compared.insert((*family, family.awaited(narrower, &held[0]), family.awaited(wider, &held[1])))
+        };
+        let families = Vec::from_iter(Family::ALL.into_iter().filter(is_new));
+        if compared.len() > MAX_COMPARISONS {
+            found.push(Widening::setting(WideningKind::TooComplex, String::new(), None, None));
+            break;
+        } else if families.is_empty() {
+            continue;
+        }
+        let mut new = widenings_under([narrower, wider], held, &families, places);
         new.retain(|one| !seen.contains(&(one.kind, one.subject.clone())));
         seen.extend(new.iter().map(|one| (one.kind, one.subject.clone())));
         for one in &mut new {
@@ -143,12 +156,14 @@ pub struct TooComplex;
 /// The grants that are open to a sandbox after some requests.
 pub struct Reached<'a> {
     pub steps: Vec<String>,
+    pub held: Labels,
     /// The rules that apply by then. Each grant has its index among them.
     pub policy: &'a Policy,
     pub open: Vec<OpenGrant>,
 }
 
-/// Returns what is open in each state in which a sandbox holds one of the `wanted` labels, the nearest first.
+/// Returns what is open in the states in which a sandbox holds one of the `wanted` labels, the nearest first. A state
+/// is left out if those before it show all that it would.
 pub fn after_gaining<'a>(
     policy: &'a Policy,
     wanted: &Labels,
@@ -157,12 +172,21 @@ pub fn after_gaining<'a>(
     let followed = [Followed::new(policy, wanted)];
     let mut budget = budget(&[policy], LABEL_STEPS);
     let states = labels::reachable(&followed, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
-    let reached = |LabelState { held: [held, _], steps }| {
-        let open =
-            labels::open_grants(policy, &held, places, &mut budget).map_err(|BudgetExhausted| TooComplex)?;
-        Ok(Reached { steps, policy: policy.holding(&held), open })
-    };
-    states.into_iter().filter(|state| !state.held[0].is_disjoint(wanted)).map(reached).collect()
+    // More labels can open a grant only through an `ask`.
+    let only_closes = policy.conditional.iter().all(|rule| !rule.asks);
+    let mut reached: Vec<Reached<'_>> = Vec::new();
+    for LabelState { held: [held, _], steps } in states {
+        let is_shown = |label: &String| {
+            only_closes
+                && reached.iter().any(|known| known.held.contains(label) && known.held.is_subset(&held))
+        };
+        if !held.intersection(wanted).all(is_shown) {
+            let open = labels::open_grants(policy, &held, places, &mut budget)
+                .map_err(|BudgetExhausted| TooComplex)?;
+            reached.push(Reached { steps, policy: policy.holding(&held), held, open });
+        }
+    }
+    Ok(reached)
 }
 
 /// Returns the grants of `policy.holding(held)` that are open to a sandbox with just those labels.
@@ -199,6 +223,7 @@ fn confirm_again(
 fn widenings_under<'a>(
     [narrower, wider]: [&'a Policy; 2],
     [narrow_labels, wide_labels]: &[Labels; 2],
+    families: &[Family],
     places: &'a Places,
 ) -> Vec<Widening<'a>> {
     let mut budget = budget(&[narrower, wider], BASE_STEPS);
@@ -208,7 +233,7 @@ fn widenings_under<'a>(
     };
     let policies = [narrower.holding(narrow_labels), wider.holding(wide_labels)];
     let evaluators = policies.map(|policy| Evaluator::new(policy, places.clone()));
-    let Ok(spaces) = pair.resolved_spaces(&mut budget) else {
+    let Ok(spaces) = pair.resolved_spaces(families, &mut budget) else {
         return vec![Widening::setting(WideningKind::TooComplex, String::new(), None, None)];
     };
     let counts_tokens =

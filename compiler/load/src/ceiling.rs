@@ -3,11 +3,12 @@
 //! A symbolic link can make a rule reach more than its text says, so the two policies are compared after this
 //! host's links have been resolved in both.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use aee_compare::WideningKind;
-use aee_lang::{Effect, Kind, PathPattern, Places, Policy, Segment};
-use aee_plan::{Architecture, FileRule, Plan};
+use aee_lang::{Effect, Kind, PathPattern, Places, Policy, Rule, Segment};
+use aee_plan::{Architecture, FileRule, Plan, PlanRule};
 
 use crate::difference::Difference;
 use crate::launch::{Launch, LoadError, load_with};
@@ -34,7 +35,8 @@ pub struct HostFilesystem<'a> {
 /// Refuses the launch if its policy permits more than `ceiling` does.
 ///
 /// The ceiling's files join the launch's controls. Its denies on files and addresses are added to the plan,
-/// since links and host names can lead anywhere later.
+/// since links and host names can lead anywhere later. So are its labels, since a file can carry one from an
+/// earlier run.
 pub fn hold_within(
     mut launch: Launch,
     ceiling: &Path,
@@ -72,6 +74,13 @@ pub fn hold_within(
         });
     }
     let mut added = outer.policy.unwrap_or_default();
+    for rule in added.label_sources.iter().chain(&added.conditional) {
+        let restriction = restricting_half(&added, rule)?;
+        let known = HashSet::<_>::from_iter(launch.plan.rules().iter().map(PlanRule::meaning));
+        if !restriction.rules().iter().all(|rule| known.contains(&rule.meaning())) {
+            launch.plan = aee_backends::join(launch.plan, restriction)?;
+        }
+    }
     // The shim hides the sources of the launch's own secrets. A `deny` on top would also take away such a
     // file's redacted copy, or its stand-in.
     for rule in &mut added.rules {
@@ -95,6 +104,16 @@ pub fn hold_within(
     }
     launch.controls.extend(outer.controls);
     Ok(launch)
+}
+
+/// Returns a plan of just `rule`, without the grant that an `ask` also is.
+fn restricting_half(policy: &Policy, rule: &Rule) -> Result<Plan, aee_backends::Error> {
+    let mut plan = aee_backends::lower(&policy.with_rules(vec![rule.clone()]), Architecture::NATIVE)?;
+    if rule.asks {
+        let network = &mut plan.network;
+        (network.connect, network.inspect, network.stdio) = Default::default();
+    }
+    Ok(plan)
 }
 
 /// Adds to each file rule the paths that its own paths lead to through links.

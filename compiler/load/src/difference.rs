@@ -109,7 +109,8 @@ impl<'a> Difference<'a> {
             WideningKind::Others => ("others", format!("there are more: the search stops at {MAX_FOUND}")),
             WideningKind::TooComplex => (
                 "too_complex",
-                "these patterns take too much work to compare, so they count as permitting more".into(),
+                "these patterns and labels take too much work to compare, so they count as permitting more"
+                    .into(),
             ),
         }
     }
@@ -192,6 +193,9 @@ impl<'a> Difference<'a> {
             let code = if widening.is_warning() { Code::MayPermitMore } else { Code::PermitsMore };
             let at = widening.wider.map(|rule| self.wider.policy.authored_origin(&rule.origin));
             let remedy = match (widening.kind, widening.narrower) {
+                (WideningKind::TooComplex, None) if widening.wider.is_none() => {
+                    "use fewer labels, or fewer wildcards"
+                }
                 (WideningKind::TooComplex, _) => {
                     "use fewer wildcards in this rule, and in those that overlap it"
                 }

@@ -34,12 +34,12 @@ pub fn leaks(
             "use fewer labels, or fewer wildcards",
         )]);
     };
-    if states.is_empty() {
-        let message = "no allowed request reads what --private names";
-        return Ok(vec![Diagnostic::new(Code::NoEffect, 0..0, message, "check its spelling")]);
-    }
+    let unread = private.iter().filter(|name| !states.iter().any(|state| state.held.contains(*name)));
+    let mut diagnostics = Vec::from_iter(unread.map(|name| {
+        let message = format!("no allowed request reads what --private {} names", printable(name));
+        Diagnostic::new(Code::NoEffect, 0..0, message, "check its spelling")
+    }));
     let mut reported = HashSet::new();
-    let mut diagnostics = Vec::new();
     for state in &states {
         for (channel, grant) in still_open(state.policy, &state.open) {
             let is_accepted = accepted.iter().any(|name| *name == channel.name() || *name == channel.to);

@@ -55,9 +55,10 @@ pub fn convert(
     let strictest = policy.with_rules(policy.rules.iter().chain(denies).cloned().collect());
     if args.to == Target::Oci {
         for rule in &policy.conditional {
-            let (change, result) = match rule.asks {
-                true => (LossKind::PermitsMore, "nothing is asked"),
-                false => (LossKind::NotCarried, "it applies from the start"),
+            let (change, result) = match rule.kind {
+                _ if rule.asks => (LossKind::PermitsMore, "nothing is asked"),
+                Kind::Files { .. } => (LossKind::NotCarried, "it applies from the start"),
+                _ => (LossKind::NotCarried, "it is treated as if it had no `after`"),
             };
             recorder.rule(rule, change, &format!("only the shim follows labels, so {result}"));
         }

@@ -76,6 +76,8 @@ pub struct LabelSource {
 pub enum Unsettled {
     /// They forbid writing to this file, and the sandbox has it open.
     OpenForWriting(OsString),
+    /// This file is open for writing, and another of its names may be in a place that they close.
+    OpenWithOtherNames(OsString),
     /// This file is open for writing, and cannot carry a mark.
     Unmarkable(OsString),
     /// Other calls kept the broker from looking at the files.

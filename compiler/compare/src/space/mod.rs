@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ops::Bound;
 
-use aee_lang::{Effect, FileAction, Kind, Places, Policy, Rule, SecretSource, Targets};
+use aee_lang::{Effect, FileAction, Kind, Labels, Places, Policy, Rule, SecretSource, Targets};
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
@@ -177,6 +177,33 @@ impl<'a> RequestSpace<'a> {
     }
 }
 
+/// A group of spaces that no rule with `after` reaches out of. So a label changes only the families whose rules wait
+/// for it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Family {
+    Files,
+    Network,
+    Others,
+}
+
+impl Family {
+    pub const ALL: [Self; 3] = [Self::Files, Self::Network, Self::Others];
+
+    pub fn of(rule: &Rule) -> Self {
+        match rule.kind {
+            Kind::Files { .. } | Kind::HarmfulWrites(_) => Self::Files,
+            Kind::Connect { .. } | Kind::Web(_) | Kind::Stdio(..) => Self::Network,
+            _ => Self::Others,
+        }
+    }
+
+    /// Returns those of the labels `held` that a rule of this family waits for.
+    pub fn awaited(self, policy: &Policy, held: &Labels) -> Labels {
+        let own = policy.conditional.iter().filter(|rule| Self::of(rule) == self);
+        own.flat_map(|rule| rule.after.intersection(held).cloned()).collect()
+    }
+}
+
 /// The narrower policy and the wider one, and the places that their anchors stand for.
 pub struct PolicyPair<'a> {
     pub policies: [&'a Policy; 2],
@@ -184,22 +211,42 @@ pub struct PolicyPair<'a> {
 }
 
 impl<'a> PolicyPair<'a> {
-    /// Builds every space. Of several spaces that a rule bears on, the one that says most about it comes
-    /// first.
-    pub fn spaces(&self, budget: &mut Budget) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
-        let mut spaces = files::spaces(self, budget)?;
-        spaces.extend(network::spaces(self, budget)?);
-        spaces.extend(web::spaces(self, budget)?);
-        spaces.extend(plain::spaces(self, budget)?);
-        spaces.push(signing::space(self, budget)?);
-        spaces.push(commands::space(self, budget)?);
-        spaces.extend(network::resolved(self, budget)?);
+    /// Builds every space of these families. Of several spaces that a rule bears on, the one that says most about it
+    /// comes first.
+    pub fn spaces(
+        &self,
+        families: &[Family],
+        budget: &mut Budget,
+    ) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
+        let mut spaces = Vec::new();
+        if families.contains(&Family::Files) {
+            spaces.extend(files::spaces(self, budget)?);
+        }
+        if families.contains(&Family::Network) {
+            spaces.extend(network::spaces(self, budget)?);
+            spaces.extend(web::spaces(self, budget)?);
+        }
+        if families.contains(&Family::Others) {
+            spaces.extend(plain::spaces(self, budget)?);
+            spaces.push(signing::space(self, budget)?);
+            spaces.push(commands::space(self, budget)?);
+        }
+        if families.contains(&Family::Network) {
+            spaces.extend(network::resolved(self, budget)?);
+        }
         Ok(spaces)
     }
 
-    /// Builds every space of two policies that `Policy::anticipating` has made.
-    pub fn resolved_spaces(&self, budget: &mut Budget) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
-        self.spaces(budget)?.into_iter().map(|space| space.with_latent_rules_resolved(budget)).collect()
+    /// Builds those spaces for two policies that `Policy::anticipating` has made.
+    pub fn resolved_spaces(
+        &self,
+        families: &[Family],
+        budget: &mut Budget,
+    ) -> Result<Vec<RequestSpace<'a>>, BudgetExhausted> {
+        self.spaces(families, budget)?
+            .into_iter()
+            .map(|space| space.with_latent_rules_resolved(budget))
+            .collect()
     }
 
     fn sides<C: IntoIterator<Item = Clause<'a>>>(

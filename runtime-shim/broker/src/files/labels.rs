@@ -16,7 +16,6 @@ use rustix::io::Errno;
 use super::FileBroker;
 use super::decide::{Decider, EarlyExit};
 use super::paths::{FileHandle, ResolvedPath};
-
 use super::procfs::is_of_procfs;
 use crate::caller::{Caller, O_PATH_FLAGS, descriptor_entry};
 use crate::procfs::procfs_root;
@@ -52,7 +51,7 @@ impl FileBroker {
         }
         self.other_names.forget_hard_links();
         let mut writers = lock(&self.writers);
-        writers.drop_closed(|file| self.has_no_writer(file));
+        writers.drop_closed(self);
         for file in writers.files() {
             self.cut_or_mark(file, &held)?;
         }
@@ -69,26 +68,22 @@ impl FileBroker {
             .or(Err(Unsettled::Busy))?;
         let rules = self.other_names.rules();
         let is_conditional = |origin: &Origin| !origin.after.is_empty() && origin.after.is_subset(held);
-        let is_denied = match found.file.as_ref().map_or(0, |file| file.facts.names) {
-            0 => false,
-            1 if !found.is_deleted => rules
-                .denials(&found.path, Access::WRITE)
-                .iter()
-                .any(|denial| is_conditional(&denial.rule.text.origin)),
-            // Any of its other names may be in a place that is now closed.
-            _ => (rules.all().iter().map(|rule| &rule.text))
-                .any(|text| text.access.contains(Access::WRITE) && is_conditional(&text.origin)),
+        let forbids_a_write = || {
+            (rules.all().iter().map(|rule| &rule.text))
+                .any(|text| text.access.contains(Access::WRITE) && is_conditional(&text.origin))
         };
-        if is_denied {
-            return Err(Unsettled::OpenForWriting(found.path.into()));
+        match found.file.as_ref().map_or(0, |file| file.facts.names) {
+            0 => {}
+            1 if !found.is_deleted => {
+                let denials = rules.denials(&found.path, Access::WRITE);
+                if denials.iter().any(|denial| is_conditional(&denial.rule.text.origin)) {
+                    return Err(Unsettled::OpenForWriting(found.path.into()));
+                }
+            }
+            _ if forbids_a_write() => return Err(Unsettled::OpenWithOtherNames(found.path.into())),
+            _ => {}
         }
         self.mark(file, held).or(Err(Unsettled::Unmarkable(found.path.into())))
-    }
-
-    fn has_no_writer(&self, file: &FileHandle) -> bool {
-        let is_unwritten = |reader| aee_sys::demand_no_writer(reader).is_ok();
-        file.facts.kind.is_file()
-            && self.reopen(file, OFlags::RDONLY | OFlags::NONBLOCK).is_ok_and(is_unwritten)
     }
 
     pub(super) fn has_labels(&self) -> bool {
@@ -214,7 +209,7 @@ impl Decider<'_> {
         }
         self.mark_or_refuse(path, &file, &held)?;
         if !files.setup.labels.declared.is_subset(&held) {
-            writers.add(file, |file| files.has_no_writer(file));
+            writers.add(file, files);
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ mod recording;
 mod repository;
 mod resolve;
 mod root;
+mod scripts;
 mod sockets;
 mod staging;
 mod umask;

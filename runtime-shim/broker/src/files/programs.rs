@@ -13,8 +13,9 @@ use rustix::process::Pid;
 use super::decide::{EarlyExit, Subject};
 use super::paths::{LastComponent, ResolvedPath};
 use super::resolve::ANY_ENTRY;
+use super::scripts::{FIRST_LINE_BYTES, MAX_INTERPRETERS, first_line};
 use super::{CONTINUE_CALL, FileBroker, Outcome, Request, SUCCESS};
-use crate::caller::O_PATH_FLAGS;
+use crate::caller::{AT_FDCWD, O_PATH_FLAGS};
 use crate::procfs::{procfs_root, read_thread_file};
 
 impl Request<'_> {
@@ -31,6 +32,16 @@ impl Request<'_> {
         };
         found.existing_file()?;
         Ok(found)
+    }
+
+    fn interpreter_of(&self, script: &ResolvedPath) -> Option<ResolvedPath> {
+        let files = self.files();
+        let file = script.file.as_ref().filter(|file| file.facts.kind.is_file())?;
+        let mut start = [0; FIRST_LINE_BYTES];
+        let length = rustix::io::read(files.reopen(file, fs::OFlags::NONBLOCK).ok()?, &mut start).ok()?;
+        let name = first_line(start.get(..length)?)?.into_iter().next()?;
+        let _names = files.lock_names_shared();
+        files.find(self.caller, AT_FDCWD, Path::new(&name), LastComponent::following(true)).ok()
     }
 
     pub(super) fn demand_executable(&self, found: &ResolvedPath) -> Result<(), EarlyExit> {
@@ -106,10 +117,17 @@ pub fn access(request: &Request<'_>) -> Outcome {
 }
 
 pub fn execute(request: &Request<'_>) -> Outcome {
-    match request.find_existing((request.name == "execveat").then_some(4)) {
-        Ok(found) => request.demand_executable(&found).and(CONTINUE_CALL),
-        Err(_) => CONTINUE_CALL,
+    let Ok(mut found) = request.find_existing((request.name == "execveat").then_some(4)) else {
+        return CONTINUE_CALL;
+    };
+    request.demand_executable(&found)?;
+    // An interpreter's label must be gained now. Once it has been loaded, the process could only be ended.
+    for _ in (0..MAX_INTERPRETERS).filter(|_| request.files().has_labels()) {
+        let Some(interpreter) = request.interpreter_of(&found) else { break };
+        request.demand_executable(&interpreter)?;
+        found = interpreter;
     }
+    CONTINUE_CALL
 }
 
 /// Judges an executable `mmap`. This keeps the loader from being given a denied program, though whoever can

@@ -163,7 +163,12 @@ impl aee_confine::Broker for Service {
         let flush = self.activity.as_ref().and_then(|activity| activity.next_flush());
         let inspection = self.pool.as_ref().and_then(Pool::next_inspection);
         let answers = self.running.as_ref().and_then(|(_, tracer)| tracer.commands.next_check());
-        (self.pool.as_ref().map(Pool::as_fd), inspection.into_iter().chain(flush).chain(answers).min())
+        let files = self.running.as_ref().and_then(|(dispatcher, _)| dispatcher.files.as_ref());
+        let writers = files.and_then(FileBroker::next_look_at_writers);
+        (
+            self.pool.as_ref().map(Pool::as_fd),
+            [inspection, flush, answers, writers].into_iter().flatten().min(),
+        )
     }
 
     fn pump(&mut self, is_ready: bool) -> io::Result<()> {
@@ -171,6 +176,9 @@ impl aee_confine::Broker for Service {
             activity.flush();
         }
         let Some((dispatcher, tracer)) = &mut self.running else { return Ok(()) };
+        if let Some(files) = &dispatcher.files {
+            files.drop_closed_writers();
+        }
         tracer.release_decided(dispatcher, self.pool.as_ref().map(Pool::listener));
         let Some(pool) = &mut self.pool else { return Ok(()) };
         pool.pump(is_ready)?;

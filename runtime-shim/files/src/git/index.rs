@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use super::SHA1_BYTES;
 
-const MAX_BYTES: usize = 512 << 20;
+pub const MAX_BYTES: usize = 512 << 20;
 const MAX_PATH_BYTES: usize = 4096;
 /// The paths together may be this many times as long as the file. Version 4 stores a path as a change to the
 /// one before it, so a short file can stand for far more.

@@ -12,6 +12,7 @@ mod rebase_steps;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod tracked;
 
 use std::fs::File;
 use std::io::Read;
@@ -28,6 +29,7 @@ pub use self::harmless::is_sample_hook;
 pub use self::index::staged;
 pub use self::judging::{Objection, SettingsHistory, Surroundings};
 pub use self::rebase_steps::{INSIDE_VARIABLE, guard_rebase_steps};
+pub(crate) use self::tracked::Tracked;
 use crate::io_faults::{IoFault, Lookup};
 use crate::links::try_resolve;
 

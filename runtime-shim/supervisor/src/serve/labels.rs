@@ -23,6 +23,8 @@ use crate::label_gate::{Cause, Gained, Gains, LabelGate};
 const MAX_NAMED_RULES: usize = 6;
 /// This stands in place of a rule where a file's mark or a layer has brought a label.
 const EARLIER_RUN: &str = "from an earlier run";
+/// This stands in place of a request where a layer has brought a label.
+const CONTINUING: &str = "continuing the layer";
 
 /// The labels of a sandbox whose policy has some.
 pub struct SandboxLabels {
@@ -41,6 +43,8 @@ enum GainError {
     NotSaved(#[from] aee_layers::Error),
     #[error("that forbids writing to {0}, which is still open; close it first")]
     OpenForWriting(String),
+    #[error("that forbids some writes, and {0} is open for writing and has other names; close it first")]
+    OpenWithOtherNames(String),
     #[error("{0} is open for writing, and {UNMARKABLE}")]
     Unmarkable(String),
     #[error("the broker was too busy to put that in force; try again")]
@@ -57,7 +61,7 @@ impl Session<'_> {
     /// Records the labels that the sandbox starts with, which its layer has from earlier runs.
     pub(super) fn announce_inherited_labels(&mut self, inherited: Labels) -> bool {
         let Run { name, .. } = self.run;
-        let request = format!("continue the layer {name}");
+        let request = format!("{CONTINUING} {name}");
         inherited
             .into_iter()
             .all(|label| self.add_label(Cause { label, request: request.clone(), rule: None }).is_ok())
@@ -105,6 +109,7 @@ impl Session<'_> {
             aee_broker::hold_labels(&held, &self.control)?.map_err(|unsettled| match unsettled {
                 Unsettled::OpenForWriting(path) => GainError::OpenForWriting(spell(&path)),
                 Unsettled::Unmarkable(path) => GainError::Unmarkable(spell(&path)),
+                Unsettled::OpenWithOtherNames(path) => GainError::OpenWithOtherNames(spell(&path)),
                 Unsettled::Busy => GainError::Busy,
             })?;
         }
@@ -130,7 +135,10 @@ impl Session<'_> {
             format!("from now on: {}", begun.join("; "))
         };
         let source = rule.as_ref().map_or(EARLIER_RUN, |origin| &origin.rule);
-        let message = format!("gained the label {label} by {request} ({source}); {effect}");
+        let mut message = format!("gained the label {label} by {request} ({source}); {effect}");
+        if rule.is_none() && !request.starts_with(CONTINUING) {
+            message.push_str("; `aee-shim labels` lists and clears such marks");
+        }
         let decision = Decision {
             action: Action::Observed,
             request: request.clone(),

@@ -35,7 +35,7 @@ pub struct Unallowed {
     /// The key as a rule would spell it.
     pub key: String,
     /// The `deny` that names it, if one does.
-    pub denial: Option<Origin>,
+    pub denial: Option<Box<Origin>>,
 }
 
 impl Unallowed {
@@ -119,7 +119,7 @@ impl Keys {
                 quote(&format!("key::{}", Vec::from_iter(text.split_whitespace().take(2)).join(" ")))
             }
         };
-        let unallowed = Unallowed { key, denial: denial.map(|(_, origin)| origin.clone()) };
+        let unallowed = Unallowed { key, denial: denial.map(|(_, origin)| Box::new(origin.clone())) };
         public.filter(|public| self.allowed.iter().any(|key| key.public == *public)).ok_or(unallowed)
     }
 }

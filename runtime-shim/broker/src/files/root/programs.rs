@@ -19,14 +19,11 @@ use super::redirect::PathArgument;
 use crate::caller::AT_FDCWD;
 use crate::files::decide::EarlyExit;
 use crate::files::paths::{LastComponent, ResolvedPath};
+use crate::files::scripts::{MAX_INTERPRETERS, first_line};
 use crate::files::{CONTINUE_CALL, Outcome, Request};
 use crate::questions::Obstacle;
 use crate::service::Redirection;
 
-/// The kernel reads this much of a script for its `#!` line.
-const FIRST_LINE_BYTES: usize = 255;
-/// At most this many scripts may name one another as interpreters.
-const MAX_INTERPRETERS: usize = 5;
 /// This is enough for an ELF header and the usual program headers.
 const START_BYTES: usize = 1024;
 const MAX_PATH_BYTES: usize = 4096;
@@ -121,24 +118,6 @@ impl Request<'_> {
         fs::accessat(&files.descriptors, file.fd_name(), fs::Access::EXEC_OK, AtFlags::empty())?;
         Ok(self.is_native(argument, &found).map(|is_native| (found, is_native))?)
     }
-}
-
-/// Returns what follows `#!`: the interpreter, and perhaps one argument.
-fn first_line(start: &[u8]) -> Option<Vec<OsString>> {
-    let rest = start.get(..FIRST_LINE_BYTES).unwrap_or(start).strip_prefix(b"#!")?;
-    let line = without_blanks(rest.split(|byte| b"\n\0".contains(byte)).next()?);
-    let words = line.splitn(2, is_blank).map(|word| OsStr::from_bytes(without_blanks(word)).to_owned());
-    Some(words.collect()).filter(|_| !line.is_empty())
-}
-
-fn is_blank(byte: &u8) -> bool {
-    b" \t".contains(byte)
-}
-
-fn without_blanks(text: &[u8]) -> &[u8] {
-    let ends =
-        text.iter().position(|byte| !is_blank(byte)).zip(text.iter().rposition(|byte| !is_blank(byte)));
-    ends.and_then(|(first, last)| text.get(first..=last)).unwrap_or_default()
 }
 
 /// Returns the `PT_INTERP` of a 64-bit ELF program.
