@@ -12,6 +12,7 @@ use crate::endpoint::{Host, LOCALHOST};
 use crate::path::{PathPattern, Segment};
 use crate::places::Places;
 use crate::policy::{Kind, Peer, Policy, Rule};
+use crate::rules_on_url::{Particulars, RulesOnUrl};
 use crate::targets::Targets;
 use crate::url::Url;
 
@@ -30,8 +31,6 @@ pub enum IndexKey {
     Gpu,
     Signing,
     Command,
-    /// The name of an MCP server on stdio.
-    Server(String),
     Route,
 }
 
@@ -71,9 +70,8 @@ fn rule_keys(kind: &Kind, places: &Places) -> Vec<IndexKey> {
         Kind::Gpu(_) => vec![IndexKey::Gpu],
         Kind::Signing(_) => vec![IndexKey::Signing],
         Kind::Commands(_) => vec![IndexKey::Command],
-        Kind::Stdio(servers, _) => servers.iter().cloned().map(IndexKey::Server).collect(),
         Kind::Route(_) => vec![IndexKey::Route],
-        Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Secret(_) => Vec::new(),
+        Kind::SetEnv { .. } | Kind::Limit(_) | Kind::Web(_) | Kind::Stdio(..) | Kind::Secret(_) => Vec::new(),
     }
 }
 
@@ -122,16 +120,16 @@ pub fn peer_keys(peer: &Peer) -> impl Iterator<Item = IndexKey> {
 
 /// An index of rules by the host of their URLs, and then by the literal components that their paths start
 /// with.
-pub struct UrlIndex(HashMap<Host, BTreeMap<Vec<String>, Vec<usize>>>);
+pub struct UrlIndex(HashMap<Host, BTreeMap<Vec<String>, RulesOnUrl>>);
 
 impl UrlIndex {
     /// Indexes the inspected rules and `connect` rules that `wanted` accepts.
     pub fn new(policy: &Policy, wanted: impl Fn(&Rule) -> bool) -> Self {
-        let mut index = HashMap::<_, BTreeMap<_, Vec<_>>>::new();
+        let mut index = HashMap::<_, BTreeMap<_, RulesOnUrl>>::new();
         let rules = policy.rules.iter().enumerate().filter(|(_, rule)| wanted(rule));
         for (position, rule) in rules {
             let mut add = |host: &Host, stem| {
-                index.entry(host.clone()).or_default().entry(stem).or_default().push(position)
+                index.entry(host.clone()).or_default().entry(stem).or_default().add(position, rule)
             };
             match &rule.kind {
                 Kind::Web(web) => {
@@ -152,6 +150,11 @@ impl UrlIndex {
 
     /// Returns the rules on this URL's host or a wider one, whose paths lie above or beneath its path.
     pub fn rules_near(&self, url: &Url) -> BTreeSet<usize> {
+        self.rules_for(url, Particulars::default())
+    }
+
+    /// Returns the same, less the rules that a request with these `particulars` cannot match.
+    pub fn rules_for(&self, url: &Url, particulars: Particulars<'_>) -> BTreeSet<usize> {
         let peers = match &url.endpoint.host {
             Host::Name(name) => vec![Peer::Name(name.clone())],
             Host::Subdomains(parent) => vec![Peer::Name(format!("*.{parent}"))],
@@ -164,12 +167,10 @@ impl UrlIndex {
         for key in peers.iter().flat_map(peer_keys) {
             let IndexKey::Host(host) = key else { continue };
             let Some(paths) = self.0.get(&host) else { continue };
-            found.extend((0..stem.len()).filter_map(|depth| paths.get(stem.get(..depth)?)).flatten());
+            let above = (0..stem.len()).filter_map(|depth| paths.get(stem.get(..depth)?));
+            let beneath = paths.range(stem.clone()..).take_while(|(path, _)| path.starts_with(&stem));
             found.extend(
-                paths
-                    .range(stem.clone()..)
-                    .take_while(|(path, _)| path.starts_with(&stem))
-                    .flat_map(|(_, rules)| rules),
+                above.chain(beneath.map(|(_, rules)| rules)).flat_map(|rules| rules.find(particulars)),
             );
         }
         found

@@ -25,6 +25,7 @@ mod parser;
 mod path;
 mod places;
 mod policy;
+mod rules_on_url;
 mod secret;
 mod signing;
 mod std_modules;

@@ -89,6 +89,19 @@ pub struct Route {
 pub struct Name(pub Vec<Segment>);
 
 impl Name {
+    /// Returns the text before the first wildcard, in lower case and without the slashes between segments.
+    pub fn literal_start(&self) -> String {
+        let mut start = String::new();
+        for segment in &self.0 {
+            let Segment::Name(glob) = segment else { break };
+            start.extend(glob.0.first().map(String::as_str));
+            if glob.literal().is_none() {
+                break;
+            }
+        }
+        start.to_ascii_lowercase()
+    }
+
     /// Whether servers could disagree on which resource this decoded URI is. The shim refuses such a request.
     pub fn is_ambiguous_resource(&self) -> bool {
         let parts: Vec<_> =

@@ -145,7 +145,7 @@ impl<'a, 'e> WideningSearch<'a, 'e> {
             );
             // An `except` on addresses stops only what no other grant lets through.
             if kind == WideningKind::Resolved && seed.role == ClauseRole::Ask {
-                let others = narrow.overlapping(&seed.key, &None).filter(|one| one.role == ClauseRole::Grant);
+                let others = narrow.overlapping(&seed.key, "").filter(|one| one.role == ClauseRole::Grant);
                 demands.push(!any(others.map(Clause::matched)));
             }
             for [_, side] in &space.steps {

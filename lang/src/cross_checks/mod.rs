@@ -277,6 +277,9 @@ fn denies_missing_subtree(policy: &Policy) -> Vec<Diagnostic> {
     let index = UrlIndex::new(policy, |rule| allowed_web_rule(rule).is_some());
     let warn = |rule: &Rule| {
         let (Effect::Deny, Kind::Web(web)) = (rule.effect, &rule.kind) else { return None };
+        if web.service != Service::Http && !web.service.is_git() {
+            return None;
+        }
         let is_short = |url: &&Url| {
             let near =
                 index.rules_near(url).into_iter().filter_map(|at| allowed_web_rule(policy.rules.get(at)?));

@@ -9,7 +9,7 @@
 mod connect;
 mod web;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 pub(crate) use self::web::http_requests;
 use crate::endpoint::Ports;
@@ -17,6 +17,7 @@ use crate::index::{self, IndexKey, RuleIndex, UrlIndex};
 use crate::path::{self, Anchor, PathPattern};
 use crate::places::Places;
 use crate::policy::{Condition, Effect, FileAction, Gpu, Kind, Policy, Request, Rule, gpu_covers};
+use crate::rules_on_url::RulesOnUrl;
 use crate::syscalls::{MAX_ARGUMENTS, Syscall};
 use crate::web::Service;
 
@@ -97,6 +98,8 @@ pub struct Evaluator<'a> {
     index: RuleIndex,
     /// The index of the `http` rules, followed by the index of the other inspected rules.
     urls: [UrlIndex; 2],
+    /// The rules on each server that `aee-shim mcp` runs.
+    servers: HashMap<&'a str, RulesOnUrl>,
     /// The evaluator of the same policy with each `ask` turned into a `deny`.
     unapproved: Option<Box<Self>>,
     /// Each distinct file that a `locked` names, with the first rule that names it.
@@ -112,11 +115,18 @@ impl<'a> Evaluator<'a> {
             )
         });
         let unapproved = policy.unapproved.as_ref().map(|policy| Box::new(Self::new(policy, places.clone())));
+        let mut servers = HashMap::<_, RulesOnUrl>::new();
+        for (position, rule) in policy.rules.iter().enumerate() {
+            let Kind::Stdio(names, _) = &rule.kind else { continue };
+            for name in names {
+                servers.entry(name.as_str()).or_default().add(position, rule);
+            }
+        }
         let mut seen = BTreeSet::new();
         let lockfiles =
             policy.rules.iter().flat_map(|rule| rule.locked().iter().map(move |lockfile| (rule, lockfile)));
         let lockfiles = lockfiles.filter(|(_, lockfile)| seen.insert(*lockfile)).collect();
-        Self { policy, index: RuleIndex::new(policy, &places), urls, places, unapproved, lockfiles }
+        Self { policy, index: RuleIndex::new(policy, &places), urls, servers, places, unapproved, lockfiles }
     }
 
     /// Decides a request, including whether it must wait for approval.

@@ -4,20 +4,19 @@
 //! made of, and by the `connect` rules on its host. Doubt goes against the request: `url` explains the
 //! difference between matching *surely* and *possibly*.
 
+use std::collections::BTreeSet;
+
 use aee_vocabulary::{MODEL_API_VERSIONS, ModelEndpoint};
 
 use super::{Decision, Evaluator, all_hold, any_holds, kleene_fold, matches_program};
 use crate::index::{IndexKey, UrlIndex};
 use crate::path::{self, PathPattern};
 use crate::policy::{Effect, Kind, Peer, Protocol, Rule};
+use crate::rules_on_url::{AttributeLookup, Particulars};
 use crate::targets::Targets;
 use crate::text::Glob;
 use crate::url::{self, Url};
 use crate::web::{Check, Name, Service, StdioRequest, Test, Value, Web, WebRequest};
-
-/// Looks up an attribute of a request. It returns `None` if the request leaves the attribute out. Otherwise
-/// it returns one value, the several entries of a list, or no value if the attribute is in doubt.
-type AttributeLookup<'a> = dyn Fn(&[String]) -> Option<Vec<Value>> + 'a;
 
 impl<'a> Evaluator<'a> {
     pub(super) fn decide_web(&self, request: &WebRequest, by: Option<&str>) -> Decision<'a> {
@@ -29,7 +28,12 @@ impl<'a> Evaluator<'a> {
         if request.url.is_ambiguous() {
             let on_host = Url::whole_host(request.url.secure, endpoint.clone());
             let inspects = |rule: &Rule| matches!(&rule.kind, Kind::Web(web) if web.urls.list.iter().any(|url| url.possibly_matches(&on_host, false)));
-            return if self.urls.iter().flat_map(|index| self.rules_near(index, &on_host)).any(inspects) {
+            return if self
+                .urls
+                .iter()
+                .flat_map(|index| self.rules_for(index, &on_host, Particulars::default()))
+                .any(inspects)
+            {
                 Decision::from_rules([])
             } else {
                 connect
@@ -43,22 +47,29 @@ impl<'a> Evaluator<'a> {
         let near =
             if request.service == Service::Model { without_version(&target) } else { request.url.clone() };
         let decide_step = |(method, url): (&str, Url)| {
-            let service_rules = self.rules_near(service_index, &near).filter_map(|rule| match &rule.kind {
-                Kind::Web(web) if web.service != request.service => None,
-                // A push opens with a handshake that names no ref, so a rule's `refs` and `when` do not
-                // count there.
-                Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
-                    let counts = rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
-                    let whole = Web { names: None, when: None, ..*web.clone() };
-                    counts
-                        .then(|| (rule, self.rule_applies(rule, &whole, request, request.verb, &target, by)))
-                }
-                Kind::Web(web) => {
-                    Some((rule, self.rule_applies(rule, web, request, request.verb, &target, by)))
-                }
-                _ => None,
-            });
-            let http = self.rules_near(http_index, &url).filter_map(|rule| match &rule.kind {
+            let of_request = |path: &[String]| attribute(request, request.verb, &target, path);
+            let particulars = Particulars { name: request.name.as_ref(), attribute: Some(&of_request) };
+            let service_rules =
+                self.rules_for(service_index, &near, particulars).filter_map(|rule| match &rule.kind {
+                    Kind::Web(web) if web.service != request.service => None,
+                    // A push opens with a handshake that names no ref, so a rule's `refs` and `when` do not
+                    // count there.
+                    Kind::Web(web) if web.service == Service::GitPush && method == "GET" => {
+                        let counts =
+                            rule.effect == Effect::Allow || (web.names.is_none() && web.when.is_none());
+                        let whole = Web { names: None, when: None, ..*web.clone() };
+                        counts.then(|| {
+                            (rule, self.rule_applies(rule, &whole, request, request.verb, &target, by))
+                        })
+                    }
+                    Kind::Web(web) => {
+                        Some((rule, self.rule_applies(rule, web, request, request.verb, &target, by)))
+                    }
+                    _ => None,
+                });
+            let of_step = |path: &[String]| attribute(request, method, &url, path);
+            let particulars = Particulars { attribute: Some(&of_step), ..particulars };
+            let http = self.rules_for(http_index, &url, particulars).filter_map(|rule| match &rule.kind {
                 Kind::Web(web) => Some((rule, self.rule_applies(rule, web, request, method, &url, by))),
                 _ => None,
             });
@@ -119,12 +130,17 @@ impl<'a> Evaluator<'a> {
         if asks_for_ambiguous_resource(verb, name.as_ref()) {
             return Decision::from_rules([]);
         }
-        let service_rules = self.candidate_rules([IndexKey::Server(server.clone())]);
+        let attribute = |path: &[String]| given_values(values, path);
+        let particulars = Particulars { name: name.as_ref(), attribute: Some(&attribute) };
+        let positions = BTreeSet::from_iter(
+            self.servers.get(server.as_str()).into_iter().flat_map(|rules| rules.find(particulars)),
+        );
+        let service_rules = positions.into_iter().filter_map(|position| self.policy.rules.get(position));
         let each = service_rules.filter_map(|rule| match &rule.kind {
             Kind::Stdio(_, web) => Some((
                 rule,
                 all_hold([
-                    self.matches_request(rule, web, verb, name.as_ref(), &|path| given_values(values, path)),
+                    self.matches_request(rule, web, verb, name.as_ref(), &attribute),
                     web.locked.is_empty().then_some(true),
                 ]),
             )),
@@ -133,9 +149,14 @@ impl<'a> Evaluator<'a> {
         Decision::from_uncertain_rules(each.collect())
     }
 
-    fn rules_near(&self, index: &UrlIndex, url: &Url) -> impl Iterator<Item = &'a Rule> + use<'a> {
+    fn rules_for(
+        &self,
+        index: &UrlIndex,
+        url: &Url,
+        particulars: Particulars<'_>,
+    ) -> impl Iterator<Item = &'a Rule> + use<'a> {
         let rules = &self.policy.rules;
-        index.rules_near(url).into_iter().filter_map(move |position| rules.get(position))
+        index.rules_for(url, particulars).into_iter().filter_map(move |position| rules.get(position))
     }
 
     /// Whether an inspected rule applies to the request, sent with `verb` to `url`. Returns `None` if that

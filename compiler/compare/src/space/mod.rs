@@ -48,8 +48,8 @@ pub struct Clause<'a> {
     /// Two clauses have a request in common only if one's key starts the other's. A key is empty, or ends in
     /// `.` or `/`.
     pub key: String,
-    /// Two clauses that both have a name have a request in common only if it is the same name.
-    pub name: Option<String>,
+    /// Two clauses have a request in common only if one's name starts the other's.
+    pub name: String,
     pub formula: Formula,
     /// This is also true of every request that the clause matches.
     pub implies: Option<Formula>,
@@ -65,7 +65,7 @@ impl<'a> Clause<'a> {
             role,
             is_above: false,
             key,
-            name: None,
+            name: String::new(),
             formula,
             implies: None,
             secret: None,
@@ -85,7 +85,7 @@ impl<'a> Clause<'a> {
 /// One policy's clauses in one space.
 pub struct PolicyClauses<'a> {
     pub clauses: Vec<Clause<'a>>,
-    index: BTreeMap<String, BTreeMap<Option<String>, Vec<usize>>>,
+    index: BTreeMap<String, BTreeMap<String, Vec<usize>>>,
     duplicates: HashMap<u64, Vec<usize>>,
 }
 
@@ -126,20 +126,19 @@ impl<'a> PolicyClauses<'a> {
 
     /// Returns the clauses that may share a request with this key and name. It may return too many, and never
     /// too few.
-    pub fn overlapping<'s>(
-        &'s self,
-        key: &'s str,
-        name: &'s Option<String>,
-    ) -> impl Iterator<Item = &'s Clause<'a>> {
+    pub fn overlapping<'s>(&'s self, key: &'s str, name: &'s str) -> impl Iterator<Item = &'s Clause<'a>> {
         let starts = key.match_indices(['.', '/']).map(|(at, _)| at + 1);
         let above = [0].into_iter().chain(starts).filter_map(|end| self.index.get(key.get(..end)?));
         let after = self.index.range::<str, _>((Bound::Excluded(key), Bound::Unbounded));
         let below = after.take_while(move |(other, _)| other.starts_with(key)).map(|(_, names)| names);
-        let named = above.chain(below).flat_map(move |names| match name {
-            Some(_) => names.range(..=None::<String>).chain(names.range(name..=name)),
-            None => names.range::<Option<String>, _>(..).chain(names.range(..None::<String>)),
+        let named = above.chain(below).flat_map(move |names| {
+            let shorter = (0..name.len()).filter_map(|end| names.get(name.get(..end)?));
+            let rest = names.range::<str, _>((Bound::Included(name), Bound::Unbounded));
+            shorter.chain(
+                rest.take_while(move |(other, _)| other.starts_with(name)).map(|(_, positions)| positions),
+            )
         });
-        named.flat_map(|(_, positions)| positions).filter_map(|at| self.clauses.get(*at))
+        named.flatten().filter_map(|at| self.clauses.get(*at))
     }
 }
 

@@ -74,7 +74,7 @@ fn space<'a>(
         steps.iter().map(|step| pair.sides(budget, |policy| builder(policy, *step).service_clauses()));
     let mut sides = service_sides.collect::<Result<Vec<_>, _>>()?;
     let is_near = |key: &str| {
-        let mut near = sides.iter().flatten().flat_map(|side| side.overlapping(key, &None));
+        let mut near = sides.iter().flatten().flat_map(|side| side.overlapping(key, ""));
         !shape.is_stdio && near.any(|clause| clause.role != ClauseRole::Divert)
     };
     let above = steps
@@ -255,7 +255,7 @@ impl<'a> ClauseBuilder<'a> {
                     Clause::new(rule, role, target, key.clone(), all([named, place.clone(), rest.clone()]));
                 let implies =
                     url.filter(|_| shape.service.is_registry()).map(|url| shape.downloads(url, name));
-                let name = name.and_then(|name| shape.folded(name));
+                let name = name.map(|name| shape.start_of(name)).unwrap_or_default();
                 Clause { target: (target, position), name, implies, ..clause }
             })
         })

@@ -360,10 +360,13 @@ impl RequestShape {
         text(part.clone(), Pattern::new(&segments, normalization))
     }
 
-    /// Returns, in lower case, the one name that the pattern matches. Returns `None` if it can match several.
-    pub fn folded(self, name: &Name) -> Option<String> {
-        let is_one = self.kind != "resource" && name.0.iter().all(|segment| segment.literal().is_some());
-        is_one.then(|| name.text().to_ascii_lowercase())
+    /// Returns, in lower case, how each name that the pattern matches starts. The one name of a literal ends in a NUL.
+    pub fn start_of(self, name: &Name) -> String {
+        match self.kind {
+            "resource" => String::new(),
+            _ if name.0.iter().all(|segment| segment.literal().is_some()) => name.literal_start() + "\0",
+            _ => name.literal_start(),
+        }
     }
 
     /// Returns the formula for well-formed requests. It leaves out those that are refused because servers
