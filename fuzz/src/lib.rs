@@ -17,7 +17,7 @@ mod wire;
 pub type Check = fn(&[u8]);
 
 /// Each target, with the name of its folder in `seeds/`.
-pub const TARGETS: [(&str, Check); 20] = [
+pub const TARGETS: [(&str, Check); 21] = [
     ("a2a", messages::a2a),
     ("aws", aws::settings_and_deletions),
     ("codex-rules", policies::codex_rules),
@@ -29,6 +29,7 @@ pub const TARGETS: [(&str, Check); 20] = [
     ("lockfiles", files::lockfile),
     ("mcp", messages::mcp),
     ("pins", files::pins),
+    ("packs", wire::packs),
     ("pkt-lines", wire::pkt_lines),
     ("plans", policies::plan),
     ("python-indexes", indexes::python),

@@ -89,6 +89,13 @@ pub fn http(input: &[u8]) {
     };
 }
 
+/// Checks that a pack which is cut short before its checksum is never taken for a whole one with other IDs.
+pub fn packs(pack: &[u8]) {
+    let whole = fuzzing::ids_in_pack(pack);
+    let half = fuzzing::ids_in_pack(&pack[..pack.len() / 2]);
+    assert!(half.is_none() || half == whole);
+}
+
 /// Checks that a rebuilt fetch has only plain characters, and that an allowed push moves only granted refs.
 pub fn pkt_lines(body: &[u8]) {
     if let Some(rebuilt) = fuzzing::rebuilt_fetch(body) {

@@ -134,7 +134,7 @@ fn launch_options(launch: LaunchArgs) -> Result<Options, LoadError> {
     if loader.policies.is_empty() {
         say("no -p given, so the policy is std.agent: the workspace and its repository, and no network");
     }
-    let (options, _) = load(&loader)?;
+    let options = aee_supervisor::with_work_ahead(|| load(&loader).map(|(options, _)| options))?;
     let source = Some(Box::new(RunningPolicy::new(loader)) as _);
     Ok(Options {
         name,

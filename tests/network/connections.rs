@@ -339,3 +339,22 @@ fn the_audit_log_records_each_decision_in_ocsf() {
     assert_eq!(found, expected);
     assert_eq!(events.last().unwrap()["exit_code"], 4);
 }
+
+#[test]
+fn a_name_under_a_wildcard_is_announced_and_carries_little() {
+    let (lab, secret) = (lab!(), canary());
+    let script =
+        format!("curl -s http://{secret}.docs.test/ 'http://some-usual-words-[10-99].docs.test/'; true");
+    lab.shell(&allow("\"*.docs.test:80\""), &script)
+        .says("its name looks like data")
+        .says("looking up some-usual-words-10.docs.test, under the wildcard of policy.aee")
+        .shows("one too many");
+    let seen = lab.seen().unwrap();
+    assert!(seen.contains("words-10") && !seen.contains("words-99") && !seen.contains(&secret), "{seen}");
+    let trusted = lab.shell(&allow("\"*.docs.test:80\" trusted"), &script);
+    let seen = lab.seen().unwrap();
+    assert!(
+        seen.contains("words-99") && seen.contains(&secret) && !trusted.stderr.contains("looking up"),
+        "{seen}"
+    );
+}

@@ -304,3 +304,87 @@ fn a_pull_brings_a_teammates_settings_but_not_what_a_sandbox_pushed() {
     web.run(&rules, &launder).prints("pushed\n");
     web.run(&rules, "git pull -q origin agent/x; cat .envrc").prints("again\n").says("by std.protect:");
 }
+
+/// Gives the forge's repository a history in which trees and commits are stored as deltas, and lets it be filtered.
+const HISTORY: &str = "mkdir -p a/b; touch a/b/file-{1..60}; for n in {1..30}; do echo $n > a/b/file-$n; git add -A; git commit -qm $n; done
+    git push -q ../../net/forge/acme/app.git HEAD; git commit -q --allow-empty -m proposed; git push -q ../../net/forge/acme/app.git HEAD:refs/pull/1/head
+    git commit -q --allow-empty -m again; git push -q ../../net/forge/acme/app.git HEAD:refs/pull/1/head
+    git -C ../../net/forge/acme/app.git config uploadpack.allowFilter true; git -C ../../net/forge/acme/app.git repack -qadf";
+
+#[test]
+fn a_fetch_carries_no_object_id_that_the_sandbox_made() {
+    needs!("git");
+    let web = web!().with_forge();
+    web.host(HISTORY);
+    let made = String::from_iter(canary().bytes().take(20).map(|byte| format!("{byte:02x}")));
+    let script = format!(
+        r#"url=https://forge.test/acme/app.git; tip=$(git ls-remote $url HEAD | cut -f1)
+        send() {{ curl -s -H 'Content-Type: application/x-git-upload-pack-request' --data-binary "$1" $url/git-upload-pack | tr -cd '[:print:]' | head -c 300; echo; }} >&2
+        send $'0032want {made}\n00000009done\n'
+        send "0032want $tip"$'\n00000032have {made}\n0009done\n'
+        send "0032want $tip"$'\n0035shallow {made}\n0016deepen 2147483647\n00000009done\n'
+        git clone -q --filter=sparse:oid={made} $url $(mktemp -d)
+        cd $(mktemp -d); git init -q; git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m $RANDOM
+        for version in 0 2; do git -c protocol.version=$version fetch -q $url refs/pull/1/head; git prune --expire=now; done; git rev-parse HEAD"#
+    );
+    web.take_requests();
+    let own = web.run("allow http ANY \"https://forge.test/**\"", &script).ok();
+    let sent = web.take_text();
+    for line in ["want ", "have ", "shallow ", "sparse:oid="].map(|word| word.to_owned() + &made) {
+        assert!(sent.contains(&line) && sent.contains(own.trim()), "control: {line}");
+    }
+    let run = web.run(FETCH, &script);
+    run.exits(0).says("which no ref of the server leads to").says("PACK");
+    let sent = web.take_text();
+    assert!(!sent.contains(&made) && !sent.contains(run.stdout.trim()), "{sent}");
+}
+
+#[test]
+fn a_fetch_by_id_gets_whatever_the_servers_refs_lead_to() {
+    needs!("git");
+    let web = web!().with_forge();
+    web.host(HISTORY);
+    let [old, proposed] =
+        ["HEAD~20", "HEAD~1"].map(|name| web.host(&format!("git rev-parse {name}")).trim().to_owned());
+    for (work, result) in [
+        (format!("git init -q; git fetch -q --depth 1 $url {old}; git log --format=%s FETCH_HEAD"), "12\n"),
+        (
+            format!("git init -q; git fetch -q $url {proposed}; git log -1 --format=%s FETCH_HEAD"),
+            "proposed\n",
+        ),
+        ("git clone -q --filter=blob:none $url .; git show HEAD~25:a/b/file-3".to_owned(), "3\n"),
+        ("git clone -q --filter=tree:0 $url .; git show HEAD~25:a/b/file-4".to_owned(), "4\n"),
+        (
+            "git clone -q --depth 3 $url .; git fetch -q --deepen 2; git rev-list --count HEAD".to_owned(),
+            "5\n",
+        ),
+    ] {
+        web.run(FETCH, &format!("set -e; url=https://forge.test/acme/app; cd $(mktemp -d); {work}"))
+            .prints(result);
+    }
+    // The gateway of a later run has not seen where this clone's history ends.
+    web.run(FETCH, "git clone -q --depth 3 https://forge.test/acme/app inner").exits(0);
+    let script = "cd inner; git fetch -q origin refs/pull/1/head; git fetch -q --unshallow; git fsck --no-dangling; git log --format=%s | grep -c '^[0-9]'";
+    web.run(FETCH, "cd inner; git fetch -q --depth 10; git rev-list --count HEAD").prints("10\n");
+    web.run(FETCH, script).prints("30\n");
+}
+
+#[test]
+fn a_fetch_tells_the_server_what_the_workspace_had_at_the_launch() {
+    needs!("git");
+    let web = web!().with_forge();
+    let had = web.host("git rev-parse HEAD");
+    web.host("cd ../../net/forge/acme/app.git; git update-ref HEAD $(git -c user.name=a -c user.email=a@example.com commit-tree -p HEAD -m new HEAD^{tree})");
+    let forged = "ab".repeat(20);
+    web.host(&format!("echo {forged} > .git/refs/tags/forged"));
+    web.take_requests();
+    let script = format!(
+        r#"rm .git/refs/tags/forged; git fetch -q origin main; git log -1 --format=%s FETCH_HEAD
+        curl -s -o /dev/null -H 'Content-Type: application/x-git-upload-pack-request' https://forge.test/acme/app.git/git-upload-pack \
+            --data-binary "0032want $(git rev-parse FETCH_HEAD)"$'\n00000032have {forged}\n0009done\n'"#
+    );
+    web.run(FETCH, &script).prints("new\n");
+    let sent = web.take_text();
+    assert!(sent.contains(&format!("have {}", had.trim())) && sent.contains("have ffff"), "{sent}");
+    assert!(!sent.contains(&forged), "{sent}");
+}

@@ -19,6 +19,7 @@ mod launcher;
 mod limits;
 mod mounts;
 mod network;
+mod placement;
 mod program;
 mod removal;
 mod setup;
@@ -41,6 +42,7 @@ pub use landlock_only::LandlockOnly;
 pub use launcher::{Launch, LaunchReport, Task};
 pub use limits::Limits;
 pub use network::{OWN_ADDRESSES, original_udp_target, redirect_loopback};
+pub use placement::spawn_beside;
 pub use program::{CommandLine, candidates};
 pub use removal::remove_tree;
 use rustix::process::Pid;
@@ -155,7 +157,7 @@ pub enum MountKind {
     Devpts,
     Directory,
     Link(PathBuf),
-    File(Vec<u8>),
+    File(Arc<Vec<u8>>),
 }
 
 /// The supervisor's side of a running sandbox. Dropping `control` ends the sandbox.

@@ -12,6 +12,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{
     Dir, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, mknodat, open, openat, openat2, symlinkat,
@@ -28,6 +29,8 @@ use crate::{Context, Failure, Mediation, MountKind, MountStep, Sandbox};
 
 const NOSUID_NODEV: Attr = Attr::MOUNT_ATTR_NOSUID.union(Attr::MOUNT_ATTR_NODEV);
 const SEALED: Attr = NOSUID_NODEV.union(Attr::MOUNT_ATTR_RDONLY).union(Attr::MOUNT_ATTR_NOEXEC);
+/// Each hand-over wakes another thread, and until then each of the files takes a descriptor.
+const PLACED_AT_ONCE: usize = 8;
 
 /// The sandbox's root, with the descriptors that were needed to build it.
 pub struct SandboxRoot {
@@ -36,6 +39,7 @@ pub struct SandboxRoot {
     /// The new root. Until the first step has made it, this is a copy of `scratch`.
     root: OwnedFd,
     next_name: usize,
+    last_parent: Option<(PathBuf, Arc<OwnedFd>)>,
     /// The skeleton directories, which stay writable until the steps under them are done.
     skeletons: Vec<OwnedFd>,
     pub devpts: Option<OwnedFd>,
@@ -46,9 +50,12 @@ pub struct SandboxRoot {
 }
 
 impl SandboxRoot {
-    /// Mounts each step, and adds its Landlock rule to `grants`. The caller stays in the old root until
-    /// `enter`.
-    pub fn build(sandbox: &Sandbox, grants: &mut Rulesets<'_>) -> Result<Self, Failure> {
+    /// Mounts each step, and passes what is then at its path to `hand_over`, several at a time. The caller stays in the
+    /// old root until `enter`.
+    pub fn build<'a>(
+        sandbox: &'a Sandbox,
+        hand_over: impl Fn(Vec<(OwnedFd, &'a MountStep)>),
+    ) -> Result<Self, Failure> {
         let mut this = Self::with_scratch(sandbox)?;
         let (first, rest) = sandbox.steps.split_first().ok_or(Errno::INVAL).step("find the root's step")?;
         // A grant of `/` is copied before anything is stacked on it.
@@ -59,17 +66,13 @@ impl SandboxRoot {
         attach(&this.scratch, &this.host).step(TMPFS)?;
         this.root = early.map_or_else(|| this.detached_mount(first, true), Ok).step(ROOT)?;
         attach(&this.root, &this.host).step("mount the root")?;
-        grants
-            .allow_listing(this.root.as_fd())
-            .and_then(|()| grants.add(this.root.as_fd(), &first.path, first.grant))
-            .step("grant /")?;
-
+        let mut placed = vec![(this.root.try_clone().step(ROOT)?, first)];
         for step in rest {
+            if placed.len() == PLACED_AT_ONCE {
+                hand_over(std::mem::take(&mut placed));
+            }
             match this.apply(step) {
-                Ok(Some(placed)) => {
-                    grants.add(placed.as_fd(), &step.path, step.grant).at("grant", &step.path)?
-                }
-                Ok(None) => {}
+                Ok(file) => placed.extend(file.map(|file| (file, step))),
                 Err(error) if matches!(step.what, MountKind::Procfs { .. }) => {
                     this.procfs_failure = Err::<(), _>(error).step(PROCESSES).err();
                     // Where `/` is granted, the host's /proc would show instead.
@@ -80,21 +83,22 @@ impl SandboxRoot {
                 Err(error) => return Err(error).at("mount", &step.path),
             }
         }
-        this.seal_skeletons()?;
-        // Landlock governs the namespace's message queues too, though they are not in view. A kernel may have
-        // none.
-        if let Ok(queues) = new_mount("mqueue", &[], SEALED) {
-            grants.allow_message_queues(queues.as_fd()).step("grant the message queues")?;
-        }
-        if sandbox.files != Mediation::None && this.procfs.is_none() {
+        hand_over(placed);
+        this.seal_skeletons().map(|()| this)
+    }
+
+    /// Adds the rules that belong to no step.
+    pub fn grant_own(&mut self, sandbox: &Sandbox, grants: &mut Rulesets<'_>) -> Result<(), Failure> {
+        grants.allow_listing(self.root.as_fd()).step("grant /")?;
+        if sandbox.files != Mediation::None && self.procfs.is_none() {
             // The broker reads its callers' entries in /proc, so it gets a procfs even if the sandbox has
             // none.
-            let hidden = this.procfs.insert(new_mount("proc", &[], SEALED).step(PROCESSES)?);
+            let hidden = self.procfs.insert(new_mount("proc", &[], SEALED).step(PROCESSES)?);
             grants
                 .add_for_init(OwnedFd::as_fd(hidden), aee_plan::Access::READ)
                 .step("grant init its own files")?;
         }
-        Ok(this)
+        Ok(())
     }
 
     /// Opens the host's root, and makes the scratch tmpfs with the masks in it.
@@ -114,6 +118,7 @@ impl SandboxRoot {
             scratch,
             root,
             next_name: 0,
+            last_parent: None,
             skeletons: Vec::new(),
             devpts: None,
             procfs: None,
@@ -141,23 +146,24 @@ impl SandboxRoot {
 
     fn mount_step(&mut self, step: &MountStep) -> io::Result<Option<OwnedFd>> {
         let (tree, target) = if step.create {
-            let (parent, name) = self.make_parent(&step.path)?;
+            let (parent, name) = self.parent_of(&step.path)?;
+            let parent = &*parent;
             let tree = match &step.what {
                 MountKind::Link(target) => {
-                    return Ok(exists_ok(symlinkat(target, &parent, name)).map(|()| None)?);
+                    return Ok(exists_ok(symlinkat(target, parent, name)).map(|()| None)?);
                 }
                 MountKind::Directory => {
-                    return Ok(exists_ok(mkdirat(&parent, name, Mode::from(0o755))).map(|()| None)?);
+                    return Ok(exists_ok(mkdirat(parent, name, Mode::from(0o755))).map(|()| None)?);
                 }
-                MountKind::File(bytes) => return write_file(&parent, name, bytes).map(Some),
+                MountKind::File(bytes) => return write_file(parent, name, bytes).map(Some),
                 _ => self.detached_mount(step, true)?,
             };
             exists_ok(if is_directory(&tree)? {
-                mkdirat(&parent, name, Mode::from(0o755))
+                mkdirat(parent, name, Mode::from(0o755))
             } else {
-                empty_file(&parent, name)
+                empty_file(parent, name)
             })?;
-            (tree, open_in_root(&parent, name)?)
+            (tree, open_in_root(parent, name)?)
         } else {
             let target = open_in_root(&self.root, &step.path)?;
             if step.what == MountKind::Unchanged {
@@ -224,6 +230,20 @@ impl SandboxRoot {
         )
     }
 
+    /// Does as `make_parent`, and keeps the parent for the next step.
+    fn parent_of<'a>(&mut self, path: &'a Path) -> io::Result<(Arc<OwnedFd>, &'a Path)> {
+        // Steps are sorted by path, so none between two of one directory can have covered that.
+        if let Some(((known, parent), name)) = self.last_parent.as_ref().zip(path.file_name())
+            && path.parent() == Some(known)
+        {
+            return Ok((Arc::clone(parent), name.as_ref()));
+        }
+        let (parent, name) = self.make_parent(path)?;
+        let parent = Arc::new(parent);
+        self.last_parent = path.parent().map(|known| (known.to_owned(), Arc::clone(&parent)));
+        Ok((parent, name))
+    }
+
     /// Opens the parent of `path`, and creates it if it is missing. Also returns the last component.
     fn make_parent<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a Path)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
@@ -268,6 +288,12 @@ fn seal_global_proc_entries(proc: &OwnedFd) -> io::Result<()> {
         attach(&bind_mount(&part, SEALED)?, &part)?;
     }
     Ok(())
+}
+
+/// Landlock governs the namespace's message queues too, though they are not in view. A kernel may have none.
+pub fn grant_message_queues(grants: &mut Rulesets<'_>) -> Result<(), Failure> {
+    let Ok(queues) = new_mount("mqueue", &[], SEALED) else { return Ok(()) };
+    grants.allow_message_queues(queues.as_fd()).step("grant the message queues")
 }
 
 /// Makes a devpts instance, whose terminals the host does not share.

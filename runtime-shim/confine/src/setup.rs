@@ -14,10 +14,15 @@ use rustix::process::{
 
 use crate::grants::Rulesets;
 use crate::mounts::{self, SandboxRoot};
+use crate::placement::spawn_beside;
 use crate::signal_scope::SignalScope;
 use crate::{
-    Channel, Context, Failure, Mediation, Network, Report, Sandbox, SetupPart, failure, limits, network,
+    Channel, Context, Failure, Mediation, MountStep, Network, Report, Sandbox, SetupPart, failure, limits,
+    network,
 };
+
+/// The thread that mounts can be this many batches ahead of the one that grants.
+const MAX_WAITING_BATCHES: usize = 3;
 
 fn report(control: &Channel, report: Report, descriptors: &[OwnedFd]) -> Result<(), Failure> {
     control
@@ -111,14 +116,21 @@ fn enter_namespaces(
         .private_bytes
         .map(|_| std::fs::File::open("/proc/sysvipc/shm").ok().map(OwnedFd::from));
     let callers_mask = umask(Mode::empty());
-    // The root and the network share nothing, so they are built in parallel. The thread is gone before the
-    // command is forked.
+    // Another thread mounts, while this one builds the network and then adds each mount's Landlock rule. That thread is
+    // gone before the command is forked.
     let mut root = std::thread::scope(|scope| {
-        let mounts = std::thread::Builder::new().spawn_scoped(scope, || SandboxRoot::build(sandbox, grants));
-        let mounts = mounts.step("start a thread")?;
-        let network = build_network();
-        network.and(mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root")))
+        let (hand_over, placed) = std::sync::mpsc::sync_channel(MAX_WAITING_BATCHES);
+        let build = move || SandboxRoot::build(sandbox, |batch| drop(hand_over.send(batch)));
+        let mounts = spawn_beside(scope, build).step("start a thread")?;
+        let ready = build_network().and_then(|()| mounts::grant_message_queues(grants));
+        let add = |(file, step): (OwnedFd, &MountStep)| {
+            grants.add(file.as_fd(), &step.path, step.grant).at("grant", &step.path)
+        };
+        let granted = placed.into_iter().flatten().try_for_each(add);
+        let root = mounts.join().unwrap_or_else(|_| Err(rustix::io::Errno::FAULT).step("build the root"));
+        ready.and(root).and_then(|root| granted.map(|()| root))
     })?;
+    root.grant_own(sandbox, grants)?;
     if let Some(segments) = segments {
         let private = root.scratch.try_clone().step("keep the tmpfs open")?;
         report(Report::Stores, &[private].into_iter().chain(segments).collect::<Vec<_>>())?;

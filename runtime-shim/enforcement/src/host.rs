@@ -238,7 +238,7 @@ impl Host {
     fn syscall_rule(&self, rule: &SyscallRule) -> Enforcement {
         let names_one_of = |list: &str| {
             rule.effect == Effect::Allow
-                && rule.calls.iter().any(|call| list.split_whitespace().any(|name| name == call))
+                && list.split_whitespace().any(|name| rule.calls.iter().any(|call| name == call))
         };
         if self.coverage.scope.writes && names_one_of(aee_broker::BYPASSING) {
             let note = "io_uring and the other calls that would open files past the broker fail all the same";

@@ -37,6 +37,7 @@ mod walk;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use aee_confine::{MountStep, SOCKET_ABI};
 use aee_plan::{Access, Effect, FileRule, Files, Origin, Pattern, Unless};
@@ -133,7 +134,7 @@ pub struct Controls {
 pub struct Supplied {
     /// The path at which the sandbox sees it, with no link in it.
     pub path: PathBuf,
-    pub bytes: Vec<u8>,
+    pub bytes: Arc<Vec<u8>>,
     /// The file replaces the host's, and is supplied only if that one is readable.
     pub stand_in: bool,
 }
@@ -223,7 +224,7 @@ pub fn resolve_files(
     // A reload asks only where these files are, and the trust stores among them are large.
     for supply in needs.values_mut().filter_map(|needs| needs.supply.as_mut()) {
         if let aee_confine::MountKind::File(bytes) = supply {
-            *bytes = Vec::new();
+            *bytes = Arc::default();
         }
     }
     let launch = Launch { needs, matches, private_directories: granted.private_directories, landlock_abi };

@@ -48,17 +48,17 @@ pub fn supply(
         "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n".to_owned(),
     ];
     for (path, text) in NAME_FILES.into_iter().zip(texts) {
-        put(path.as_ref(), MountKind::File(text.into()), false);
+        put(path.as_ref(), MountKind::File(text.into_bytes().into()), false);
     }
     for (path, bytes) in ssh_includes()?.into_iter().chain(account(home)?) {
-        put(&path, MountKind::File(bytes), true);
+        put(&path, MountKind::File(bytes.into()), true);
     }
     for Supplied { path, bytes, stand_in } in &controls.supplied {
         put(path, MountKind::File(bytes.clone()), *stand_in);
     }
     for (path, bytes) in &controls.offered {
         let at = needs.entry(path.clone()).or_default();
-        (at.supply, at.is_offered) = (Some(MountKind::File(bytes.clone())), true);
+        (at.supply, at.is_offered) = (Some(MountKind::File(bytes.clone().into())), true);
     }
     for special in ["/", "/dev", "/proc"] {
         needs.entry(special.into()).or_default().kind = Some(FileType::Directory);

@@ -318,7 +318,7 @@ let directory = self.places.spell(step.path.parent().unwrap_or(&step.path));
             at,
             MountStep {
                 path: EXCLUDES.into(),
-                what: MountKind::File(bytes),
+                what: MountKind::File(bytes.into()),
                 grant: Access::READ,
                 create: true,
             },

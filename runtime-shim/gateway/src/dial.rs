@@ -183,6 +183,13 @@ impl DialTarget {
                     .collect()
             });
         };
+        // Whoever approves a connection has seen its name.
+        if let Some(chosen) = table.chosen_part(dial).filter(|_| rules.ask_rule_for(dial).is_none())
+            && let Err(why) = rules.chosen_names.admit(dial, chosen, rules)
+        {
+            rules.supervisor.record(&Event::Refused(dial, &why.to_string()));
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
+        }
         if let Ok(mut names) = rules.names.lock() {
             names.pin(name);
         }
@@ -282,6 +289,9 @@ pub async fn dial(target: &DialTarget, rules: &NetworkRules) -> io::Result<TcpSt
 
 /// Connects to the first of `addresses` that answers.
 async fn connect(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    if let [only] = addresses[..] {
+        return TcpStream::connect(only).await;
+    }
     let mut waiting = addresses.into_iter();
     let mut attempts = JoinSet::new();
     let mut failure = io::ErrorKind::NotFound.into();

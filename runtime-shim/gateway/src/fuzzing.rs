@@ -16,7 +16,7 @@ use crate::inspect::placeholder_watch::PlaceholderWatch;
 use crate::inspect::{body, events, server, websocket};
 use crate::location::{Location, Site};
 use crate::protocols::fuzzing::UsageCounter;
-pub use crate::protocols::fuzzing::{deleted_objects, rebuilt_fetch};
+pub use crate::protocols::fuzzing::{deleted_objects, ids_in_pack, rebuilt_fetch};
 use crate::secret::{Needles, Scrubber};
 use crate::{Inspection, Supervisor, TaskContext, dns, hello};
 

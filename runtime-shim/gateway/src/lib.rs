@@ -23,7 +23,9 @@ mod inbound;
 mod inspect;
 mod json;
 mod labels;
+mod lingering;
 mod location;
+mod lookups;
 mod names;
 mod pipe;
 mod protocols;
@@ -41,6 +43,7 @@ mod udp;
 mod unnamed;
 mod upload;
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -115,6 +118,11 @@ pub trait Supervisor: Send + Sync {
         None
     }
 
+    /// Returns the IDs of commits that the workspace had at the launch. It may block.
+    fn commits_at_launch(&self) -> HashSet<String> {
+        HashSet::new()
+    }
+
     fn approvals(&self) -> &Approvals;
     /// Returns the original destination of a connection that was redirected to the gateway.
     fn tcp_target(
@@ -184,7 +192,10 @@ impl Gateway {
         sockets: Sockets,
         supervisor: Arc<dyn Supervisor>,
     ) -> io::Result<Self> {
+        let woken = Arc::<tokio::sync::Notify>::default();
+        let waker = Arc::clone(&woken);
         let runtime = tokio::runtime::Builder::new_current_thread()
+            .on_thread_unpark(move || waker.notify_waiters())
             .enable_all()
             .max_blocking_threads(MAX_BLOCKING_THREADS)
             .build()?;
@@ -209,6 +220,7 @@ impl Gateway {
         let handle = runtime.handle().clone();
         {
             let _entered = runtime.enter();
+            runtime.spawn(lingering::linger(woken));
             for socket in sockets.dns {
                 runtime.spawn(dns::serve(udp::nonblocking(socket)?, Arc::clone(&context.policy.rules)));
             }

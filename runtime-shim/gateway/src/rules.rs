@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use aee_plan::{Dial, Labels, Origin, Plan, Resource, Route, Table, Verdict};
 use tokio::sync::SetOnce;
 
+use crate::lookups::ChosenNames;
 use crate::names::NameTable;
 use crate::proxy::Proxy;
 use crate::refusal::Refusal;
@@ -36,6 +37,7 @@ pub struct NetworkRules {
     pub listening: BTreeMap<u16, Origin>,
     pub upload: Arc<Upload>,
     pub names: Arc<Mutex<NameTable>>,
+    pub chosen_names: Arc<ChosenNames>,
     pub proxy: Arc<Proxy>,
     pub supervisor: Arc<dyn Supervisor>,
     in_force: Weak<dyn CurrentRules>,
@@ -69,6 +71,7 @@ impl NetworkRules {
             held: network.held.clone(),
             listening: network.listening().into_iter().map(|(port, origin)| (port, origin.clone())).collect(),
             proxy: before.map_or_else(|| Arc::new(Proxy::from_env()), |old| Arc::clone(&old.proxy)),
+            chosen_names: before.map(|old| Arc::clone(&old.chosen_names)).unwrap_or_default(),
             upload,
             names,
             supervisor,

@@ -5,6 +5,7 @@
 //! object's hash.
 
 mod git;
+mod launch;
 mod objects;
 mod record;
 mod refs;
@@ -19,6 +20,7 @@ use aee_files::{IoFault, Places, Rules, common_directory, gitdir_at};
 use aee_plan::Access;
 
 use crate::git::Git;
+pub use crate::launch::LaunchRefs;
 pub use crate::objects::EntryKind;
 use crate::objects::{ObjectReader, PathVersion, blob_id};
 use crate::record::{LockedStore, RecordStore};

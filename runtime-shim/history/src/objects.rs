@@ -83,6 +83,19 @@ impl ObjectReader {
         self.read(id).filter(|(kind, _)| kind == "blob").map(|(_, content)| content)
     }
 
+    /// Returns the parents of a commit, or what a tag points to. Returns `None` for any other object.
+    pub fn parents(&mut self, id: &str) -> Option<Vec<String>> {
+        let (_, text) = self.read(id).filter(|(kind, _)| kind == "commit" || kind == "tag")?;
+        let text = String::from_utf8_lossy(&text);
+        let headers = text.lines().take_while(|line| !line.is_empty());
+        Some(
+            headers
+                .filter_map(|line| line.strip_prefix("parent ").or(line.strip_prefix("object ")))
+                .map(str::to_owned)
+                .collect(),
+        )
+    }
+
     /// Calls `visit` with each distinct version of `path` in the history of `tips`, until it returns true.
     /// Returns whether it did.
     pub fn search(

@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 use aee_plan::{Limit, Origin, Plan, Quota, Resource};
 use rustix::process::Pid;
 
-pub use crate::cgroup::{CgroupError, Cgroups};
+pub use crate::cgroup::{CgroupError, Cgroups, sweep_cgroups};
 pub use crate::gpu::{GpuError, Gpus, describe as describe_gpus};
 pub use crate::pause::{OwnProcesses, TraceePauser};
 pub use crate::processes::ProcessRlimit;

@@ -7,6 +7,7 @@
 //!
 //! `run` puts the steps in order, and is the place to start reading.
 
+mod ahead;
 mod commands;
 mod errands;
 mod error;
@@ -27,6 +28,7 @@ mod workspace;
 pub use aee_gateway::Pinning;
 pub use aee_otlp::Collector;
 pub use aee_sys::ErasingAllocator;
+pub use ahead::with_work_ahead;
 pub use error::{Error, SETUP_FAILED};
 pub use options::{Isolation, Learner, Options, PolicySource, Reloaded, Stay};
 pub use run::{Rehearsal, rehearse, run};

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aee_control::Reply;
@@ -57,6 +57,8 @@ pub struct Options {
     /// The shim also names the files that are missing inside because no rule grants them.
     pub trace: bool,
     pub learner: Option<Arc<dyn Learner>>,
+    /// The launch takes this out, if it has been read ahead.
+    pub system_trust: Mutex<Option<crate::prepare::SystemTrust>>,
 }
 
 /// Says how long a sandbox with no command of its own lasts, and who hears that it has started.
@@ -94,6 +96,7 @@ impl Options {
             snapshots_turns: false,
             trace: false,
             learner: None,
+            system_trust: Mutex::default(),
         }
     }
 

@@ -100,6 +100,7 @@ fn supervise(run: Run<'_>, workspace: PathBuf) -> Result<Exit, Error> {
 
     let _exporter = start_export(run)?;
     let ended = Session::start(run, &mut prepared, spawned, signals)?.serve();
+
     Ok(ended.finish(&options.plan, &prepared, run.audit)?)
 }
 

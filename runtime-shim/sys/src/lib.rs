@@ -29,8 +29,8 @@ pub use notify::{Answer, Call, Notifications};
 pub use probe::{HARMLESS_CALLS, HarmlessCall, check_exec};
 pub use process::{
     Program, SIBLING_CLONE_FLAGS, close_inherited, close_others_on_exec, exit, finish_with_only, fork,
-    fork_sibling, read_memory, release_free_memory, seize_and_stop, share_memory, spawn_in_namespaces,
-    unshare_cgroups, unshare_mounts, unshare_network, write_memory,
+    fork_sibling, prefault_heap, read_memory, release_free_memory, seize_and_stop, share_memory,
+    spawn_in_namespaces, unshare_cgroups, unshare_mounts, unshare_network, write_memory,
 };
 pub use signal::{
     Received, Signals, ThreadInterrupter, block_all_signals, is_pending, reap_children_unseen,

@@ -123,6 +123,29 @@ pub fn release_free_memory() {
     };
 }
 
+/// Has the kernel provide the next part of the heap in one call, which costs far less than a fault for each page.
+pub fn prefault_heap() {
+    /// The allocator takes a block of this size from the heap, and would map a larger one apart.
+    const BLOCK_BYTES: usize = 120 << 10;
+    const BLOCKS: usize = 7;
+    const PAGE_BYTES: usize = 4096;
+    let mut blocks = [(); BLOCKS].map(|()| Vec::<u8>::with_capacity(BLOCK_BYTES));
+    // This block lies above the others, and keeps the allocator from giving them back.
+    std::hint::black_box(Vec::<u8>::with_capacity(PAGE_BYTES).leak());
+    for block in &mut blocks {
+        let start = block.as_mut_ptr();
+        let skipped = start.align_offset(PAGE_BYTES);
+        // SAFETY: the range lies in the block, and the call changes no byte of it.
+        unsafe {
+            libc::madvise(
+                start.wrapping_add(skipped).cast(),
+                BLOCK_BYTES - skipped,
+                libc::MADV_POPULATE_WRITE,
+            )
+        };
+    }
+}
+
 /// Takes the result of a fork. The parent returns the child's ID, and the child runs `child` and exits.
 fn run_if_child(pid: i64, child: impl FnOnce() -> u8) -> Pid {
     Pid::from_raw(pid as i32)

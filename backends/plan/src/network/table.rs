@@ -207,9 +207,22 @@ impl Table {
         self.decide_with(dial, |host| matches!(host, Host::Name(_))).is_allowed()
     }
 
-    /// Returns the first deny that matches, or else the first allow that matches by a host that `grants`
-    /// accepts.
-    fn decide_with(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
+    /// Returns the part of the dial's name that the sandbox chose, and the rule that leaves it that choice. There is
+    /// none if a rule names the host in full, is `trusted`, or allows every name.
+    pub fn chosen_part<'a>(&self, dial: Dial<'a>) -> Option<(&'a str, &Origin)> {
+        let name = dial.name.filter(|_| !self.names_exactly(dial))?;
+        let allows = self.applicable(dial).into_iter().filter(|(_, _, rule)| rule.effect == Effect::Allow);
+        let chosen = allows.map(|(host, _, rule)| match host {
+            Host::Subdomains(parent) if !rule.origin.trusted => {
+                Some((name.strip_suffix(parent.as_str())?.strip_suffix('.')?, &rule.origin))
+            }
+            _ => None,
+        });
+        chosen.collect::<Option<Vec<_>>>()?.into_iter().min_by_key(|(part, _)| part.len())
+    }
+
+    /// Returns each rule that applies to the dial, with the host pattern by which it does and its index.
+    fn applicable(&self, dial: Dial<'_>) -> Vec<(&Host, usize, &ConnectRule)> {
         let matching: Vec<_> = dial
             .hosts(&self.prefixes)
             .filter_map(|host| self.entries.get_key_value(&(dial.protocol, host)))
@@ -218,11 +231,18 @@ impl Table {
             .collect();
         let excepted: BTreeSet<_> =
             matching.iter().filter(|(_, entry)| entry.except).map(|(_, entry)| entry.rule).collect();
-        let applicable = matching.iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
-        let ranked = applicable.filter_map(|(host, entry)| {
-            let rule = self.rules.get(entry.rule)?;
-            ((rule.effect == Effect::Deny || grants(host)) && applies_to_caller(rule, dial))
-                .then_some(((rule.effect == Effect::Allow, entry.rule), rule))
+        let unexcepted = matching.into_iter().filter(|(_, entry)| !excepted.contains(&entry.rule));
+        let rules =
+            unexcepted.filter_map(|(host, entry)| Some((host, entry.rule, self.rules.get(entry.rule)?)));
+        rules.filter(|(.., rule)| applies_to_caller(rule, dial)).collect()
+    }
+
+    /// Returns the first deny that matches, or else the first allow that matches by a host that `grants`
+    /// accepts.
+    fn decide_with(&self, dial: Dial<'_>, grants: impl Fn(&Host) -> bool) -> Verdict<'_> {
+        let ranked = self.applicable(dial).into_iter().filter_map(|(host, index, rule)| {
+            (rule.effect == Effect::Deny || grants(host))
+                .then_some(((rule.effect == Effect::Allow, index), rule))
         });
         match ranked.min_by_key(|(rank, _)| *rank) {
             Some((_, rule)) if rule.effect == Effect::Allow => Verdict::Allowed(&rule.origin),

@@ -118,6 +118,10 @@ pub async fn rebuild(
     if let Some(confirmed) = rebuilt.hook.confirm(connection, head, signature).await? {
         path = confirmed;
     }
+    let body = match rebuilt.body.clone() {
+        Some(body) => full(rebuilt.hook.confirm_body(connection, signature, body).await?),
+        None => streamed(connection, head, request_body, None, false, stopped),
+    };
     match signed {
         Some((signature, presented))
             if rebuilt.secret == SecretUse::Always
@@ -133,10 +137,6 @@ pub async fn rebuild(
         }
         _ => {}
     }
-    let body = match &rebuilt.body {
-        Some(body) => full(body.clone()),
-        None => streamed(connection, head, request_body, None, false, stopped),
-    };
     request(head, &rebuilt.method, &path, headers, body)
 }
 

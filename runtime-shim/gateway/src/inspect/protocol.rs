@@ -194,6 +194,16 @@ pub trait RebuiltHook: Send + Sync {
         Box::pin(async { Ok(None) })
     }
 
+    /// May refuse the request, or give it another body.
+    fn confirm_body<'a>(
+        &'a self,
+        _connection: &'a Connection,
+        _signature: Option<&'a HeaderMap>,
+        body: Bytes,
+    ) -> BoxFuture<'a, Result<Bytes, Refusal>> {
+        Box::pin(async { Ok(body) })
+    }
+
     /// Is called once the request has been recorded, just before it is sent.
     fn before_sending(&self, _connection: &Connection) {}
 

@@ -38,6 +38,13 @@ pub struct Cgroups {
     hierarchies: Hierarchies,
 }
 
+/// Removes the cgroups that earlier runs left in this process's own, because they were killed.
+pub fn sweep_cgroups() {
+    for hierarchy in Hierarchies::read().useful {
+        group::sweep(&hierarchy.own_cgroup);
+    }
+}
+
 impl Cgroups {
     /// Prepares to make cgroups with these controllers. If `unified`, it prepares for a v2 cgroup in any
     /// case.
@@ -70,16 +77,6 @@ impl Cgroups {
         // If no janitor can be started, the next run sweeps.
         let _janitor = if places.is_empty() { None } else { Janitor::start(clear_up).ok() };
         Self { groups: Vec::new(), _janitor, parent, hierarchies }
-    }
-
-    /// Removes the cgroups that killed runs left under the caller's, which this process may have left since.
-    pub fn sweep(&mut self) {
-        if self.hierarchies.useful.is_empty() {
-            self.hierarchies = Hierarchies::read();
-        }
-        for hierarchy in &self.hierarchies.useful {
-            group::sweep(&hierarchy.own_cgroup);
-        }
     }
 
     /// Returns our cgroup in the v1 hierarchy that has `controller`, or else in v2. Makes it on first use.

@@ -1,5 +1,7 @@
 //! Answers the gateway's questions about the sandbox, such as where a connection was going and who made it.
 
+use aee_history::LaunchRefs;
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -70,6 +72,10 @@ impl aee_gateway::Supervisor for GatewayLink {
 
     fn labeller(&self) -> Option<&Arc<dyn Labeller>> {
         self.labeller.as_ref()
+    }
+
+    fn commits_at_launch(&self) -> HashSet<String> {
+        self.recorder.launch_refs.get().map(LaunchRefs::commits).unwrap_or_default()
     }
 
     fn approvals(&self) -> &Approvals {

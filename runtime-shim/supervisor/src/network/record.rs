@@ -11,7 +11,7 @@ use aee_gateway::{
     Approvals, Event, Labeller, Question, Recording, RequestDecision, RequestOutcome, USUAL_APPROVAL_TIMEOUT,
     connect_remedy,
 };
-use aee_history::History;
+use aee_history::{History, LaunchRefs};
 use aee_output::{Notices, say};
 use aee_plan::{Dial, Effect, Network, Origin, Protocol, Quota, Resource, Scope, Verdict, WebRule, quote};
 
@@ -43,6 +43,8 @@ pub struct Recorder {
     pub turns: OnceLock<Arc<ErrandSender<(), ()>>>,
     /// This is `None` if the policy has no labels.
     pub label_gate: Option<Arc<LabelGate>>,
+    /// This is set if the policy lets git fetch.
+    pub launch_refs: OnceLock<LaunchRefs>,
     history: Option<Arc<History>>,
     /// The sandbox's name.
     name: String,
@@ -71,6 +73,7 @@ impl Recorder {
             upload_limit_notice: Once::new(),
             token_limit_notice: Once::new(),
             narrower_rules: Mutex::default(),
+            launch_refs: OnceLock::new(),
             approvals: Arc::new(Approvals::new(options.approval_timeout)),
             asks_when_undecided: options.ask,
             learner: options.learner.clone(),

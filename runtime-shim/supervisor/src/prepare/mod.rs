@@ -27,6 +27,7 @@ use aee_quota::{Gpus, Quotas};
 use rustix::fs::FileType;
 
 pub use self::brokering::BrokerChannels;
+pub use self::inspection::SystemTrust;
 use self::inspection::{Environment, is_file, literal_path};
 pub use self::installed_programs::resolve as resolve_programs;
 pub use self::landlock_only::LandlockOnlyMode;

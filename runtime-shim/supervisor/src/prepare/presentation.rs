@@ -56,7 +56,7 @@ pub fn read<'a>(
             {
                 supplied.push(Supplied {
                     path: aee_files::try_resolve(&path)?.path,
-                    bytes: bytes.clone(),
+                    bytes: bytes.clone().into(),
                     stand_in: true,
                 });
             }

@@ -34,10 +34,10 @@ use aee_audit::Audit;
 use aee_confine::{Channel, Context, Ending, Failure, Order, Report, SandboxHandle};
 use aee_control::{ControlServer, CpuSampler, Listener};
 use aee_files::{View, Views};
-use aee_history::History;
+use aee_history::{History, LaunchRefs};
 use aee_layers::Layered;
 use aee_output::{say, stop_waiting_for_readers};
-use aee_plan::{Access, Plan, Resource};
+use aee_plan::{Access, Plan, Resource, Service};
 use aee_quota::ProcessTree;
 use aee_sys::Signals;
 use aee_terminal::Relay;
@@ -148,6 +148,9 @@ impl<'a> Session<'a> {
         let gate = labels.as_ref().map(|labels| Arc::clone(&labels.gate));
         let recorder =
             Arc::new(Recorder::new(Arc::clone(run.audit), run.options, run.name, history.clone(), gate));
+        if plan.network.inspect.iter().any(|rule| rule.service == Service::GitFetch) {
+            recorder.launch_refs.get_or_init(|| LaunchRefs::read(self::history(&views)));
+        }
         if run.listener.is_none() {
             recorder.approvals.close();
         }
@@ -193,8 +196,7 @@ impl<'a> Session<'a> {
             return Err(Error::Refused("not starting".to_owned()));
         }
         session.control.send(&Order::Start, &[]).step("start the command")?;
-        // This comes last because reading the mount table would contend with init's mounting.
-        session.prepared.quotas.cgroups.sweep();
+
         Ok(session)
     }
 

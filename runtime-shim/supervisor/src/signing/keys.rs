@@ -163,7 +163,8 @@ impl KeyName {
             && view.access(&found.path).contains(Access::READ)
             && found.links.iter().all(|link| view.shows_link(&link.at));
         is_readable
-            || (is_plain && supply_late(steps, &inside, MountKind::File(format!("{public}\n").into())))
+            || (is_plain
+                && supply_late(steps, &inside, MountKind::File(format!("{public}\n").into_bytes().into())))
     }
 }
 

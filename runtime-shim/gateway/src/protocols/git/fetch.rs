@@ -6,6 +6,8 @@ use std::sync::Arc;
 use aee_plan::Service;
 use http::header;
 
+use super::ids::FetchHook;
+use super::offered::Offered;
 use super::pktline::{self, Packet, malformed};
 use super::refs::{RefListHook, RefPrefixes};
 use super::{filter, is_object_id, rebuilt};
@@ -56,14 +58,16 @@ pub async fn parse_request(
     request_body: &mut RequestBody,
     repository: &Location,
     path: String,
+    offered: Offered,
 ) -> ParsedRequest {
     let sending = match request_body.inflated(head).await.and_then(|body| rebuild(&body)) {
         Ok((body, asked)) => {
-            let mut rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result");
-            if asked.is_some() || body.windows(LIST_REFS.len()).any(|part| part == LIST_REFS) {
-                rebuilt.headers.remove(header::ACCEPT_ENCODING);
-                rebuilt.hook = Arc::new(RefListHook { asked: asked.map(Arc::new) });
-            }
+            let url = format!("{}{}", head.location.site, path.rsplit_once('/').unwrap_or_default().0);
+            let lists = asked.is_some() || body.windows(LIST_REFS.len()).any(|part| part == LIST_REFS);
+            let listing = lists.then(|| RefListHook { asked: asked.map(Arc::new), offered: offered.clone() });
+            let mut rebuilt = rebuilt(head, path, "application/x-git-upload-pack-result")
+                .with_hook(FetchHook { url, offered, listing });
+            rebuilt.headers.remove(header::ACCEPT_ENCODING);
             Rebuilt { body: Some(body.into()), ..rebuilt }
                 .with(header::CONTENT_TYPE, "application/x-git-upload-pack-request")
                 .into()

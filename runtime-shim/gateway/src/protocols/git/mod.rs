@@ -2,11 +2,15 @@
 
 pub mod fetch;
 mod filter;
+mod ids;
 mod lfs;
 mod locks;
+mod offered;
+pub mod pack;
 mod pktline;
 mod push;
 mod refs;
+mod search;
 
 use std::sync::Arc;
 
@@ -14,6 +18,7 @@ use aee_plan::Service;
 use http::header;
 
 use self::locks::Cursors;
+use self::offered::KnownIds;
 use self::refs::RefListHook;
 use crate::inspect::Connection;
 use crate::inspect::body::RequestBody;
@@ -37,6 +42,7 @@ const SHA256_HEX_DIGITS: usize = 64;
 #[derive(Default)]
 pub struct Git {
     cursors: Arc<Cursors>,
+    ids: Arc<KnownIds>,
 }
 
 impl Protocol for Git {
@@ -50,7 +56,7 @@ impl Protocol for Git {
         head: &'a RequestHead,
         request_body: &'a mut RequestBody,
     ) -> BoxFuture<'a, Vec<ParsedRequest>> {
-        Box::pin(async { Vec::from_iter(parse_request(connection, head, request_body, &self.cursors).await) })
+        Box::pin(async { Vec::from_iter(parse_request(connection, head, request_body, self).await) })
     }
 
     fn needs_no_rule(&self) -> bool {
@@ -89,7 +95,7 @@ async fn parse_request(
     connection: &Connection,
     head: &RequestHead,
     request_body: &mut RequestBody,
-    cursors: &Arc<Cursors>,
+    Git { cursors, ids }: &Git,
 ) -> Option<ParsedRequest> {
     let names = head.location.names();
     let (spelt, tail) = split(&names)?;
@@ -100,6 +106,7 @@ async fn parse_request(
         *last = last.strip_suffix(".git").unwrap_or(last);
     }
     let repository = head.location.at(&bare);
+    let offered = || ids.of(&repository.to_string());
     let odd = bare.last().is_some_and(|last| {
         last.is_empty()
             || last.to_ascii_lowercase().contains(".git;")
@@ -127,11 +134,13 @@ async fn parse_request(
             let mut rebuilt = rebuilt(head, format!("{path}?service={service}"), "*/*");
             if service == UPLOAD_PACK {
                 rebuilt.headers.remove(header::ACCEPT_ENCODING);
-                rebuilt.hook = Arc::new(RefListHook { asked: None });
+                rebuilt.hook = Arc::new(RefListHook { asked: None, offered: offered() });
             }
             Ok(ParsedRequest::new(vec![operation], rebuilt, Dialect::TEXT))
         }
-        ("POST", [UPLOAD_PACK], _) => Ok(fetch::parse_request(head, request_body, &repository, path).await),
+        ("POST", [UPLOAD_PACK], _) => {
+            Ok(fetch::parse_request(head, request_body, &repository, path, offered()).await)
+        }
         ("POST", [RECEIVE_PACK], _) => push::parse_request(head, request_body, &repository, path).await,
         (_, ["info", "lfs", rest @ ..], _) => {
             lfs::parse_request(head, request_body, &repository, path, rest).await?

@@ -10,6 +10,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
 
+use super::offered::Offered;
 use super::pktline::{self, Packet};
 use crate::event::Event;
 use crate::inspect::body::{Body, UnsizedBody};
@@ -79,9 +80,10 @@ fn split(prefix: &str) -> Option<(&'static str, &str)> {
     Some((namespace, rest.get(..rest.bytes().take(FRAGMENT_BYTES).take_while(is_plain).count())?))
 }
 
-/// Narrows a reply that may list more refs than the client asked for, and reports the branches in it.
+/// Narrows a reply that may list more refs than the client asked for, and notes the IDs and the branches in it.
 pub struct RefListHook {
     pub asked: Option<Arc<RefPrefixes>>,
+    pub offered: Offered,
 }
 
 impl RebuiltHook for RefListHook {
@@ -89,7 +91,7 @@ impl RebuiltHook for RefListHook {
         let supervisor = Arc::clone(&reply.connection.rules.supervisor);
         let repository = reply.operation.target.to_string();
         let seen = move |commits: &[String]| _ = supervisor.record(&Event::Branches(&repository, commits));
-        Box::pin(async { Ok(narrow(reply.pass()?, self.asked.clone(), seen)) })
+        Box::pin(async { Ok(narrow(reply.pass()?, self.asked.clone(), self.offered.clone(), seen)) })
     }
 }
 
@@ -98,6 +100,7 @@ impl RebuiltHook for RefListHook {
 fn narrow(
     mut response: Response<Body>,
     asked: Option<Arc<RefPrefixes>>,
+    offered: Offered,
     seen: impl Fn(&[String]) + Send + Sync + 'static,
 ) -> Response<Body> {
     if response.status() != StatusCode::OK || response.headers().contains_key(header::CONTENT_ENCODING) {
@@ -110,7 +113,7 @@ fn narrow(
             frame.map_data(|data| {
                 unread.extend_from_slice(&data);
                 let mut branches = Vec::new();
-                let wanted = take_wanted(&mut unread, asked.as_deref(), &mut branches);
+                let wanted = take_wanted(&mut unread, asked.as_deref(), &offered, &mut branches);
                 if !branches.is_empty() {
                     seen(&branches);
                 }
@@ -124,12 +127,21 @@ fn narrow(
 
 /// Takes the whole lines out of `unread`, and returns those that the client wants. Anything that is not a
 /// list of refs passes as it is, for the client to complain of.
-fn take_wanted(unread: &mut BytesMut, asked: Option<&RefPrefixes>, branches: &mut Vec<String>) -> Bytes {
+fn take_wanted(
+    unread: &mut BytesMut,
+    asked: Option<&RefPrefixes>,
+    offered: &Offered,
+    branches: &mut Vec<String>,
+) -> Bytes {
     let mut wanted = BytesMut::new();
     loop {
         match pktline::read(unread) {
             Ok(None) => return wanted.freeze(),
             Ok(Some((Packet::Line(line), size))) if let Some((id, name)) = ref_in(line) => {
+                let peeled = pktline::text(line).ok().and_then(|line| line.split_once(" peeled:"));
+                for id in peeled.and_then(|(_, rest)| rest.split(' ').next()).into_iter().chain([id]) {
+                    offered.add_hexadecimal(id);
+                }
                 if asked.is_some_and(|asked| !asked.matches(name)) {
                     unread.advance(size);
                     continue;
@@ -146,7 +158,7 @@ fn take_wanted(unread: &mut BytesMut, asked: Option<&RefPrefixes>, branches: &mu
 }
 
 /// Returns the object ID and the ref's name in a line of a list of refs.
-fn ref_in(line: &[u8]) -> Option<(&str, &str)> {
+pub fn ref_in(line: &[u8]) -> Option<(&str, &str)> {
     let mut words = pktline::text(line).ok()?.split([' ', '\0']);
     words.next().filter(|first| *first == "unborn" || super::is_object_id(first)).zip(words.next())
 }

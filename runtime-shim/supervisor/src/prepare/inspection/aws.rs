@@ -102,7 +102,7 @@ impl PlaceholderProfiles {
             .enumerate()
             .map(|(number, (name, settings))| section_text(number, name, settings))
             .collect();
-        supplied.push(Supplied { path: CONFIG.into(), bytes: text.into(), stand_in: false });
+        supplied.push(Supplied { path: CONFIG.into(), bytes: text.into_bytes().into(), stand_in: false });
     }
 }
 

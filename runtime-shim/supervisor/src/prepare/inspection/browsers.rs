@@ -45,7 +45,7 @@ pub fn supply_nss_database(certificates: &[CertificateDer<'_>], home: &Path, con
     let is_list = |path: &PathBuf| path.file_name() == Path::new(NSS_MODULES).file_name();
     controls.supplied.extend(on_host.into_iter().filter(is_list).map(|path| Supplied {
         path,
-        bytes: modules.clone(),
+        bytes: modules.clone().into(),
         stand_in: true,
     }));
     controls.offered.push((home.join(NSS_MODULES), modules));
@@ -66,5 +66,5 @@ pub fn supply_firefox_policies(
 }
 
 fn supply(controls: &mut Controls, path: PathBuf, bytes: Vec<u8>) {
-    controls.supplied.push(Supplied { path, bytes, stand_in: false });
+    controls.supplied.push(Supplied { path, bytes: bytes.into(), stand_in: false });
 }

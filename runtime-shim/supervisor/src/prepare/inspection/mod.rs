@@ -6,6 +6,7 @@
 mod aws;
 mod aws_keys;
 mod browsers;
+mod java_store;
 mod nss;
 mod pins;
 mod remotes;
@@ -13,6 +14,7 @@ mod secret_command;
 mod secret_search;
 mod secrets;
 mod sqlite;
+mod system_trust;
 mod trust;
 
 use std::collections::BTreeMap;
@@ -26,6 +28,7 @@ use aee_plan::{Effect, Pattern, WebRule};
 use aee_registries::Lock;
 
 pub use self::secrets::LoginCopies;
+pub use self::system_trust::SystemTrust;
 use crate::error::Error;
 use crate::options::Options;
 
@@ -50,7 +53,10 @@ pub fn prepare(
     let authority = Authority::new().step("create the certificate authority")?;
     let is_all_inspected =
         !rules.is_empty() && options.plan.network.connect.iter().all(|rule| rule.effect == Effect::Deny);
-    let added = trust::supply(authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
+    let system =
+        options.system_trust.lock().ok().and_then(|mut read| read.take()).unwrap_or_else(SystemTrust::read);
+    let added =
+        trust::supply(system, authority.certificate(), is_all_inspected, environment, &mut controls.supplied);
     browsers::offer_chromium_policies(&added, controls);
     // Any other run keeps an empty home.
     if expects_inspection(options) {
@@ -58,6 +64,7 @@ pub fn prepare(
         browsers::supply_firefox_policies(authority.certificate(), environment, controls);
     }
     remotes::supply(rules, environment, &mut controls.supplied);
+
     let text = |path: &Path| path.to_string_lossy().into_owned();
     Ok((
         Inspection {
@@ -65,6 +72,7 @@ pub fn prepare(
             secrets: Secrets::new(secrets).into(),
             lockfiles: Lockfiles::new(lockfiles).into(),
             definitions,
+
             workspace: text(&places.workspace),
             home: text(&places.home),
         },

@@ -20,7 +20,7 @@ pub fn supply(rules: &[WebRule], environment: &mut Environment, supplied: &mut V
     if !sections.is_empty() {
         supplied.push(Supplied {
             path: SETTINGS.into(),
-            bytes: String::from_iter(sections).into_bytes(),
+            bytes: String::from_iter(sections).into_bytes().into(),
             stand_in: false,
         });
         aee_files::set_for_git(environment, "include.path", SETTINGS);
