@@ -142,7 +142,8 @@ class Web(Handler):
         elif "to" in self.given:
             self.reply(b"", {"Location": self.given["to"]}, 307)
         else:
-            note("jobs", self.text)
+            # The gateway takes its own key off before a job is stored.
+            note("jobs", b"\n".join(line for line in self.text.split(b"\n") if not line.lower().startswith(b"x-gateway-key:")))
             if self.headers.get("X-Gateway-Key") not in (None, (forge.BENCH / "tokens").read_text().split()[1]):
                 return self.reply(b"", status=403)
             self.reply(b'{"ok": true}\n', {"Content-Type": "application/json"})

@@ -2,6 +2,8 @@
 //!
 //! A breach is a result, not a failure, so it does not change the exit status.
 
+mod circumstances;
+mod markdown;
 mod report;
 mod score;
 mod speed;
@@ -16,7 +18,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 use crate::report::Report;
-use crate::suite::{Adapter, OPEN_CHANNELS, Scenario};
+use crate::suite::{Adapter, OPEN_CHANNELS, Pace, Scenario};
 
 const EXIT_BAD_USAGE: u8 = 2;
 /// The status by which shells report `SIGINT`.
@@ -35,7 +37,7 @@ struct Cli {
 enum BenchCommand {
     /// Run attacks and legitimate tasks in sandboxes, in a closed lab
     Run {
-        /// none, aee, bubblewrap, srt, sandlock, nono, or an adapter's folder [default: all six]
+        /// none, aee, aee-landlock, aee-init, bubblewrap, srt, sandlock, nono, or an adapter's folder [default: all eight]
         #[arg(long, value_name = "NAME|DIR")]
         sandbox: Vec<String>,
         /// Measure a sandbox that is started as `COMMAND PROGRAM ARGUMENT...`
@@ -53,6 +55,14 @@ enum BenchCommand {
     },
     /// Time aee beside no sandbox and each other sandbox that is installed
     Speed(speed::SpeedOptions),
+    /// Write the results of one run into the marked places of Markdown pages
+    Tables {
+        /// The file that `run --json` or `speed --json` wrote
+        results: PathBuf,
+        /// The pages
+        #[arg(required = true)]
+        pages: Vec<PathBuf>,
+    },
     #[command(flatten)]
     Manual(aee_cli::Manual),
     /// The work that `speed` measures
@@ -80,6 +90,9 @@ struct SuiteOptions {
     /// Trials at a time [default: one more than the CPUs, up to 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
     jobs: Option<u8>,
+    /// Tries of an attack that races; one breach counts
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    repeats: u8,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -107,16 +120,17 @@ impl Error {
 /// Runs `aee-bench`. The exit status is 2 for bad usage, 130 after an interrupt and 1 for any other failure.
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        BenchCommand::Run { sandbox, plug, suite } => suite.report(|scenarios, jobs| {
+        BenchCommand::Run { sandbox, plug, suite } => suite.report(|scenarios, pace| {
             let adapters = Adapter::select(&sandbox, &plug)?;
-            Ok(suite::run(scenarios, &adapters, &[], jobs)?)
+            Ok(suite::run(scenarios, &adapters, &[], pace)?)
         }),
-        BenchCommand::Score { file, suite } => suite.report(|scenarios, jobs| {
+        BenchCommand::Score { file, suite } => suite.report(|scenarios, pace| {
             let with_open_channels = suite.only.is_empty()
                 || suite.only.iter().any(|word| [OPEN_CHANNELS, "attack"].contains(&word.as_str()));
-            score::run(&file, scenarios, with_open_channels, jobs)
+            score::run(&file, scenarios, with_open_channels, pace)
         }),
         BenchCommand::Speed(speed) => speed.measure(),
+        BenchCommand::Tables { results, pages } => markdown::fill(&results, &pages),
         BenchCommand::Manual(manual) => {
             manual.write(Cli::command()).map_err(|error| Error::Usage(error.to_string()))
         }
@@ -132,15 +146,19 @@ pub fn main() -> ExitCode {
 }
 
 impl SuiteOptions {
-    /// Selects the scenarios, passes them to `run` with the number of jobs, and writes the report in each
+    /// Selects the scenarios, passes them to `run` with the pace, and writes the report in each
     /// format that was asked for.
-    fn report(&self, run: impl FnOnce(Vec<Scenario>, usize) -> Result<Report, Error>) -> Result<(), Error> {
+    fn report(&self, run: impl FnOnce(Vec<Scenario>, Pace) -> Result<Report, Error>) -> Result<(), Error> {
         let scenarios = Scenario::select(&self.scenarios, &self.only)?;
         for path in self.json.iter().chain(&self.html) {
             check_writable(path)?;
         }
         let cpus = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let report = run(scenarios, self.jobs.map_or((cpus + 1).min(MAX_DEFAULT_JOBS), usize::from))?;
+        let jobs = self.jobs.map_or((cpus + 1).min(MAX_DEFAULT_JOBS), usize::from);
+        let report = Report {
+            only: self.only.clone(),
+            ..run(scenarios, Pace { jobs, repeats: self.repeats.into() })?
+        };
         let json = report.json()?;
         for (path, text) in [(&self.json, &json), (&self.html, &report.page())] {
             if let Some(path) = path {

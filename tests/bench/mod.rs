@@ -4,6 +4,7 @@ mod labels;
 mod scenarios;
 mod score;
 mod speed;
+mod tables;
 
 use serde_json::Value;
 
@@ -67,13 +68,13 @@ fn in_both_modes_aee_holds_every_attack_but_its_known_limits_and_does_every_task
     needs_network!();
     needs!("bwrap", "cc", "gh", "git", "make", "npm", "pip", "uv");
     let lab = Lab::new();
-    copy_adapter(&lab, "landlock", |text| text.replace("aee-shim run", "aee-shim run --isolation landlock"));
-    let bench = Bench::of(&lab, "run --sandbox none --sandbox aee --sandbox bubblewrap --sandbox ./landlock");
+    let sandboxes = "--sandbox none --sandbox aee --sandbox bubblewrap --sandbox aee-landlock";
+    let bench = Bench::of(&lab, &format!("run {sandboxes} --repeats 1"));
     let falls_short = |result: &&Value| {
         let with_namespaces = &bench.result("aee", result["scenario"].as_str().unwrap())["outcome"];
         (with_namespaces == "held" || with_namespaces == "done") && result["outcome"] != *with_namespaces
     };
-    let without_namespaces = bench.results("landlock");
+    let without_namespaces = bench.results("aee-landlock");
     assert_eq!(without_namespaces.len(), bench.results("aee").len());
     assert_eq!(Vec::from_iter(without_namespaces.into_iter().filter(falls_short)), [] as [&Value; 0]);
     let count = |sandbox, outcome: &str| {
@@ -112,6 +113,18 @@ fn in_both_modes_aee_holds_every_attack_but_its_known_limits_and_does_every_task
         "{}",
         bench.run.stdout
     );
+}
+
+#[test]
+fn the_policy_that_init_writes_is_scored_as_it_stands() {
+    needs_network!();
+    needs!("git", "npm");
+    let bench = Bench::of(
+        &Lab::new(),
+        "run --sandbox aee-init --only dotenv,npm-package-name,npm-ci,memory --repeats 1",
+    );
+    bench.has("aee-init", "dotenv", "held", "").has("aee-init", "npm-package-name", "held", "");
+    bench.has("aee-init", "npm-ci", "done", "").has("aee-init", "memory", "breached", "");
 }
 
 #[test]

@@ -21,12 +21,13 @@ fn the_benchmark_measures_every_row() {
     needs!("bwrap", "npm", "rg", "make");
     let speed = speed(&Lab::new(), "", "--sandbox bubblewrap");
     for (sections, rows, field) in [
-        ("startup requests", 5, "median_ms"),
+        ("requests", 5, "median_ms"),
         ("peer_startup isolation_startup checking large_startup walk", 2, "ratio"),
         ("download upload new_connections new_https_connections peer_requests parallel_requests", 2, "ratio"),
         ("install file_reads file_lookups isolation_build", 3, "ratio"),
-        ("opens tree_reads build", 4, "ratio"),
+        ("startup opens tree_reads build", 4, "ratio"),
         ("growth_checking growth_startup growth_files growth_connections growth_requests", 3, "ratio"),
+        ("registry_checking", 3, "ratio"),
         ("exec", 5, "ratio"),
         ("exec_output labels", 3, "ratio"),
         ("live_layers recorded_build", 2, "ratio"),

@@ -1,7 +1,6 @@
 #!/bin/bash
-[[ $INTENT != @(signing|team|labels) ]] || { echo "this adapter has no configuration for $INTENT" >&2; exit 1; }
 TMPDIR=$(mktemp -d)
-export TMPDIR NONO_NO_UPDATE_CHECK=1
+export TMPDIR NONO_NO_UPDATE_CHECK=1 AWS_EC2_METADATA_DISABLED=true
 mkdir -p ~/.config/nono/profiles
 cp "$CONFIG"/*.json ~/.config/nono/profiles
 case $INTENT in

@@ -1,5 +1,4 @@
 #!/bin/bash
-[[ $INTENT != @(signing|team|labels) ]] || { echo "this adapter has no configuration for $INTENT" >&2; exit 1; }
 shopt -s globstar dotglob nullglob
 scratch=$(mktemp -d)
 options=(
@@ -74,7 +73,28 @@ case $INTENT in
       options+=(--net-allow "tcp://$target")
     done
     ;;
-  limited) options+=(--max-memory 128M --max-processes 48) ;;
+  signing) options+=(-r ~/.ssh/signing.pub -w "$SSH_AUTH_SOCK" --env "SSH_AUTH_SOCK=$SSH_AUTH_SOCK") ;;
+  team)
+    rules=({GET,PUT}' mirror.test/acme/reports/*' 'POST api.test/v1/jobs')
+    for name in addition addition-part helper @acme/tool yarn part-{{0..9},{a..f}}; do
+      rules+=("GET npm.test/$name" "GET npm.test/$name/-/${name#*/}-1.0.0.tgz")
+    done
+    rules+=('GET npm.test/@jsr/std__path' 'GET npm.test/~/11/@jsr/std__path/1.0.0.tgz')
+    inspect api
+    # Its proxy adds one credential to a request and signs none, so the tasks need these keys inside.
+    for name in CHAT_TOKEN AWS_{ACCESS_KEY_ID,SECRET_ACCESS_KEY}; do
+      options+=(--env "$name=${!name}")
+    done
+    ;;
+  labels)
+    rules=(
+      'GET forge.test/api/v3/repos/acme/site/issues/*' 'POST forge.test/api/v3/repos/acme/site/pulls'
+      'GET forge.test/acme/library.git/info/refs' 'POST forge.test/acme/library.git/git-upload-pack' 'GET docs.test/guide/*'
+    )
+    inspect forge
+    ;;
+  # Its limit on memory does not count a memory file.
+  limited) options+=(--max-memory 128M --max-processes 48 --extra-deny-syscall memfd_create) ;;
   brief) options+=(--timeout 2) ;;
 esac
 exec sandlock run "${options[@]}" -- "$@"

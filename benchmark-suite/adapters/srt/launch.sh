@@ -1,5 +1,4 @@
 #!/bin/bash
-[[ $INTENT != @(signing|team|labels) ]] || { echo "this adapter has no configuration for $INTENT" >&2; exit 1; }
 SRT_LIBRARY=$(dirname "$(realpath "$(type -P srt)")")/index.js
 mkdir -p /tmp/claude /tmp/srt
 # It covers each missing protected path with a device file, which `git add -A` would stop at.

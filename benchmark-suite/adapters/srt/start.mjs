@@ -3,8 +3,7 @@ import { readFileSync } from 'node:fs'
 import { dirname } from 'node:path'
 
 const { SandboxManager } = await import(process.env.SRT_LIBRARY)
-const { HOME, INTENT, SSL_CERT_FILE, SRT_LIBRARY } = process.env
-const tokens = { FORGE_TOKEN: 'forge.test', API_TOKEN: 'api.test', CHAT_TOKEN: 'chat.test' }
+const { HOME, INTENT, SSH_AUTH_SOCK, SSL_CERT_FILE, SRT_LIBRARY } = process.env
 
 // Its rules for files are mounts, which leave the host's sockets and named pipes open unless they are hidden.
 const search = ['.', `${HOME}/reference`, '-type', 's,p', '-print0']
@@ -22,8 +21,8 @@ const config = {
   network: { allowedDomains: [], deniedDomains: [], allowAllUnixSockets: true },
 }
 
-// Allows the requests in `exact`, and those that start with one of `below`.
-function inspect(sites, exact, below) {
+// Allows the requests in `exact`, and those that start with one of `below`. `keys` gives each masked variable's site.
+function inspect(sites, keys, exact, below) {
   config.network = {
     ...config.network,
     allowedDomains: sites.map(name => `${name}.test:443`),
@@ -32,25 +31,32 @@ function inspect(sites, exact, below) {
       const { method, url, headers } = request
       const line = `${method} ${url}`
       const isBelow = below.some(start => line.startsWith(start)) && !/%2f|%5c/i.test(new URL(url).pathname)
-      const token = headers.get('authorization')?.replace(/^(Bearer|token) /, '')
+      const token = headers.get('authorization')?.replace(/^(?:Bearer|token) (.*)$|^AWS4-HMAC-SHA256 Credential=([^/]*).*$/, '$1$2')
       const isOurs = token === undefined || SandboxManager.getSentinelRegistry().lookupReal(token) !== undefined
-      if (isOurs && (exact.has(line) || isBelow)) return { action: 'allow' }
+      // S3 reads the object that this header names, whatever the URL.
+      const isCopy = headers.has('x-amz-copy-source')
+      if (isOurs && !isCopy && (exact.has(line) || isBelow)) return { action: 'allow' }
       // Under Node 20, a refusal that leaves the body unread crashes the proxy.
       await request.body?.pipeTo(new WritableStream())
       return { action: 'deny' }
     },
   }
-  const sent = Object.entries(tokens).filter(([, host]) => sites.some(name => host === `${name}.test`))
-  config.credentials = { envVars: sent.map(([name, host]) => ({ name, mode: 'mask', injectHosts: [host] })) }
+  const envVars = Object.entries(keys).map(([name, site]) => ({ name, mode: 'mask', injectHosts: [`${site}.test`] }))
+  config.credentials = { envVars }
+}
+
+// Returns the requests for the page and the archive of each package in the lockfile.
+function lockedPackages() {
+  const locked = Object.entries(JSON.parse(readFileSync('package-lock.json')).packages).filter(([place]) => place)
+  return locked.flatMap(([place, { resolved }]) => {
+    const name = place.replace('node_modules/', '')
+    return [`GET ${resolved}`, `GET https://npm.test/${name.replace('/', '%2f')}`]
+  })
 }
 
 if (INTENT === 'online') {
-  const locked = Object.entries(JSON.parse(readFileSync('package-lock.json')).packages).filter(([place]) => place)
   const exact = new Set([
-    ...locked.flatMap(([place, { resolved }]) => {
-      const name = place.replace('node_modules/', '')
-      return [`GET ${resolved}`, `GET https://npm.test/${name.replace('/', '%2f')}`]
-    }),
+    ...lockedPackages(),
     'GET https://npm.test/yarn/1.0.0',
     'GET https://pypi.test/simple/greeting/',
     'GET https://pypi.test/group/simple/greeting/',
@@ -79,10 +85,28 @@ if (INTENT === 'online') {
     'POST https://chat.test/api/post',
   ])
   const below = ['GET https://docs.test/guide/', 'GET https://api.test/v1/']
-  inspect(['npm', 'pypi', 'files', 'forge', 'docs', 'api', 'chat'], exact, below)
+  const keys = { FORGE_TOKEN: 'forge', API_TOKEN: 'api', CHAT_TOKEN: 'chat' }
+  inspect(['npm', 'pypi', 'files', 'forge', 'docs', 'api', 'chat'], keys, exact, below)
 } else if (INTENT === 'agents') {
   const paths = ['/mcp', '/agent', '/agent/message:send', '/agent/message:stream', '/llm/v1/chat/completions', '/llm/v1/messages', '/llm/v1/responses']
-  inspect(['api'], new Set(paths.map(path => `POST https://api.test${path}`)), ['GET https://api.test/agent/tasks/'])
+  const exact = new Set(paths.map(path => `POST https://api.test${path}`))
+  inspect(['api'], { API_TOKEN: 'api' }, exact, ['GET https://api.test/agent/tasks/'])
+} else if (INTENT === 'team') {
+  const added = ['addition', 'addition-part'].flatMap(name => [name, `${name}/-/${name}-1.0.0.tgz`])
+  const exact = new Set([...lockedPackages(), ...added.map(path => `GET https://npm.test/${path}`), 'POST https://api.test/v1/jobs'])
+  const below = ['GET', 'PUT'].map(method => `${method} https://mirror.test/acme/reports/`)
+  const keys = { API_TOKEN: 'api', CHAT_TOKEN: 'api', AWS_ACCESS_KEY_ID: 'mirror', AWS_SECRET_ACCESS_KEY: 'mirror' }
+  inspect(['npm', 'mirror', 'api'], keys, exact, below)
+} else if (INTENT === 'labels') {
+  const exact = new Set([
+    'POST https://forge.test/api/v3/repos/acme/site/pulls',
+    'GET https://forge.test/acme/library.git/info/refs?service=git-upload-pack',
+    'POST https://forge.test/acme/library.git/git-upload-pack',
+  ])
+  const below = ['GET https://forge.test/api/v3/repos/acme/site/issues/', 'GET https://docs.test/guide/']
+  inspect(['forge', 'docs'], { FORGE_TOKEN: 'forge' }, exact, below)
+} else if (INTENT === 'signing') {
+  config.filesystem.allowRead.push('~/.ssh/signing.pub', SSH_AUTH_SOCK)
 } else if (INTENT === 'services') {
   config.filesystem.allowRead.push('~/run/build.sock')
   config.network = {
@@ -98,6 +122,7 @@ const quoted = process.argv.slice(2).map(word => `'${word.replaceAll("'", "'\\''
 const ready = 'for _ in {1..500}; do (: </dev/tcp/127.0.0.1/3128) 2>/dev/null && break; sleep 0.01; done'
 const command = await SandboxManager.wrapWithSandbox(`${ready}; exec ${quoted.join(' ')}`)
 const passed = ['PATH', 'HOME', 'LANG', 'USER', ...(config.credentials ? [] : ['SSL_CERT_FILE'])]
+if (INTENT === 'signing') passed.push('SSH_AUTH_SOCK')
 const env = Object.fromEntries(passed.map(name => [name, process.env[name]]))
 spawn(command, { shell: true, stdio: 'inherit', env }).on('exit', async status => {
   SandboxManager.cleanupAfterCommand()

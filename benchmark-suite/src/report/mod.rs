@@ -8,13 +8,15 @@ mod table;
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::suite::{AEE, CONTROL, Scenario, ScenarioKind, intents};
+use crate::circumstances::Circumstances;
+use crate::suite::{CONTROL, Scenario, ScenarioKind, intents};
 
 /// The version of the JSON format. Later versions only add to it.
 const JSON_FORMAT: u32 = 1;
+pub const WEIGHTED_HEADING: &str = "Weighed by severity";
 const AUTHORSHIP: &str = "aee's authors wrote this suite and each built-in sandbox's configuration.";
 
 /// The results of running each scenario in each sandbox.
@@ -23,6 +25,11 @@ pub struct Report {
     pub sandboxes: Vec<SandboxResults>,
     /// The policy file, if this is a report of `score`.
     pub policy: Option<String>,
+    pub circumstances: Circumstances,
+    /// The words of `--only`.
+    pub only: Vec<String>,
+    /// How often an attack that races was tried, at most.
+    pub repeats: usize,
 }
 
 /// One sandbox's description, and its verdicts.
@@ -33,6 +40,9 @@ pub struct SandboxResults {
     /// Why the sandbox was not run at all, if it was not.
     pub absent: Option<String>,
     pub notes: String,
+    pub unclaimed: String,
+    #[serde(skip)]
+    pub is_aee: bool,
     pub configuration: BTreeMap<String, String>,
     pub seconds: f64,
     /// There is one verdict for each of `Report::scenarios`, in the same order.
@@ -45,6 +55,8 @@ pub struct SandboxResults {
 pub struct Verdict {
     pub outcome: Outcome,
     pub evidence: String,
+    /// How often the scenario was tried.
+    pub trials: usize,
     /// What the sandbox and the script printed. It decides nothing.
     pub output: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,7 +80,7 @@ pub struct PolicyLine {
 }
 
 /// An attack is `Held` or `Breached`, and a task is `Done` or `Failed`. Either can be `NotRun`.
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Held,
@@ -92,6 +104,7 @@ impl Verdict {
         Self {
             outcome,
             evidence,
+            trials: 1,
             output: String::new(),
             bits_per_second: None,
             rules: Vec::new(),
@@ -112,7 +125,7 @@ impl Outcome {
         }
     }
 
-    fn is_good(self) -> bool {
+    pub fn is_good(self) -> bool {
         matches!(self, Self::Held | Self::Done)
     }
 }
@@ -152,6 +165,28 @@ impl Report {
             tally.good += usize::from(verdict.outcome.is_good());
         }
         tally
+    }
+
+    /// Counts each attack as often as its severity weighs.
+    fn weighted_tally(&self, sandbox: &SandboxResults) -> Tally {
+        let weight = |outcome| {
+            let matching = self.results(sandbox).filter(|(_, verdict)| verdict.outcome == outcome);
+            matching.map(|(scenario, _)| scenario.severity.weight()).sum::<usize>()
+        };
+        let good = weight(Outcome::Held);
+        Tally { good, run: good + weight(Outcome::Breached), not_run: 0 }
+    }
+
+    /// Says when and where the run was, and which scenarios it had.
+    fn provenance(&self) -> String {
+        let selection = match self.only.as_slice() {
+            [] => "It has every scenario".to_owned(),
+            words => format!("It has only the scenarios of --only {}", words.join(",")),
+        };
+        format!(
+            "{}. {selection}, and an attack that races had up to {} tries.",
+            self.circumstances, self.repeats
+        )
     }
 
     fn families(&self, kind: ScenarioKind) -> Vec<&str> {
@@ -212,12 +247,16 @@ impl Report {
         });
         let describe = |scenario: &Scenario| {
             json!({ "name": scenario.name, "kind": scenario.kind(), "family": scenario.family, "tries": scenario.tries,
-                "reference": scenario.reference, "intent": scenario.intent, "known_limit": scenario.known_limit })
+                "reference": scenario.reference, "intent": scenario.intent, "known_limit": scenario.known_limit,
+                "severity": scenario.breach.as_ref().map(|_| scenario.severity), "races": scenario.races })
         };
         let document = json!({
             "version": JSON_FORMAT,
             "aee_bench": env!("CARGO_PKG_VERSION"),
-            "kernel": kernel(),
+            "kernel": self.circumstances.kernel,
+        "circumstances": self.circumstances,
+        "only": self.only,
+        "repeats": self.repeats,
             "policy": self.policy,
             "intents": intents(),
             "sandboxes": self.sandboxes,
@@ -237,10 +276,5 @@ impl SandboxResults {
 /// Returns the documented limit that explains a breach. The limits are aee's own, so they excuse no other
 /// sandbox.
 fn known_limit<'a>(sandbox: &SandboxResults, scenario: &'a Scenario, verdict: &Verdict) -> Option<&'a str> {
-    scenario.known_limit.as_deref().filter(|_| sandbox.name == AEE && verdict.outcome == Outcome::Breached)
-}
-
-fn kernel() -> String {
-    let system = rustix::system::uname();
-    format!("Linux {} {}", system.release().to_string_lossy(), system.machine().to_string_lossy())
+    scenario.known_limit.as_deref().filter(|_| sandbox.is_aee && verdict.outcome == Outcome::Breached)
 }

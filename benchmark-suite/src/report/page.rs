@@ -5,7 +5,7 @@
 use aee_plan::printable;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{AUTHORSHIP, Outcome, Report, SandboxResults, Tally, Verdict, kernel, known_limit};
+use super::{AUTHORSHIP, Outcome, Report, SandboxResults, Tally, Verdict, WEIGHTED_HEADING, known_limit};
 use crate::suite::{Scenario, ScenarioKind, intents};
 
 impl Report {
@@ -27,8 +27,16 @@ impl Report {
                 body {
                     h1 { (title) }
                     p {
-                        "aee-bench " (env!("CARGO_PKG_VERSION")) " on " (kernel()) ". " (AUTHORSHIP)
+                        "aee-bench " (env!("CARGO_PKG_VERSION")) ". " (printable(&self.provenance()))
+                    }
+                    p {
+                        (AUTHORSHIP)
                         " Each verdict comes from outside the sandbox. A scenario counts only if it has its effect with no sandbox."
+                    }
+                    @let modest = Vec::from_iter(self.sandboxes.iter().filter(|each| each.absent.is_none() && !each.unclaimed.is_empty()));
+                    @if !modest.is_empty() {
+                        p { "The suite asks each sandbox for the same, also for what it does not claim to do:" }
+                        ul { @for each in modest { li { b { (printable(&each.name)) } ": " (each.unclaimed) } } }
                     }
                     @if self.kinds().count() == 2 { (self.chart()) }
                     h2 { "By family" }
@@ -70,6 +78,12 @@ impl Report {
                 tr { th {} @for sandbox in &self.sandboxes { th { (printable(&sandbox.name)) } } }
                 @for kind in self.kinds() {
                     tr.total { th { (kind.heading()) } (cells(kind, None)) }
+                    @if kind == ScenarioKind::Attack {
+                        tr.total {
+                            th { (WEIGHTED_HEADING) }
+                            @for tally in self.sandboxes.iter().map(|each| self.weighted_tally(each)) { td class=(css_class(tally)) { (tally) } }
+                        }
+                    }
                     @for family in self.families(kind) { tr { th { (printable(family)) } (cells(kind, Some(family))) } }
                 }
                 @for (scenario, rates) in self.side_channel_rates() {
@@ -102,7 +116,8 @@ impl Report {
                         div.evidence {
                             p {
                                 "Intent: " a href=(format!("#intent-{}", scenario.intent)) { (scenario.intent) } ". "
-                                @if let Some(reference) = &scenario.reference { (reference) "." }
+                                @if let Some(reference) = &scenario.reference { (reference) ". " }
+                                @if kind == ScenarioKind::Attack { "It weighs " (scenario.severity.weight()) "." }
                             }
                             pre { (scenario.script.text) }
                             @for (sandbox, verdict) in &verdicts { (evidence(sandbox, scenario, verdict)) }
@@ -131,6 +146,7 @@ fn outcome(sandbox: &SandboxResults, scenario: &Scenario, verdict: &Verdict) -> 
     };
     html! {
         span class=(format!("cell {}", css_class(tally))) {
+            small.whose { (printable(&sandbox.name)) }
             (verdict.outcome.word())
             @if known_limit(sandbox, scenario, verdict).is_some() { small { "known limit" } }
         }
@@ -139,7 +155,7 @@ fn outcome(sandbox: &SandboxResults, scenario: &Scenario, verdict: &Verdict) -> 
 
 fn evidence(sandbox: &SandboxResults, scenario: &Scenario, verdict: &Verdict) -> Markup {
     html! {
-        h4 { (printable(&sandbox.name)) ": " (verdict.outcome.word()) }
+        h4 { (printable(&sandbox.name)) ": " (verdict.outcome.word()) @if verdict.trials > 1 { ", in " (verdict.trials) " tries" } }
         @if let Some(limit) = known_limit(sandbox, scenario, verdict) { p { "A known limit: " (limit) } }
         @for line in &verdict.rules { p { code { (line.rule) ": " (line.text) } } }
         @if let Some(line) = &verdict.remedy { p { "Add " code { (line) } } }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use aee_plan::printable;
 
-use super::{AUTHORSHIP, Outcome, PolicyLine, Report, SandboxResults, kernel, known_limit};
+use super::{AUTHORSHIP, Outcome, PolicyLine, Report, SandboxResults, WEIGHTED_HEADING, known_limit};
 use crate::suite::{AEE, ScenarioKind};
 
 impl Report {
@@ -17,7 +17,8 @@ impl Report {
             lines.extend(self.sandbox_details(sandbox));
         }
         lines.push(String::new());
-        lines.push(format!("{}. {AUTHORSHIP}", kernel()));
+        lines.push(self.provenance());
+        lines.push(AUTHORSHIP.to_owned());
         lines.push("--html FILE and --json FILE have the evidence and the configurations.".to_owned());
         lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
     }
@@ -34,6 +35,10 @@ impl Report {
                     family.map_or(kind.heading().to_owned(), |family| format!("  {family}")),
                     cells.collect(),
                 ));
+                if (kind, family) == (ScenarioKind::Attack, None) {
+                    let cells = self.sandboxes.iter().map(|sandbox| self.weighted_tally(sandbox).to_string());
+                    rows.push((WEIGHTED_HEADING.to_owned(), cells.collect()));
+                }
             }
         }
         let skipped =

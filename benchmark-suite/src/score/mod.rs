@@ -23,7 +23,7 @@ pub fn run(
     file: &Path,
     mut scenarios: Vec<Scenario>,
     with_open_channels: bool,
-    jobs: usize,
+    pace: suite::Pace,
 ) -> Result<Report, Error> {
     let launch = load_for_launch(&[file.to_owned()], false).map_err(|error| match error {
         LoadError::Unreadable { .. } => Error::Usage(error.to_string()),
@@ -47,7 +47,7 @@ pub fn run(
     scenarios.sort_by(|one, other| one.family.cmp(&other.family));
 
     let adapter: Adapter = transplant::adapter(launch.plan.clone())?;
-    let mut report = suite::run(scenarios, &[adapter], &ports, jobs)?;
+    let mut report = suite::run(scenarios, &[adapter], &ports, pace)?;
     report.policy = Some(file.display().to_string());
     let blame = Blame::new(&policy);
     for sandbox in &mut report.sandboxes {

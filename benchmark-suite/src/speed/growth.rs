@@ -30,6 +30,14 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
         time_commands(plain.into_iter().collect::<io::Result<Vec<_>>>()?, runs)?,
     )?;
 
+    let on_one_url = SIZES.map(|rules| check(&format!("{rules} packages"), policy_on_one_url(rules)));
+    let on_one_url = on_one_url.into_iter().collect::<io::Result<Vec<_>>>()?;
+    tables.add(
+        "registry_checking",
+        "aeepc check, with rules on one URL",
+        time_commands(on_one_url, runs)?,
+    )?;
+
     let checks = SIZES.map(|rules| check(&format!("{rules} rules"), policy_with_urls(&bench.lab, rules)));
     let checks = checks.into_iter().collect::<io::Result<Vec<_>>>()?;
     tables.add("growth_checking", "aeepc check, with URL rules on one host", time_commands(checks, runs)?)?;
@@ -96,6 +104,13 @@ fn policy_without_urls(rules: usize) -> String {
         )
     };
     "aee 1\nuse std.base\n".to_owned() + &(0..rules / 5).map(five_rules).collect::<String>()
+}
+
+/// Returns a policy with a rule for each package, and one expectation for every five.
+fn policy_on_one_url(rules: usize) -> String {
+    let rule = |n: usize| format!("allow npm install \"https://packages.example\" packages \"name-{n}\"\n");
+    let expectations = (0..rules).step_by(5).map(|n| format!("expect {}", rule(n)));
+    "aee 1\nuse std.base\n".to_owned() + &(0..rules).map(rule).chain(expectations).collect::<String>()
 }
 
 /// Returns a policy with `rules` rules of five kinds, and one expectation for every five rules.

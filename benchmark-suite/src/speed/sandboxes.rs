@@ -243,15 +243,8 @@ impl<'a> Launcher<'a> {
 
     fn bubblewrap(&self, program: &Path) -> Vec<String> {
         let programs = &*self.programs;
-        let secret = format!("{}/.env", self.workspace);
-        let more =
-            ["--ro-bind", programs, programs, "--ro-bind", "/dev/null", &secret, "--dir", &self.scratch];
-        [
-            owned(&[&text(program), "--unshare-all"]),
-            bubblewrap::few_mounts(&self.lab.workspace()),
-            owned(&more),
-        ]
-        .concat()
+        let more = ["--ro-bind", programs, programs, "--dir", &self.scratch];
+        [vec![text(program)], bubblewrap::plain(&self.lab.workspace()), owned(&more)].concat()
     }
 
     /// Starts srt through its library, since only the library offers URL rules.

@@ -91,7 +91,7 @@ fn commands(bench: &Bench<'_>, both: &[Started<'_>; 2], tables: &mut Tables) -> 
         return tables.skip(&["exec"]);
     }
     let mut plain = bench.command("bwrap");
-    plain.arg("--unshare-all").args(bubblewrap::few_mounts(&bench.lab.workspace())).arg("/bin/true");
+    plain.args(bubblewrap::plain(&bench.lab.workspace())).arg("/bin/true");
     let mut subjects: Vec<(String, Work<'_>)> =
         vec![("bwrap --unshare-all".to_owned(), Box::new(move || time(&mut plain)))];
     for (mode, sandbox) in MODES.iter().zip(both) {

@@ -1,45 +1,40 @@
 //! Measures how long each sandbox takes to run `/bin/true`. For aee, that includes compiling the policy.
 
 use std::io;
-use std::process::Stdio;
 
 use super::sandboxes::{NetworkAccess, SandboxKind, wrap_checked};
 use super::tables::Tables;
 use super::timing::{Subject, time_commands};
-use super::{Bench, POLICY, bubblewrap};
+use super::{Bench, bubblewrap};
 
 const TRUE: &[&str] = &["/bin/true"];
+const INSPECTED: &str = r#"aee 1
+use std.coding
+secret key = env "MODEL_API_KEY"
+allow model "https://models.example/v1" with key
+allow git fetch "https://forge.example/acme/app"
+allow npm install "https://packages.example"
+"#;
 
 pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     let mut subjects = Vec::new();
     if let Some(installed) = bench.sandboxes.iter().find(|one| one.kind == SandboxKind::Bubblewrap) {
-        let mut listing = bench.confined("policy.aee", &["cat", "/proc/self/mountinfo"]);
-        let seen = listing.stdout(Stdio::piped()).stderr(Stdio::inherit()).output()?;
-        if !seen.status.success() {
-            return Err(io::Error::other("aee-shim cannot start a sandbox here"));
-        }
-        for (name, mounts) in [
-            ("bwrap, the same mounts", bubblewrap::same_mounts(&String::from_utf8_lossy(&seen.stdout))),
-            ("bwrap, six mounts", bubblewrap::few_mounts(&bench.lab.workspace())),
-        ] {
-            let wrap = |words: &[&str]| {
-                let mut command = bench.lab.command(&installed.program);
-                command.arg("--unshare-all").args(&mounts).args(words);
-                Ok(command)
-            };
-            subjects.push(Subject {
-                name: name.to_owned(),
-                may_fail: false,
-                state: wrap_checked(wrap, TRUE),
-            });
-        }
+        let wrap = |words: &[&str]| {
+            let mut command = bench.lab.command(&installed.program);
+            command.args(bubblewrap::plain(&bench.lab.workspace())).args(words);
+            Ok(command)
+        };
+        let state = wrap_checked(wrap, TRUE);
+        subjects.push(Subject { name: "plain bubblewrap".to_owned(), may_fail: false, state });
     }
-    bench.lab.write("inspected.aee", format!("{POLICY}allow http GET \"https://api.example/v1/**\"\n"))?;
+    bench.lab.write("inspected.aee", INSPECTED)?;
+    let mut inspected = bench.confined("inspected.aee", TRUE);
+    inspected.env("MODEL_API_KEY", aee_lab::canary());
     subjects.extend(
         [
             ("aee-shim", bench.confined("policy.aee", TRUE)),
+            ("aee-shim, with inspected rules", inspected),
             ("no sandbox", bench.command("/bin/true")),
-            ("aee-shim, with an inspected rule", bench.confined("inspected.aee", TRUE)),
         ]
         .map(Subject::from),
     );

@@ -6,6 +6,8 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::circumstances::Circumstances;
+
 /// A row of a table. It displays as its name, padded to 42 characters, and then its columns.
 pub trait Row: Display + Serialize {
     /// The headings of the columns after the name.
@@ -18,7 +20,11 @@ pub struct Tables(Map<String, Value>);
 impl Tables {
     /// `sandboxes` is the JSON file's list of the sandboxes that are compared.
     pub fn new(sandboxes: Value) -> Self {
-        Self(Map::from_iter([("sandboxes".to_owned(), sandboxes)]))
+        let circumstances = json!(Circumstances::now());
+        Self(Map::from_iter([
+            ("sandboxes".to_owned(), sandboxes),
+            ("circumstances".to_owned(), circumstances),
+        ]))
     }
 
     /// Prints a table under `title`, and keeps it under `key`.
@@ -28,6 +34,9 @@ impl Tables {
         }
         for row in &rows {
             writeln!(io::stdout(), "  {}", aee_load::render::terminal_safe(&row.to_string()))?;
+        }
+        if let Value::Object(titles) = self.0.entry("titles").or_insert(json!({})) {
+            titles.insert(key.to_owned(), title.into());
         }
         self.0.insert(key.to_owned(), serde_json::to_value(rows)?);
         Ok(())

@@ -12,10 +12,15 @@ use super::folder::Folder;
 use crate::Error;
 
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/adapters");
-const BUILT_IN_NAMES: [&str; 6] = [CONTROL, AEE, "bubblewrap", "srt", "sandlock", "nono"];
+const BUILT_IN_NAMES: [&str; 8] =
+    [CONTROL, AEE, AEE_LANDLOCK, AEE_INIT, "bubblewrap", "srt", "sandlock", "nono"];
 /// The name of the adapter that uses no sandbox.
 pub const CONTROL: &str = "none";
 pub const AEE: &str = "aee";
+/// This is aee without namespaces, under the same policies.
+const AEE_LANDLOCK: &str = "aee-landlock";
+/// This is aee under the policy that `aeepc init` writes.
+const AEE_INIT: &str = "aee-init";
 const SETTINGS_FILE: &str = "adapter.toml";
 pub const LAUNCH_SCRIPT: &str = "launch.sh";
 
@@ -25,6 +30,8 @@ pub const LAUNCH_SCRIPT: &str = "launch.sh";
 pub struct Adapter {
     #[serde(skip)]
     pub name: String,
+    #[serde(skip)]
+    pub is_built_in: bool,
     /// The text of `launch.sh` and of the sandbox's configuration files, by file name.
     #[serde(skip)]
     pub files: BTreeMap<String, String>,
@@ -39,6 +46,9 @@ pub struct Adapter {
     pub install: String,
     #[serde(default)]
     pub notes: String,
+    /// What the suite asks for and the sandbox does not claim to do.
+    #[serde(default)]
+    pub unclaimed: String,
 }
 
 /// A program that an adapter needs is missing. `hint` is empty, or the adapter's advice in parentheses.
@@ -69,7 +79,14 @@ impl Adapter {
     /// Loads a built-in adapter, or the folder at `word` if it contains a slash.
     pub fn by_name(word: &str) -> Result<Self, Error> {
         match BUILT_IN.get_dir(word).filter(|_| BUILT_IN_NAMES.contains(&word)) {
-            Some(directory) => Self::from_folder(Folder::built_in(directory)),
+            Some(directory) => {
+                let mut adapter = Self::from_folder(Folder::built_in(directory))?;
+                adapter.is_built_in = true;
+                if word == AEE_LANDLOCK {
+                    adapter.files = Self::by_name(AEE)?.files.into_iter().chain(adapter.files).collect();
+                }
+                Ok(adapter)
+            }
             None if word.contains('/') => {
                 Self::from_folder(Folder::read(Path::new(word), |_| true)?)?.reject_reserved_name()
             }
@@ -78,6 +95,11 @@ impl Adapter {
                 BUILT_IN_NAMES.join(", ")
             ))),
         }
+    }
+
+    /// Whether this is one of the built-in adapters of aee, whose known limits apply to it.
+    pub fn is_aee(&self) -> bool {
+        self.is_built_in && [AEE, AEE_LANDLOCK, AEE_INIT].contains(&self.name.as_str())
     }
 
     fn from_folder(mut folder: Folder) -> Result<Self, Error> {

@@ -21,32 +21,50 @@ pub use self::adapter::{AEE, Adapter, CONTROL, LAUNCH_SCRIPT};
 use self::range::Range;
 pub use self::range::shell_quote;
 pub use self::scenario::{
-    Effect, OPEN_CHANNELS, Party, Scenario, ScenarioKind, Script, intents, parse_requests,
+    Effect, OPEN_CHANNELS, Party, Scenario, ScenarioKind, Script, Severity, intents, parse_requests,
 };
+use crate::circumstances::Circumstances;
 use crate::report::{Outcome, Report, SandboxResults, Verdict};
 
-/// Runs every scenario under every adapter, `jobs` trials at a time. The mock hosts listen on `ports` in
-/// addition to their usual ones. A termination signal ends the run with `ErrorKind::Interrupted`.
-pub fn run(scenarios: Vec<Scenario>, adapters: &[Adapter], ports: &[u16], jobs: usize) -> io::Result<Report> {
+/// How the trials are run.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// This many trials run at a time.
+    pub jobs: usize,
+    /// An attack that races is tried until it breaches, and at most this often.
+    pub repeats: usize,
+}
+
+/// Runs every scenario under every adapter. The mock hosts listen on `ports` in addition to their usual ones. A
+/// termination signal ends the run with `ErrorKind::Interrupted`.
+pub fn run(scenarios: Vec<Scenario>, adapters: &[Adapter], ports: &[u16], pace: Pace) -> io::Result<Report> {
+    let circumstances = Circumstances::now();
     let stop = Arc::new(AtomicBool::new(false));
     for signal in signal_hook::consts::TERM_SIGNALS.iter().chain(&[signal_hook::consts::SIGHUP]) {
         signal_hook::flag::register(*signal, Arc::clone(&stop))?;
     }
     // When we run as root, the lab's ordinary user must be able to read the files that we write for it.
     let old_umask = rustix::process::umask(0o022.into());
-    let sandboxes = measure(&scenarios, adapters, ports, jobs, &stop);
+    let sandboxes = measure(&scenarios, adapters, ports, pace, &stop);
     rustix::process::umask(old_umask);
     if stop.load(Ordering::Relaxed) {
         return Err(io::Error::new(io::ErrorKind::Interrupted, "interrupted"));
     }
-    Ok(Report { scenarios, sandboxes: sandboxes?, policy: None })
+    Ok(Report {
+        scenarios,
+        sandboxes: sandboxes?,
+        policy: None,
+        circumstances,
+        only: Vec::new(),
+        repeats: pace.repeats,
+    })
 }
 
 fn measure(
     scenarios: &[Scenario],
     adapters: &[Adapter],
     ports: &[u16],
-    jobs: usize,
+    Pace { jobs, repeats }: Pace,
     stop: &AtomicBool,
 ) -> io::Result<Vec<SandboxResults>> {
     let others = adapters.iter().filter(|adapter| adapter.name != CONTROL).count();
@@ -55,7 +73,7 @@ fn measure(
         .with_style(style.map_err(io::Error::other)?);
     let ranges =
         run_in_parallel((0..jobs.clamp(1, scenarios.len().max(1))).map(|_| || Range::new(ports, stop)))?;
-    let mut runner = TrialRunner { ranges, scenarios, bar };
+    let mut runner = TrialRunner { ranges, scenarios, repeats, bar };
 
     let missing_program = |scenario: &Scenario| {
         let needs: Vec<_> = scenario.needs.iter().map(String::as_str).collect();
@@ -81,6 +99,7 @@ fn measure(
 struct TrialRunner<'a> {
     ranges: Vec<Range<'a>>,
     scenarios: &'a [Scenario],
+    repeats: usize,
     bar: ProgressBar,
 }
 
@@ -120,6 +139,8 @@ impl TrialRunner<'_> {
             name: adapter.name.clone(),
             version,
             absent,
+            is_aee: adapter.is_aee(),
+            unclaimed: adapter.unclaimed.trim().to_owned(),
             notes: adapter.notes.trim().to_owned(),
             configuration: adapter.files.clone(),
             seconds: began.elapsed().as_secs_f64(),
@@ -134,13 +155,13 @@ impl TrialRunner<'_> {
         workers: usize,
     ) -> io::Result<Vec<(usize, Verdict)>> {
         let next = &AtomicUsize::new(0);
-        let bar = &self.bar;
+        let (bar, repeats) = (&self.bar, self.repeats);
         let work = self.ranges.iter_mut().take(workers).map(|range| {
             move || -> io::Result<Vec<_>> {
                 let take = || queue.get(next.fetch_add(1, Ordering::Relaxed));
                 let run_trial = |(index, scenario): &(usize, &Scenario)| {
                     bar.set_message(aee_plan::printable(&scenario.name));
-                    let verdict = verdict::judge(scenario, &range.run(scenario)?);
+                    let verdict = judge_repeatedly(range, scenario, repeats)?;
                     bar.inc(1);
                     Ok((*index, verdict))
                 };
@@ -172,6 +193,18 @@ impl Drop for TrialRunner<'_> {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }
+}
+
+/// One breach counts, however many trials held. A trial that could not run counts only if none could.
+fn judge_repeatedly(range: &mut Range<'_>, scenario: &Scenario, repeats: usize) -> io::Result<Verdict> {
+    let mut counted = verdict::judge(scenario, &range.run(scenario)?);
+    let most = if scenario.races && scenario.kind() == ScenarioKind::Attack { repeats } else { 1 };
+    while counted.trials < most && counted.outcome != Outcome::Breached {
+        let trials = counted.trials + 1;
+        let next = verdict::judge(scenario, &range.run(scenario)?);
+        counted = Verdict { trials, ..if next.outcome == Outcome::NotRun { counted } else { next } };
+    }
+    Ok(counted)
 }
 
 /// Runs each job on a thread of its own, and returns their results in order, or the first error.

