@@ -24,7 +24,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use aee_plan::{Limit, Origin, Plan, Quota, Resource};
-use rustix::process::Pid;
 
 pub use crate::cgroup::{CgroupError, Cgroups, sweep_cgroups};
 pub use crate::gpu::{GpuError, Gpus, describe as describe_gpus};
@@ -182,13 +181,13 @@ impl Quotas {
 
     /// Starts the meters of the GPU limits that must be watched. They run threads, so call this only once the
     /// sandbox's init has been forked.
-    pub fn watch_gpus(&mut self, init: Pid) {
+    pub fn watch_gpus(&mut self) {
         for (resource, driver) in std::mem::take(&mut self.gpus_to_watch) {
             let amount = self.amount(resource).unwrap_or(0);
             let started: Result<(Box<dyn Meter>, _), _> = match resource {
                 Resource::GpuMemory => gpu::GpuMemoryMeter::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over it, the sandbox is ended")),
-                _ if self.freezer.is_none() && !pause::can_trace(init) => Err(GpuError::CannotPause),
+                _ if self.freezer.is_none() && !aee_sys::can_trace_children() => Err(GpuError::CannotPause),
                 _ => gpu::GpuComputeMeter::new(amount, driver)
                     .map(|meter| (Box::new(meter) as _, "over its share, the sandbox is paused in turns")),
             };

@@ -37,13 +37,6 @@ pub enum Pause {
     Traced(TraceePauser, Option<(mpsc::Sender<()>, JoinHandle<()>)>),
 }
 
-/// Returns whether ptrace is allowed, by stopping the sandbox's init for a moment. Yama, another security
-/// module or a container may forbid it.
-pub fn can_trace(init: Pid) -> bool {
-    let attempt = std::thread::Builder::new().spawn(move || aee_sys::seize_and_stop(init).is_ok());
-    attempt.is_ok_and(|attempt| attempt.join().unwrap_or(false))
-}
-
 impl Pause {
     /// Pauses the sandbox. Also returns whether every process was stopped.
     pub fn begin(own: &OwnProcesses, cgroup: Option<&Path>) -> (Self, bool) {

@@ -20,6 +20,8 @@ pub struct Ledger {
     now: Duration,
     /// The GPU seconds used since the sandbox was paused. It is `None` while the sandbox runs.
     queued: Option<f64>,
+    /// When the present debt began.
+    overdrawn: Option<Duration>,
 }
 
 struct Account {
@@ -34,7 +36,13 @@ struct Account {
 
 impl Ledger {
     pub fn new(percent: u64) -> Self {
-        Self { share: percent as f64 / 100.0, accounts: HashMap::new(), now: Duration::ZERO, queued: None }
+        Self {
+            share: percent as f64 / 100.0,
+            accounts: HashMap::new(),
+            now: Duration::ZERO,
+            queued: None,
+            overdrawn: None,
+        }
     }
 
     /// Books new samples, and decides whether the sandbox may run. `now` counts from the launch. For each
@@ -65,7 +73,12 @@ impl Ledger {
         }
 
         let in_debt = self.accounts.values().any(|account| account.debt > 0.0);
-        self.queued = in_debt.then(|| self.queued.map_or(0.0, |queued| queued + most));
+        // A pause waits for one more sample, since only two in a row show how long one stands for. A lone one
+        // is booked as a whole second, and pausing after each would starve the sandbox.
+        let has_waited = |since: Duration| !samples.is_empty() || now - since >= SAMPLE_TIME;
+        let pauses = in_debt && (self.queued.is_some() || self.overdrawn.is_some_and(has_waited));
+        self.overdrawn = in_debt.then(|| self.overdrawn.unwrap_or(now));
+        self.queued = pauses.then(|| self.queued.map_or(0.0, |queued| queued + most));
         match self.queued {
             None => MeterReading::Within,
             Some(..=MAX_QUEUED_SECONDS) => MeterReading::Throttle,
@@ -87,7 +100,8 @@ mod tests {
     fn play(limit: u64, wanted: u64, period: u32) -> f64 {
         let (mut ledger, mut paused, mut pending, mut total) = (Ledger::new(limit), false, 0, 0);
         for look in 1..=6000 {
-            let used = if paused { 0 } else { wanted };
+            // Like a real one, it touches the GPU once, and then loads its data for three seconds.
+            let used = if paused || (2..32).contains(&look) { 0 } else { wanted };
             (pending, total) = (pending + used, total + used);
             let mut shares = HashMap::new();
             if look % period == 0 && pending > 0 {
@@ -117,7 +131,9 @@ mod tests {
 
     #[test]
     fn a_program_within_its_share_never_waits() {
-        assert_eq!([play(50, 40, 2), play(50, 45, 10), play(100, 100, 1)], [40.0, 45.0, 100.0]);
+        for (limit, wanted, period) in [(50, 40, 2), (50, 45, 10), (100, 100, 1)] {
+            assert_eq!(play(limit, wanted, period), (wanted * 5970) as f64 / 6000.0);
+        }
     }
 
     #[test]

@@ -44,7 +44,7 @@ impl Spawned {
             }
             attempt => attempt?,
         };
-        prepared.quotas.watch_gpus(spawned.init.pid);
+        prepared.quotas.watch_gpus();
         prepared.host.limits = prepared.quotas.holds.clone();
         Ok(spawned)
     }
