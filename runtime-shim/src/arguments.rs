@@ -68,7 +68,7 @@ pub enum Command {
         2 bad usage, or a file that cannot be used."
     )]
     Wrap(WrapArgs),
-    /// Say what this host offers, and how each rule would be held
+    /// Say what this host offers, and how each rule would be enforced
     Doctor {
         #[command(flatten)]
         sandbox: SandboxArgs,
@@ -93,7 +93,7 @@ pub enum Command {
         /// Where to write the policy
         #[arg(short, long, value_name = "FILE", value_parser = output_file())]
         output: PathBuf,
-        /// A policy to build on: its denies hold, and its rules are not repeated
+        /// A policy to build on: its denies apply, and its rules are not repeated
         #[arg(short, long = "policy", value_name = "BASE")]
         policies: Vec<PathBuf>,
         /// The directory that `.` stands for [default: the current one]
@@ -125,7 +125,7 @@ pub enum Command {
     Resume(NameArgs),
     /// End a sandbox at once
     Kill(NameArgs),
-    /// Read a sandbox's policy again, and put its network rules in force
+    /// Read a sandbox's policy again, and put its rules on the network, files and commands in force
     Reload {
         #[command(flatten)]
         sandbox: NameArgs,
@@ -159,7 +159,7 @@ pub enum Command {
     Reject(AnswerArgs),
     /// Give a layer's present state a label
     Snapshot(LabelArgs),
-    /// Return a layer to a snapshot, dropping what no snapshot holds
+    /// Return a layer to a snapshot, dropping what no snapshot contains
     Rollback(LabelArgs),
     /// Make a second layer that starts where this one is
     Fork {
@@ -410,7 +410,7 @@ pub enum Isolation {
 pub struct SandboxArgs {
     #[command(flatten)]
     pub source: PolicyArgs,
-    /// What holds the network rules
+    /// What enforces the network rules
     #[arg(long, value_enum, default_value_t)]
     pub network: Network,
 }

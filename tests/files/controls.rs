@@ -73,3 +73,16 @@ fn a_policy_in_the_workspace_is_never_picked_up() {
     lab.try_host("aee-shim run -p policy.aee -- cat ../secret").prints("text");
     lab.try_host("aee-shim run -- cat ../secret").prints("").says("std.agent").says("No such file");
 }
+
+#[test]
+fn a_shim_that_is_installed_in_the_workspace_cannot_be_replaced() {
+    let lab = Lab::new();
+    lab.host("install -Dt .venv/bin $(which aee-shim)");
+    let replace = "-- bash -c 'echo other > new; mv new .venv/bin/aee-shim; echo tried'";
+    let is_intact = || lab.try_host("cmp .venv/bin/aee-shim $(which aee-shim)").status == 0;
+
+    lab.try_host(&format!(".venv/bin/aee-shim run {replace}")).prints("tried\n");
+    assert!(is_intact());
+    lab.try_host(&format!("aee-shim run {replace}")).prints("tried\n");
+    assert!(!is_intact(), "control");
+}

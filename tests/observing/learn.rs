@@ -122,3 +122,15 @@ fn a_base_is_used_not_repeated_and_its_denies_hold() {
     assert!(refused("-o base.aee -p base.aee -- echo ran").contains("name a new file"));
     assert!(refused("-o no/where.aee -- echo ran").contains("cannot write"));
 }
+
+#[test]
+fn learning_again_keeps_a_policy_that_was_edited() {
+    let lab = Lab::new();
+    let first = learn(&lab, "", "echo ran");
+    learn(&lab, "", "echo ran");
+    assert!(!lab.has("../learnt.aee.~1~"));
+
+    lab.host("echo 'limit time 1h' >> ../learnt.aee");
+    assert_eq!(learn(&lab, "", "echo ran"), first);
+    assert_eq!(lab.read("../learnt.aee.~1~"), first + "limit time 1h\n");
+}

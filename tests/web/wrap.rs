@@ -71,6 +71,8 @@ fn a_server_of_each_client_starts_wrapped_and_a_second_wrap_changes_nothing() {
 
         lab.write("../client.json", &run.stdout).unwrap();
         lab.try_host(&format!("{WRAP} ../client.json")).exits(0).prints(&run.stdout).says("wrapped already");
+        lab.write("../client.json", run.stdout.replace("/bin/aee-shim", "/gone/aee-shim")).unwrap();
+        lab.try_host(&format!("{WRAP} ../client.json")).exits(0).prints(&run.stdout).says("is gone");
         for key in ["command", "path", "args"].map(|key| format!("{place}/{key}")) {
             if let Some(field) = wrapped.pointer_mut(&key) {
                 *field = config.pointer(&key).unwrap().clone();

@@ -152,7 +152,8 @@ fn run(options: &LearnOptions) -> Result<u8, LearnError> {
     let uses: String = uses.chain([modules.to_owned()]).collect();
     let Draft { text, rules, undecided, .. } =
         draft_policy(observations, &base_policy, &options.command, &uses);
-    std::fs::write(&output.path, text.trim_end().to_owned() + "\n")
+    output
+        .write(&(text.trim_end().to_owned() + "\n"))
         .map_err(|cause| LearnError::Write { path: options.output.clone(), cause })?;
     say(format!(
         "wrote {} (rules: {rules}, left as comments for you to decide: {undecided})",
@@ -198,6 +199,21 @@ impl Output {
             return Err(LearnError::OutputExists(given.to_owned()));
         }
         Ok(Self { path, folder })
+    }
+
+    /// Writes the policy. An earlier one that differs is kept under a numbered name, since it may have been edited.
+    fn write(&self, text: &str) -> io::Result<()> {
+        if self.path.is_file()
+            && std::fs::read(&self.path).is_ok_and(|old| !old.is_empty() && old != text.as_bytes())
+        {
+            let mut numbered =
+                (1..u32::MAX).map(|number| self.path.with_added_extension(format!("~{number}~")));
+            let backup =
+                numbered.find(|path| path.symlink_metadata().is_err()).ok_or(io::ErrorKind::AlreadyExists)?;
+            std::fs::rename(&self.path, &backup)?;
+            say(format!("kept the earlier policy as {}", backup.display()));
+        }
+        std::fs::write(&self.path, text)
     }
 }
 

@@ -133,6 +133,16 @@ impl<'a> Wrapper<'a> {
         }
         let words = entry.words().ok_or(Unwrappable::NotWords)?;
         match words[..] {
+            // `uvx` runs the shim from a cache, which may have been emptied since.
+            [program, "mcp", ..]
+                if program.ends_with("/aee-shim")
+                    && program.starts_with('/')
+                    && !Path::new(program).exists() =>
+            {
+                entry.set_command(document, &self.shim, &Vec::from_iter(words.into_iter().skip(1)));
+                say_and_wait(format!("{label} was wrapped with a shim that is gone, and now has this one"));
+                return Ok(());
+            }
             [program, "mcp", ..] if program == self.shim || Path::new(program).ends_with("aee-shim") => {
                 say_and_wait(format!("{label} is wrapped already, and keeps its options"));
                 return Ok(());

@@ -104,7 +104,7 @@ impl Prepared {
             open_network(options, &held_labels.held, &mut host, &mut quotas)?;
 
         let mut environment = environment(options, &places);
-        let mut controls = controls(options, &quotas)?;
+        let mut controls = controls(options, &quotas, &places.workspace)?;
         let (inspection, logins) = inspection::prepare(options, &places, &mut environment, &mut controls)?;
         gateway_setup.inspection = Some(inspection);
         let presented = presentation::read(&plan.files, &places, &mut controls.supplied)?;
@@ -252,7 +252,7 @@ fn places(options: &Options, workspace: PathBuf) -> Places {
 }
 
 /// Returns what the sandbox must not change or see, whatever its rules grant.
-fn controls(options: &Options, quotas: &Quotas) -> Result<Controls, Error> {
+fn controls(options: &Options, quotas: &Quotas, workspace: &Path) -> Result<Controls, Error> {
     let mut hidden = Vec::new();
     if let Some(log) = &options.audit
         && is_file(log)?
@@ -266,7 +266,10 @@ fn controls(options: &Options, quotas: &Quotas) -> Result<Controls, Error> {
     let name =
         |endpoint: Endpoint| if let aee_plan::Host::Name(name) = endpoint.host { Some(name) } else { None };
     let gateway_names = rules.flat_map(|rule| rule.endpoints).filter_map(name).collect();
-    Ok(Controls { read_only: options.controls.clone(), hidden, gateway_names, ..Controls::default() })
+    // A wheel installs the shim in a virtual environment, which is often inside the project.
+    let own_program = std::env::current_exe().ok().filter(|program| program.starts_with(workspace));
+    let read_only = options.controls.iter().cloned().chain(own_program).collect();
+    Ok(Controls { read_only, hidden, gateway_names, ..Controls::default() })
 }
 
 /// Shows the sandbox its own cgroups where runtimes look, so that they size their heaps and thread pools by
