@@ -162,7 +162,19 @@ pub struct ExportArgs {
     /// For Kubernetes: what the objects are called
     #[arg(long, default_value = "aee-agent", value_parser = dns_label)]
     pub name: String,
-    /// For Kubernetes: run the pod under this RuntimeClass, such as gvisor or kata
+    /// For Kubernetes: the object that runs the command
+    #[arg(long, value_enum, default_value_t)]
+    pub kind: Workload,
+    /// For Kubernetes: how the shim isolates the command inside the pod
+    #[arg(long, value_enum, default_value_t, value_name = "MODE")]
+    pub isolation: PodIsolation,
+    /// For Kubernetes: use this PersistentVolumeClaim as the workspace
+    #[arg(long, value_name = "NAME")]
+    pub claim: Option<String>,
+    /// For Kubernetes: refuse a policy that permits more than this one, and carry its denies and labels into the pod
+    #[arg(long, value_name = "OUTER")]
+    pub within: Option<PathBuf>,
+    /// For Kubernetes: run the pod under this RuntimeClass, such as kata
     #[arg(long, value_name = "NAME", value_parser = dns_label)]
     pub runtime_class: Option<String>,
     #[command(flatten)]
@@ -181,10 +193,30 @@ pub enum Target {
     Oci,
     /// The seccomp profile alone, as Docker and Podman take it
     Seccomp,
-    /// A ConfigMap, a NetworkPolicy and a Pod that runs the command under aee-shim
+    /// A ConfigMap, a NetworkPolicy and a workload that runs the command under aee-shim
     Kubernetes,
-    /// The seccomp profile that such a Pod needs on its node
+    /// The seccomp profile that a pod with `--isolation namespaces` needs on its node
     KubernetesSeccomp,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Workload {
+    /// A Pod
+    #[default]
+    Pod,
+    /// A Job that is tried once
+    Job,
+    /// A Sandbox of the agent-sandbox project
+    Sandbox,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum PodIsolation {
+    /// Landlock and seccomp alone, which needs nothing on the node
+    #[default]
+    Landlock,
+    /// Namespaces, which need a seccomp profile on the node and user namespaces for pods
+    Namespaces,
 }
 
 // The `--format` of `check` and `diff`, which can also annotate a change on a code host.

@@ -17,13 +17,13 @@ use aee_review::explain;
 use clap::{CommandFactory, Parser};
 use serde_json::json;
 
-use crate::arguments::{Cli, Command, CommonArgs, ExportArgs, LeakArgs, ReviewArgs, ReviewFormat};
+use crate::arguments::{Cli, Command, CommonArgs, ExportArgs, LeakArgs, ReviewArgs, ReviewFormat, Target};
 use crate::exposure::Exposure;
 use crate::import::Tool;
 use crate::losses::Losses;
 use crate::output::{EXIT_OK, EXIT_POLICY_ERRORS, EXIT_UNUSABLE, Output, print, print_error, print_result};
 use crate::{export, import, init};
-use aee_load::{Compiled, compile};
+use aee_load::{Compiled, HostFilesystem, Launch, compile, hold_within};
 use aee_load::{Difference, NamedPolicy, widening_diagnostics};
 use aee_load::{Disk, base_name, read_at_most, replace_file};
 
@@ -397,7 +397,29 @@ fn export(args: &ExportArgs) -> CommandResult {
     let Some((policy, plan)) = report_diagnostics(compiled, &mut out) else {
         return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
     };
-    let (text, losses) = export::convert(args, (&policy, &disk.paths_read), plan, &places)?;
+    let mut launch =
+        Launch { plan, policy: Some(policy.clone()), controls: disk.paths_read, warnings: String::new() };
+    if let Some(ceiling) = &args.within {
+        if args.to != Target::Kubernetes {
+            return Err(export::ExportError::CeilingWithoutShim.into());
+        }
+        let Some(outer) = load_policy(ceiling, &mut out)? else {
+            return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
+        };
+        // The pod's files are not here, so paths are compared as text.
+        let places = export::pod_places();
+        let widenings = widening_diagnostics(&outer, &policy, &places);
+        let host = HostFilesystem { places, reached: &|_| Ok(Vec::new()), resolve: &Path::to_owned };
+        launch = match hold_within(launch, ceiling, &host) {
+            Ok(launch) => launch,
+            Err(error) => {
+                out.report(&widenings, &policy.sources);
+                print_error(&error);
+                return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
+            }
+        };
+    }
+    let (text, losses) = export::convert(args, (&policy, &launch.controls), launch.plan, &places)?;
     print_conversion(&text, &losses, args.common.format)
 }
 

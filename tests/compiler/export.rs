@@ -1,11 +1,10 @@
-//! `aeepc export`, under runc and against Kubernetes' schemas.
+//! `aeepc export`, under runc.
 
 use aee_lab::User;
-use serde_json::{Value, json};
 
-use crate::support::{AGENT, Lab, Run, SCHEMAS, WORK, needs, needs_root};
+use crate::support::{AGENT, Lab, Run, WORK, needs, needs_root};
 
-const RUN: &str = "mkdir -p ~/bundle/rootfs; cd ~/bundle; exec runc --root ~/runc run aee-test-$$";
+pub const RUN: &str = "mkdir -p ~/bundle/rootfs; cd ~/bundle; exec runc --root ~/runc run aee-test-$$";
 
 /// Runs a script in the container that `rules` are exported as.
 #[track_caller]
@@ -102,98 +101,4 @@ fn runc_holds_the_limits() {
     in_container(&lab, WORK, script).prints("fits\n");
     in_container(&lab, &format!("{WORK}limit memory 64MiB\nlimit cpu 1\nlimit processes 64"), script)
         .prints("");
-}
-
-const POD: &str = r#"use std.agent
-secret key = env "TOKEN"
-allow git fetch "https://forge.example/acme/app" with key
-allow connect "10.0.0.0/8:8000-8100" except "10.1.0.0/16" trusted
-allow connect udp "192.0.2.1:53" trusted
-deny connect udp "192.0.2.0/24"
-deny read "./**/.env"
-limit memory 512MiB
-limit cpu 1.5
-limit time 90s
-"#;
-
-fn manifests(lab: &Lab, rules: &str, words: &str) -> Value {
-    lab.policy(rules);
-    lab.host(&format!("aeepc export --to kubernetes ../../policy.aee {words} > all.yaml"));
-    let read = "import json, yaml; print(json.dumps({one['kind']: one for one in yaml.safe_load_all(open('all.yaml'))}))";
-    serde_json::from_str(&lab.host(&format!("PYTHONPATH={SCHEMAS} /usr/bin/python3 -c \"{read}\""))).unwrap()
-}
-
-#[test]
-fn manifests_have_kubernetes_own_types() {
-    needs!(SCHEMAS);
-    let lab = Lab::new();
-    let validate = |edit: &str| {
-        let check = format!(
-            "PYTHONPATH={SCHEMAS} /usr/bin/python3 -m kubernetes_validate --strict -k 1.37 edited.yaml"
-        );
-        lab.try_host(&format!("sed '{edit}' all.yaml > edited.yaml; {check}"))
-    };
-    let all = manifests(
-        &lab,
-        &format!("{POD}allow gpu 0, 2"),
-        "--runtime-class gvisor --name box -- y 1_0 2001-01-01 '$(TOKEN)' $'a\\n---\\u0085'",
-    );
-    assert_eq!(validate("").ok().matches("INFO").count(), 3);
-    assert_ne!(validate("s/hostUsers/hostUser/").status, 0, "control");
-    let (pod, egress) = (&all["Pod"]["spec"], &all["NetworkPolicy"]["spec"]["egress"]);
-    let container = &pod["containers"][0];
-    assert_eq!(container["args"], json!(["y", "1_0", "2001-01-01", "$$(TOKEN)", "a\n---\u{85}"]));
-    assert_eq!(
-        container["resources"]["limits"],
-        json!({ "memory": "512Mi", "cpu": "1500m", "nvidia.com/gpu": "2" })
-    );
-    assert_eq!((&pod["runtimeClassName"], &pod["activeDeadlineSeconds"]), (&json!("gvisor"), &json!(90)));
-    let block = json!({ "to": [{ "ipBlock": { "cidr": "10.0.0.0/8", "except": ["10.1.0.0/16"] } }], "ports": [{ "protocol": "TCP", "port": 8000, "endPort": 8100 }] });
-    assert_eq!((egress.as_array().unwrap().len(), &egress[1]), (3, &block));
-
-    let closed = &manifests(&lab, AGENT, "")["NetworkPolicy"]["spec"];
-    assert_eq!((&closed["egress"], &closed["policyTypes"]), (&json!([]), &json!(["Ingress", "Egress"])));
-    validate("").exits(0);
-}
-
-/// As near to a pod as runc comes: its command, plan, user, profile and lack of capabilities.
-#[test]
-fn the_pods_entry_point_runs_under_the_nodes_profile() {
-    needs!("runc", SCHEMAS);
-    needs_root!();
-    let lab = Lab::of(User::Caller).file("../volume/.env", "key\n");
-    let all = manifests(
-        &lab,
-        POD,
-        "-- bash -c 'echo started; cat .env; echo $TOKEN | grep -c real; echo made > new; cat new'",
-    );
-    let (pod, container) = (&all["Pod"]["spec"], &all["Pod"]["spec"]["containers"][0]);
-    lab.write("../plan/plan.json", all["ConfigMap"]["data"]["plan.json"].as_str().unwrap()).unwrap();
-    let export = |words: &str| {
-        serde_json::from_str::<Value>(&lab.host(&format!("chmod 777 ~/volume; aeepc export --to {words}")))
-            .unwrap()
-    };
-    let mut config = export("oci std.base");
-    let bind = |source: std::path::PathBuf, at: &str| json!({ "destination": at, "type": "bind", "source": source, "options": ["bind"] });
-    config["mounts"].as_array_mut().unwrap().extend([
-        bind(lab.home().join("volume"), "/workspace"),
-        bind(lab.home().join("plan"), "/etc/aee"),
-        bind(lab.root().join("bin"), "/opt/aee"),
-        json!({ "destination": "/home/agent", "type": "tmpfs", "source": "tmpfs" }),
-    ]);
-    let (process, user) = (&mut config["process"], &pod["securityContext"]["runAsUser"]);
-    process["args"] = [&container["command"], &container["args"]]
-        .iter()
-        .flat_map(|words| words.as_array().unwrap().clone())
-        .collect();
-    (process["user"], process["cwd"]) =
-        (json!({ "uid": user, "gid": user }), container["workingDir"].clone());
-    process["env"] = json!(["HOME=/home/agent", "PATH=/opt/aee:/usr/bin", "TOKEN=real-token"]);
-    (config["linux"]["maskedPaths"], config["linux"]["readonlyPaths"]) = (json!([]), json!([]));
-    lab.write("../bundle/config.json", config.to_string()).unwrap();
-    assert!(lab.try_host(RUN).started().fell_back);
-
-    config["linux"]["seccomp"] = export("kubernetes-seccomp ../../policy.aee");
-    lab.write("../bundle/config.json", config.to_string()).unwrap();
-    assert!(!lab.try_host(RUN).started().prints("0\nmade\n").says(".env: Permission denied").fell_back);
 }

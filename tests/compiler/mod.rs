@@ -6,6 +6,7 @@ mod cost;
 mod export;
 mod import;
 mod import_agents;
+mod kubernetes;
 mod labels;
 mod meaning;
 mod modules;

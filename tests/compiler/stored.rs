@@ -2,7 +2,9 @@
 //!
 //! The stored audit logs are opened in `observing/`, and the store of layers in `layers/`.
 
-use crate::support::{Lab, Run, needs, needs_network};
+use crate::support::Lab;
+#[cfg(target_arch = "x86_64")]
+use crate::support::{Run, needs, needs_network};
 
 fn lab() -> Lab {
     Lab::new()

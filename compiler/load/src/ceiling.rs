@@ -75,7 +75,7 @@ pub fn hold_within(
     }
     let mut added = outer.policy.unwrap_or_default();
     for rule in added.label_sources.iter().chain(&added.conditional) {
-        let restriction = restricting_half(&added, rule)?;
+        let restriction = restricting_half(&added, rule, launch.plan.architecture)?;
         let known = HashSet::<_>::from_iter(launch.plan.rules().iter().map(PlanRule::meaning));
         if !restriction.rules().iter().all(|rule| known.contains(&rule.meaning())) {
             launch.plan = aee_backends::join(launch.plan, restriction)?;
@@ -92,7 +92,7 @@ pub fn hold_within(
     }
     let on_files = added.rules.iter().filter_map(as_file_deny).collect::<Vec<_>>();
     let added = added.with_rules([on_files, denies].concat());
-    let mut added = aee_backends::lower(&added, Architecture::NATIVE)?;
+    let mut added = aee_backends::lower(&added, launch.plan.architecture)?;
     let existing = &launch.plan.files.rules;
     let is_alike = |a: &FileRule, b: &FileRule| {
         (a.effect, a.access, &a.paths, &a.except) == (b.effect, b.access, &b.paths, &b.except)
@@ -107,8 +107,12 @@ pub fn hold_within(
 }
 
 /// Returns a plan of just `rule`, without the grant that an `ask` also is.
-fn restricting_half(policy: &Policy, rule: &Rule) -> Result<Plan, aee_backends::Error> {
-    let mut plan = aee_backends::lower(&policy.with_rules(vec![rule.clone()]), Architecture::NATIVE)?;
+fn restricting_half(
+    policy: &Policy,
+    rule: &Rule,
+    architecture: Architecture,
+) -> Result<Plan, aee_backends::Error> {
+    let mut plan = aee_backends::lower(&policy.with_rules(vec![rule.clone()]), architecture)?;
     if rule.asks {
         let network = &mut plan.network;
         (network.connect, network.inspect, network.stdio) = Default::default();

@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use aee_lang::{Anchor, Effect, Kind, Places, Policy, Rule};
 use aee_plan::Plan;
 
+pub use self::kubernetes::pod_places;
 use crate::arguments::{ExportArgs, Target};
 use crate::losses::{LossKind, Losses};
 use aee_load::first_line;
@@ -20,8 +21,21 @@ use aee_load::first_line;
 /// Why a policy cannot be exported.
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
-    #[error("the plan is larger than the 1 MiB that a ConfigMap holds; use fewer rules")]
+    #[error("the plan is larger than the 1 MiB that a ConfigMap can contain; use fewer rules")]
     PlanTooLarge,
+    #[error(
+        "the lockfiles do not fit in a ConfigMap's 1 MiB; put them in a volume, and name it with --claim"
+    )]
+    LockfilesTooLarge,
+    #[error(
+        "--within is for --to kubernetes, where the shim enforces the ceiling's denies; use `aeepc check --within`"
+    )]
+    CeilingWithoutShim,
+    #[error(
+        "gVisor has neither Landlock nor a seccomp listener, so the shim could not enforce the policy in this pod; \
+         leave --runtime-class out, or name a runtime with a Linux kernel, such as kata"
+    )]
+    Gvisor,
     #[error("the file rules need more than {limit} mounts; name whole directories")]
     TooManyMounts { limit: usize },
     #[error("the patterns reach more than {limit} files; narrow them")]
@@ -75,7 +89,7 @@ pub fn convert(
     let text = match args.to {
         Target::Oci => format!("{:#}\n", oci::configuration(&plan, places, sources, command, &mut recorder)?),
         Target::Seccomp => {
-            recorder.general(LossKind::PermitsMore, "a profile holds only the rules on system calls");
+            recorder.general(LossKind::PermitsMore, "a profile has only the rules on system calls");
             format!("{:#}\n", seccomp::profile(plan.architecture, &mut recorder))
         }
         Target::Kubernetes => kubernetes::manifests(args, plan, command, &mut recorder)?,
