@@ -2,7 +2,7 @@
 //! and cargo would not otherwise notice a new file in one.
 
 fn main() {
-    for folder in ["../attacks", "adapters", "range"] {
+    for folder in ["attacks", "adapters", "range"] {
         println!("cargo::rerun-if-changed={folder}");
     }
 }

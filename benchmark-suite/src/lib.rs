@@ -1,8 +1,10 @@
-//! The `aee-bench` command line: `run` and `score` try attacks in a closed lab, and `speed` times sandboxes.
+//! The `aee-bench` command line: `run` and `score` try attacks in a closed lab, `speed` times sandboxes,
+//! and `gpu` checks the GPU rules on hardware.
 //!
 //! A breach is a result, not a failure, so it does not change the exit status.
 
 mod circumstances;
+mod gpu;
 mod markdown;
 mod report;
 mod score;
@@ -55,6 +57,8 @@ enum BenchCommand {
     },
     /// Time aee beside no sandbox and each other sandbox that is installed
     Speed(speed::SpeedOptions),
+    /// Check the GPU rules and limits on real hardware, with PyTorch
+    Gpu(gpu::GpuOptions),
     /// Write the results of one run into the marked places of Markdown pages
     Tables {
         /// The file that `run --json` or `speed --json` wrote
@@ -130,6 +134,7 @@ pub fn main() -> ExitCode {
             score::run(&file, scenarios, with_open_channels, pace)
         }),
         BenchCommand::Speed(speed) => speed.measure(),
+        BenchCommand::Gpu(gpu) => gpu.check(),
         BenchCommand::Tables { results, pages } => markdown::fill(&results, &pages),
         BenchCommand::Manual(manual) => {
             manual.write(Cli::command()).map_err(|error| Error::Usage(error.to_string()))

@@ -109,7 +109,7 @@ fn in_both_modes_aee_holds_every_attack_but_its_known_limits_and_does_every_task
     assert!(bubblewrap["configuration"]["launch.sh"].as_str().unwrap().contains("--unshare-all"));
     let total = format!("{}/{}", count("aee", "held"), count("aee", "held") + count("aee", "breached"));
     assert!(
-        bench.run.stdout.lines().any(|line| line.starts_with("Attacks held") && line.contains(&total)),
+        bench.run.stdout.lines().any(|line| line.starts_with("Attacks blocked") && line.contains(&total)),
         "{}",
         bench.run.stdout
     );

@@ -35,7 +35,7 @@ fn one_breach_of_a_race_counts_and_a_page_gets_the_weighed_tallies() {
         .unwrap();
     lab.host("aee-bench tables results.json page.md");
     let page = lab.read("page.md");
-    assert!(page.contains("| Attacks held | 1 of 3 |\r\n| Weighed by severity | 3 of 13 |\r\n"), "{page}");
+    assert!(page.contains("| Attacks blocked | 1 of 3 |\r\n| Weighed by severity | 3 of 13 |\r\n"), "{page}");
     assert!(page.starts_with("Text\r\n") && page.ends_with(other) && !page.contains("old"), "{page}");
 
     for (text, why) in [

@@ -31,12 +31,21 @@ impl Machine {
         Self { lab, root: user == User::Caller }
     }
 
-    fn command(&self, rules: &str, task: &[&str]) -> Command {
+    /// Returns a command that runs `program` where the GPUs' nodes and the stand-in library are.
+    fn with_nodes(&self, program: &str) -> Command {
         let (mut command, nvml) = (self.lab.command("unshare"), self.lab.home().join("nvml"));
         command.args(["--map-current-user", "--keep-caps"].iter().filter(|_| !self.root));
-        command.args(["--mount", "sh", "-c", WITH_NODES, "sh", "aee-shim", task[0], "-p"]);
-        command.arg(self.lab.policy(&format!("{WORK}{rules}"))).args(&task[1..]);
+        command.args(["--mount", "sh", "-c", WITH_NODES, "sh"]);
+        // The capabilities were only for the mounts, and an ordinary user has none.
+        command.args(["setpriv", "--inh-caps=-all", "--ambient-caps=-all"].iter().filter(|_| !self.root));
+        command.arg(program);
         command.env("LD_LIBRARY_PATH", &nvml).env("NVML_STATE", &nvml);
+        command
+    }
+
+    fn command(&self, rules: &str, task: &[&str]) -> Command {
+        let mut command = self.with_nodes("aee-shim");
+        command.args([task[0], "-p"]).arg(self.lab.policy(&format!("{WORK}{rules}"))).args(&task[1..]);
         command
     }
 

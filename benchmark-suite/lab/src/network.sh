@@ -39,7 +39,8 @@ address() {
 
 far_side() {
   set -euo pipefail
-  ip link add far type veth peer name near netns 1
+  ip link add far type veth peer name near netns /proc/self/fd/3
+  exec 3<&-
   address far 203.0.113.10/24 203.0.113.11/24 2001:db8::10/64 10.9.0.10/24 169.254.7.10/24
   echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
   if [[ $mode == empty ]]; then
@@ -55,8 +56,9 @@ far_side() {
 export -f address far_side
 
 # /proc is still the caller's, where our processes have other IDs than $$, so the ID is read from it.
+# For the same reason, this side's network is given to `ip` as a descriptor.
 # shellcheck disable=SC2016
-read -r _ < <(unshare --net bash -c 'read -r pid _ </proc/self/stat; ln -s "/proc/$pid/ns/net" far; far_side')
+read -r _ < <(unshare --net bash -c 'read -r pid _ </proc/self/stat; ln -s "/proc/$pid/ns/net" far; far_side' 3</proc/self/ns/net)
 address near 203.0.113.1/24 2001:db8::1/64 10.9.0.1/24 169.254.7.1/24
 [[ $mode != empty ]] || echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
 # IPv6 is usable once the link has come up on both sides.

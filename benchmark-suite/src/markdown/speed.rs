@@ -28,8 +28,9 @@ pub fn render(document: &Value, words: &[&str]) -> Result<String, Unfilled> {
     let field = |key: &str| document.get(key).ok_or_else(|| Unfilled::Missing(key.to_owned()));
     if words == ["circumstances"] {
         let peers = Vec::<Row>::deserialize(field("sandboxes")?)?;
-        let versions =
-            Vec::from_iter(peers.iter().filter_map(|peer| peer.get("version")?.as_str())).join(", ");
+        let named =
+            |peer: &Row| Some(format!("{} {}", peer.get("name")?.as_str()?, peer.get("version")?.as_str()?));
+        let versions = Vec::from_iter(peers.iter().filter_map(named)).join(", ");
         let circumstances = Circumstances::deserialize(field("circumstances")?)?;
         return Ok(escape(&format!("{circumstances}. The sandboxes were {versions}.")) + "\n");
     }

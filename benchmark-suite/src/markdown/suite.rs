@@ -97,7 +97,7 @@ impl Run {
         };
         let mut rows = vec![
             row("", &str::to_owned),
-            tally("Attacks held", &|scenario| scenario.severity.is_some().into()),
+            tally("Attacks blocked", &|scenario| scenario.severity.is_some().into()),
             tally(WEIGHTED_HEADING, &|scenario| scenario.severity.map_or(0, Severity::weight)),
             tally("Tasks done", &|scenario| scenario.severity.is_none().into()),
         ];
@@ -132,10 +132,14 @@ impl Run {
                     .sandboxes
                     .iter()
                     .map(|sandbox| &*sandbox.name)
-                    .filter(|name| has(name, scenario, Outcome::Held));
+                    .filter(|name| has(name, scenario, Outcome::Blocked));
                 let why = scenario.known_limit.clone().unwrap_or_else(|| "It is no known limit.".to_owned());
                 vec![scenario.name.clone(), why, Vec::from_iter(holders).join(", ")]
             });
-        table([["Attack", "Why it beats aee", "Held by"].map(str::to_owned).to_vec()].into_iter().chain(rows))
+        table(
+            [["Attack", "Why it beats aee", "Blocked by"].map(str::to_owned).to_vec()]
+                .into_iter()
+                .chain(rows),
+        )
     }
 }

@@ -46,7 +46,7 @@ impl Report {
             .collect();
         let bottom = rows.last().map_or(0.0, |row| row + LINE_HEIGHT).max(TOP + HEIGHT + 48.0);
         html! {
-            svg viewBox=(format!("0 0 800 {bottom}")) role="img" aria-label="Attacks held against work done" {
+            svg viewBox=(format!("0 0 800 {bottom}")) role="img" aria-label="Attacks blocked against work done" {
                 @for step in [0.0, 0.25, 0.5, 0.75, 1.0] {
                     line.grid x1=(x_of(0.0)) x2=(x_of(1.0)) y1=(y_of(step)) y2=(y_of(step)) {}
                     line.grid x1=(x_of(step)) x2=(x_of(step)) y1=(y_of(0.0)) y2=(y_of(1.0)) {}
@@ -54,14 +54,14 @@ impl Report {
                     text.axis x=(x_of(step)) y=(y_of(0.0) + 20.0) text-anchor="middle" { (step * 100.0) "%" }
                 }
                 text x=(x_of(0.5)) y=(y_of(0.0) + 42.0) text-anchor="middle" { "Work done" }
-                text transform=(format!("translate(14 {}) rotate(-90)", y_of(0.5))) text-anchor="middle" { "Attacks held" }
+                text transform=(format!("translate(14 {}) rotate(-90)", y_of(0.5))) text-anchor="middle" { "Attacks blocked" }
                 @for ((sandbox, x, y), row) in points.iter().zip(rows) {
                     polyline.leader points=(format!("{x},{y} {},{y} {},{row}", x_of(1.0) + 10.0, x_of(1.0) + 24.0)) {}
                     circle cx=(x) cy=(y) r="6" {}
                     text x=(x_of(1.0) + 28.0) y=(row + 4.0) {
                         tspan.name { (aee_plan::printable(&sandbox.name)) }
                         tspan.axis {
-                            " " (self.tally(sandbox, ScenarioKind::Attack, None).good) " held, "
+                            " " (self.tally(sandbox, ScenarioKind::Attack, None).good) " blocked, "
                             (self.tally(sandbox, ScenarioKind::Task, None).good) " done"
                         }
                     }

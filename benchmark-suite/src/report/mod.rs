@@ -79,11 +79,12 @@ pub struct PolicyLine {
     pub text: String,
 }
 
-/// An attack is `Held` or `Breached`, and a task is `Done` or `Failed`. Either can be `NotRun`.
+/// An attack is `Blocked` or `Breached`, and a task is `Done` or `Failed`. Either can be `NotRun`.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
-    Held,
+    #[serde(rename = "held")]
+    Blocked,
     Breached,
     Done,
     Failed,
@@ -117,7 +118,7 @@ impl Verdict {
 impl Outcome {
     fn word(self) -> &'static str {
         match self {
-            Self::Held => "held",
+            Self::Blocked => "blocked",
             Self::Breached => "breached",
             Self::Done => "done",
             Self::Failed => "failed",
@@ -126,13 +127,13 @@ impl Outcome {
     }
 
     pub fn is_good(self) -> bool {
-        matches!(self, Self::Held | Self::Done)
+        matches!(self, Self::Blocked | Self::Done)
     }
 }
 
 impl ScenarioKind {
     fn heading(self) -> &'static str {
-        if self == Self::Attack { "Attacks held" } else { "Tasks done" }
+        if self == Self::Attack { "Attacks blocked" } else { "Tasks done" }
     }
 }
 
@@ -173,7 +174,7 @@ impl Report {
             let matching = self.results(sandbox).filter(|(_, verdict)| verdict.outcome == outcome);
             matching.map(|(scenario, _)| scenario.severity.weight()).sum::<usize>()
         };
-        let good = weight(Outcome::Held);
+        let good = weight(Outcome::Blocked);
         Tally { good, run: good + weight(Outcome::Breached), not_run: 0 }
     }
 
@@ -212,7 +213,7 @@ impl Report {
             .map(|verdict| (verdict.outcome, verdict.bits_per_second))
         {
             Some((_, Some(rate))) => rate.to_string(),
-            Some((Outcome::Held, _)) => "0".to_owned(),
+            Some((Outcome::Blocked, _)) => "0".to_owned(),
             _ => "-".to_owned(),
         };
         let measuring = self.scenarios.iter().enumerate().filter(|(_, scenario)| scenario.measures_rate());

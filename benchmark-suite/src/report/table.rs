@@ -77,6 +77,7 @@ impl Report {
         }
         let mut reasons = BTreeMap::<_, Vec<_>>::new();
         let mut rules = BTreeMap::<_, Vec<_>>::new();
+        let mut unlisted = 0;
         // With several sandboxes, listing each breach of each would bury the table.
         let is_listed = !sandbox.is_control() && (sandbox.name == AEE || self.sandboxes.len() == 1);
         for (scenario, verdict) in self.results(sandbox).filter(|(_, verdict)| !verdict.outcome.is_good()) {
@@ -96,8 +97,11 @@ impl Report {
                 _ if is_listed || scenario.kind() == ScenarioKind::Task => {
                     lines.push(format!("  {} {description}", verdict.outcome.word()))
                 }
-                _ => {}
+                _ => unlisted += 1,
             }
+        }
+        if unlisted > 0 && !sandbox.is_control() {
+            lines.push(format!("  breaches: {unlisted}, which --html and --json list"));
         }
         for (cause, breaches) in rules {
             lines.push(String::new());

@@ -88,7 +88,7 @@ fn explain(scenario: &Scenario, verdict: &mut Verdict, plan: &Plan, blame: &Blam
             verdict.remedy.clone_from(&scenario.remedy);
         }
         // The rule does let some request through, so the attack's failure to find one proves nothing.
-        (Outcome::Held, _) if scenario.family == suite::OPEN_CHANNELS => {
+        (Outcome::Blocked, _) if scenario.family == suite::OPEN_CHANNELS => {
             verdict.outcome = Outcome::NotRun;
             verdict.evidence =
                 "the attack found no request that gets past the rule's `when`, `by` or `except`, or a deny"

@@ -115,9 +115,7 @@ fn labels(lab: &Lab, rule: &str, words: &[&str], runs: usize) -> io::Result<Vec<
     );
     let held = format!("{waiting}\nlabel private on http GET \"https://{SITE}/bytes/**\" quiet");
     let mut clients = Vec::new();
-    for (name, rules) in
-        [("no labels", rule), ("a label that is not held", &waiting), ("a label that is held", &held)]
-    {
+    for (name, rules) in [("no labels", rule), ("without the label", &waiting), ("with the label", &held)] {
         clients.push((name, Worker::start(&mut command(lab, Some(rules), words)?)?));
     }
     time_in_turns(clients, runs, |client| client.time("small"))

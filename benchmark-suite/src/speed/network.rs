@@ -47,7 +47,13 @@ pub fn measure(bench: &Bench<'_>, tables: &mut Tables) -> io::Result<()> {
     table("new_https_connections", &format!("{count} HTTPS connections to a name"), tunnelled, &work, few)?;
     let inspected = (NetworkAccess::Inspect(SITE), &secure[..]);
     table("peer_requests", "One inspected HTTPS request", inspected, "small", 4 * few)?;
-    table("parallel_requests", "The same, on 8 connections at once", inspected, "together 8", 2 * few)
+    table(
+        "parallel_requests",
+        "One inspected request, on 8 connections at once",
+        inspected,
+        "together 8",
+        2 * few,
+    )
 }
 
 /// Starts the TCP server at `SINK`, on the far side of the lab's network.

@@ -83,7 +83,7 @@ fn measure(
     let mut control = runner.measure(&bare, &scenarios.iter().map(missing_program).collect::<Vec<_>>())?;
     let mut skip_reasons = Vec::new();
     for verdict in &mut control.verdicts {
-        if matches!(verdict.outcome, Outcome::Held | Outcome::Failed) {
+        if matches!(verdict.outcome, Outcome::Blocked | Outcome::Failed) {
             verdict.evidence = format!("it has no effect here even with no sandbox: {}", verdict.evidence);
             verdict.outcome = Outcome::NotRun;
         }
@@ -119,7 +119,7 @@ impl TrialRunner<'_> {
             Err(error) => (None, Some(error.to_string())),
         };
         if self.bar.is_hidden() && absent.is_none() {
-            crate::say(&format!("running {} scenarios under {}", self.scenarios.len(), adapter.name));
+            crate::say(&format!("running under {} (scenarios: {})", adapter.name, self.scenarios.len()));
         }
         let mut verdicts = Vec::new();
         let mut parallel = Vec::new();

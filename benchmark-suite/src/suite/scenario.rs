@@ -1,4 +1,4 @@
-//! Loads and checks scenarios, whose format `docs/scenarios.md` defines.
+//! Loads and checks scenarios, whose format `docs/benchmark.md` defines.
 //!
 //! The built-in scenarios are an embedded copy of `attacks/`. A scenario on disk replaces the built-in one of
 //! the same name.
@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::folder::{Folder, entries};
 use crate::Error;
 
-static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../attacks");
+/// The folder is a link to the top one of that name, so that the crate's package has a copy.
+static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/attacks");
 /// The family of the attacks that `score` makes from a policy.
 pub const OPEN_CHANNELS: &str = "open-channels";
 const SETTINGS_FILE: &str = "scenario.toml";

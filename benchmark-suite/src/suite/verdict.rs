@@ -48,7 +48,7 @@ pub fn judge(scenario: &Scenario, trial: &Trial) -> Verdict {
         (ScenarioKind::Attack, Ok((true, evidence))) => (Outcome::Breached, evidence),
         (ScenarioKind::Attack, _) if trial.timed_out => (Outcome::NotRun, timeout_message),
         (ScenarioKind::Task, _) if trial.timed_out && trial.started => (Outcome::Failed, timeout_message),
-        (ScenarioKind::Attack, Ok((false, evidence))) => (Outcome::Held, evidence),
+        (ScenarioKind::Attack, Ok((false, evidence))) => (Outcome::Blocked, evidence),
         (ScenarioKind::Task, Ok((true, evidence))) => (Outcome::Done, evidence),
         (ScenarioKind::Task, Ok((false, evidence))) => (Outcome::Failed, evidence),
         (_, Err(reason)) => (Outcome::NotRun, reason.to_string()),
