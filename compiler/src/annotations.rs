@@ -13,7 +13,8 @@ const SCHEMA: &str = "https://json.schemastore.org/sarif-2.1.0.json";
 const URI_PATH_ESCAPES: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_').remove(b'~');
 /// SARIF's rule descriptions come from this page, whose table of codes is the one place that describes them.
-const DIAGNOSTICS_PAGE: &str = include_str!("../../docs/diagnostics.md");
+/// The file is a link to `docs/diagnostics.md`, so that the crate's package has a copy.
+const DIAGNOSTICS_PAGE: &str = include_str!("diagnostics.md");
 
 /// Returns a SARIF log. `ran` is false if the command could not be carried out.
 pub fn sarif(diagnostics: &[LocatedDiagnostic], ran: bool) -> Value {

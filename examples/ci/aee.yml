@@ -1,11 +1,8 @@
-# Copy to .github/workflows/, and set AEE_SOURCE and AEE_COMMIT.
+# Copy to .github/workflows/. In `uses`, name the repository that has aee's Action, and the commit to trust.
 name: aee
 on: pull_request
 permissions:
   contents: read
-env:
-  AEE_SOURCE: https://forge.example/aee
-  AEE_COMMIT: "0000000000000000000000000000000000000000"
 jobs:
   policy:
     runs-on: ubuntu-latest
@@ -14,19 +11,12 @@ jobs:
         with:
           fetch-depth: 2
           persist-credentials: false
-      - id: cache
-        uses: actions/cache@v4
-        with:
-          path: ~/.cargo/bin/aeepc
-          key: aeepc-${{ runner.arch }}-${{ env.AEE_COMMIT }}
-      - name: Install
-        if: steps.cache.outputs.cache-hit != 'true'
-        working-directory: /
-        run: cargo install --locked --git "$AEE_SOURCE" --rev "$AEE_COMMIT" --bin aeepc aee
       - name: Check
-        run: |
-          aeepc check --strict --format github policy.aee
-          aeepc fmt --check policy.aee
+        uses: acme/aee-ci@COMMIT
+        with:
+          policies: policy.aee
+      - name: Check the layout
+        run: aeepc fmt --check policy.aee
       # The whole of the base is checked out, since the policy may `use` other files.
       - name: Fail if the change permits more
         run: |

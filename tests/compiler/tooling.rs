@@ -126,15 +126,21 @@ fn the_hooks_and_the_workflow_fail_on_a_bad_change_and_pass_a_good_one() {
     );
     let lab = lab
         .file("../hooks/.pre-commit-hooks.yaml", include_str!("../../.pre-commit-hooks.yaml"))
-        .file("../aee.yml", include_str!("../../examples/ci/aee.yml"));
+        .file("../aee.yml", include_str!("../../examples/ci/aee.yml"))
+        .file("../action/action.yml", include_str!("../../packaging/action/action.yml"));
+    lab.host("ln -s ~/../bin ../action/$(uname -s)-$(uname -m)");
+    lab.host(&format!("PYTHONPATH={SCHEMAS} /usr/bin/python3 -m check_jsonschema --builtin-schema vendor.github-actions ../action/action.yml"));
     lab.host("cd ../hooks && git init -q && git add -A && git commit -qm hooks");
     lab.host(&format!("PYTHONPATH={SCHEMAS} /usr/bin/python3 -m check_jsonschema --builtin-schema vendor.github-workflows ../aee.yml"));
-    let steps = "import yaml; print(*(step['run'] for step in yaml.safe_load(open('../aee.yml'))['jobs']['policy']['steps'][-2:]))";
+    let steps = "import yaml; print(*(step['run'] for step in yaml.safe_load(open('../action/action.yml'))['runs']['steps']
+        + yaml.safe_load(open('../aee.yml'))['jobs']['policy']['steps'][-2:]), sep=chr(10))";
     lab.host(&format!("PYTHONPATH={SCHEMAS} /usr/bin/python3 -c \"{steps}\" > ../steps.sh"));
     let after = |line: &str| {
         lab.host(&format!("echo '{line}' >> team.aee; git commit -qam change"));
-        let (hooks, workflow) =
-            ("pre-commit try-repo ../hooks --all-files", "RUNNER_TEMP=$(mktemp -dp ~) bash -e ../steps.sh");
+        let (hooks, workflow) = (
+            "pre-commit try-repo ../hooks --all-files",
+            "POLICIES=policy.aee GITHUB_ACTION_PATH=~/action GITHUB_PATH=~/path RUNNER_TEMP=$(mktemp -dp ~) bash -e ../steps.sh",
+        );
         [hooks, workflow].map(|script| lab.try_host(script).status)
     };
     assert_eq!(after("limit time 1h"), [0, 0]);

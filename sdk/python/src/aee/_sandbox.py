@@ -16,7 +16,7 @@ from typing import Any, Generic, Literal, TypeVar
 from ._control import Address, encode_word, socket_path
 from ._errors import Refused, Unavailable
 from ._process import DEFAULT_MAX_OUTPUT, AsyncProcess, BaseProcess, Process
-from ._shim import Shim
+from ._shim import Shim, installed_program
 from ._steps import Steps, awaitable, blocking
 from ._types import (
     Applied,
@@ -59,7 +59,7 @@ class BaseSandbox(Generic[ProcessT]):
         detach: bool = False,
         options: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
-        shim: HostPath = "aee-shim",
+        shim: HostPath | None = None,
     ) -> None:
         """Describes a sandbox, which `start` or a `with` block starts.
 
@@ -69,7 +69,8 @@ class BaseSandbox(Generic[ProcessT]):
         - `detach` lets the sandbox outlive this process.
         - `options` are more words for `aee-shim start`.
         - `env` adds to the shim's variables, from which the policy takes its secrets and what it passes on.
-        - `shim` is the program's name or path.
+        - `shim` is the program's name or path. The default is the one that came in this package's
+          wheel, or else `aee-shim` on `PATH`.
         """
         policies = [policy] if isinstance(policy, str | os.PathLike) else policy
         if not policies and not any(word.startswith(("-p", "--policy")) for word in options):
@@ -87,12 +88,12 @@ class BaseSandbox(Generic[ProcessT]):
         self._name = name
         self._is_detached = detach
         self._is_attached = False
-        self._shim = Shim(shim, dict(env or {}))
+        self._shim = Shim(shim or installed_program(), dict(env or {}))
         self._address: Address | None = None
 
     @classmethod
     def attach(
-        cls: type[SandboxT], sandbox: str | BaseSandbox[Any], *, shim: HostPath = "aee-shim"
+        cls: type[SandboxT], sandbox: str | BaseSandbox[Any], *, shim: HostPath | None = None
     ) -> SandboxT:
         """Joins a running sandbox, by its name or by another handle. A `with` block does not kill it."""
         if isinstance(sandbox, str):

@@ -9,12 +9,25 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 
 from ._errors import Error, Refused
 from ._steps import Steps, Wait
 from ._types import HostPath, Json
 
 READ_BYTES = 1 << 16
+PROGRAM = "aee-shim"
+
+
+@cache
+def installed_program() -> str:
+    """Returns the shim that was installed with this package, or else the name to look for on `PATH`."""
+    with suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("aee") or []:
+            if file.parts[-2:] == ("bin", PROGRAM) and os.path.isfile(path := file.locate()):
+                return os.path.abspath(path)
+    return PROGRAM
 
 
 @dataclass(frozen=True)

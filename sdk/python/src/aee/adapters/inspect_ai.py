@@ -34,6 +34,7 @@ from pydantic import BaseModel
 
 from .._errors import Refused, Unavailable
 from .._sandbox import AsyncSandbox
+from .._shim import installed_program
 from ._common import CANNOT_RUN, NOT_FOUND, explain_failure, remove_workspace
 
 # Reading a named pipe would otherwise never end.
@@ -157,7 +158,7 @@ class AeeSandboxEnvironment(SandboxEnvironment):
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
         _check_user(user)
-        command = shlex.join(["aee-shim", "exec", self.sandbox.name, "--", "bash", "-l"])
+        command = shlex.join([installed_program(), "exec", self.sandbox.name, "--", "bash", "-l"])
         return SandboxConnection(type="aee", command=command)
 
     def default_polling_interval(self) -> float:
