@@ -15,8 +15,7 @@ const NOT_RUN: [&str; 7] = [
     "cargo deny",
 ];
 /// What makes a command short, or takes it to the programs that are already built.
-const CHANGES: [(&str, &str); 7] = [
-    ("cargo install --locked --path . && ", ""),
+const CHANGES: [(&str, &str); 6] = [
     ("aee-bench run ", "aee-bench run --only ssh-key "),
     ("aee-bench score ", "aee-bench score --only credential-files,open-channels "),
     ("[--only PART]", "--only startup --runs 1 --sandbox bubblewrap"),
@@ -31,9 +30,12 @@ fn files(directory: &str) -> impl Iterator<Item = PathBuf> + use<> {
     all.map(|entry| entry.unwrap().path()).filter(|path| path.is_file())
 }
 
+fn page_paths() -> impl Iterator<Item = PathBuf> {
+    files(".").chain(files("docs")).filter(|path| path.extension() == Some("md".as_ref()))
+}
+
 fn pages() -> impl Iterator<Item = String> {
-    let pages = files(".").chain(files("docs")).filter(|path| path.extension() == Some("md".as_ref()));
-    pages.map(|page| std::fs::read_to_string(page).unwrap())
+    page_paths().map(|page| std::fs::read_to_string(page).unwrap())
 }
 
 fn blocks(language: &str) -> Vec<String> {
@@ -82,6 +84,33 @@ fn each_command_and_option_that_is_named_exists() {
         }
     }
     assert!(count > 50);
+}
+
+/// Returns the anchors that a code host gives a page's headings.
+fn anchors(page: &str) -> Vec<String> {
+    let headings =
+        page.lines().filter_map(|line| line.strip_prefix('#')?.trim_start_matches('#').strip_prefix(' '));
+    let is_dropped = |c: char| !c.is_alphanumeric() && !"-_ ".contains(c);
+    headings.map(|heading| heading.to_lowercase().replace(is_dropped, "").replace(' ', "-")).collect()
+}
+
+#[test]
+fn each_link_leads_to_a_file_and_a_heading() {
+    let mut count = 0;
+    for page in page_paths() {
+        let text = std::fs::read_to_string(&page).unwrap();
+        let prose: String = text.split('`').step_by(2).collect();
+        let links = prose.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0);
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_anchor =
+                || anchors(&std::fs::read_to_string(&target).unwrap()).iter().any(|own| own == anchor);
+            assert!(target.exists() && (anchor.is_empty() || has_anchor()), "{}: {link}", page.display());
+            count += 1;
+        }
+    }
+    assert!(count > 100);
 }
 
 /// A project in which what `block` shows is true. By default it has the README's policy.
