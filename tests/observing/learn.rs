@@ -130,7 +130,8 @@ fn learning_again_keeps_a_policy_that_was_edited() {
     learn(&lab, "", "echo ran");
     assert!(!lab.has("../learnt.aee.~1~"));
 
-    lab.host("echo 'limit time 1h' >> ../learnt.aee");
+    lab.host("echo 'limit time 1h' >> ../learnt.aee; chmod 600 ../learnt.aee");
     assert_eq!(learn(&lab, "", "echo ran"), first);
     assert_eq!(lab.read("../learnt.aee.~1~"), first + "limit time 1h\n");
+    assert_eq!(lab.host("stat -c %a ../learnt.aee*"), "600\n600\n");
 }

@@ -210,7 +210,7 @@ impl Output {
                 (1..u32::MAX).map(|number| self.path.with_added_extension(format!("~{number}~")));
             let backup =
                 numbered.find(|path| path.symlink_metadata().is_err()).ok_or(io::ErrorKind::AlreadyExists)?;
-            std::fs::rename(&self.path, &backup)?;
+            std::fs::copy(&self.path, &backup)?;
             say(format!("kept the earlier policy as {}", backup.display()));
         }
         std::fs::write(&self.path, text)
