@@ -408,12 +408,11 @@ fn export(args: &ExportArgs) -> CommandResult {
         };
         // The pod's files are not here, so paths are compared as text.
         let places = export::pod_places();
-        let widenings = widening_diagnostics(&outer, &policy, &places);
         let host = HostFilesystem { places, reached: &|_| Ok(Vec::new()), resolve: &Path::to_owned };
         launch = match hold_within(launch, ceiling, &host) {
             Ok(launch) => launch,
             Err(error) => {
-                out.report(&widenings, &policy.sources);
+                out.report(&widening_diagnostics(&outer, &policy, &host.places), &policy.sources);
                 print_error(&error);
                 return Ok(out.finish_with_diagnostics(EXIT_POLICY_ERRORS, []));
             }

@@ -72,7 +72,6 @@ pub fn prepare(
             secrets: Secrets::new(secrets).into(),
             lockfiles: Lockfiles::new(lockfiles).into(),
             definitions,
-
             workspace: text(&places.workspace),
             home: text(&places.home),
         },
